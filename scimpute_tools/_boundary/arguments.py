@@ -1,0 +1,133 @@
+"""From the arguments that name parts of an AnnData to checked arrays."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from anndata import AnnData
+
+from .._engine.matrix import Matrix
+from .._engine.survey import BadValue
+from .._problems import check_choice, listing, warn
+
+GeneMask: TypeAlias = str | Sequence[str] | Sequence[bool] | np.ndarray | pd.Series | pd.Index | None
+Seed: TypeAlias = int | np.random.Generator | np.random.SeedSequence | None
+
+_BARCODE = re.compile(r"(?<![A-Za-z])[ACGT]{12,}(?![A-Za-z])")
+
+
+def layer_names(adata: AnnData) -> list[str]:
+    return [name for name in adata.layers if name is not None]  # from anndata 0.13, None is X
+
+
+def open_matrix(adata: AnnData, layer: str | None) -> Matrix:
+    if layer is not None:
+        check_choice("layer", layer, layer_names(adata))
+    array = adata.X if layer is None else adata.layers[layer]
+    if array is None:
+        raise ValueError(f"X is empty. Name a layer: {listing(layer_names(adata))}.")
+    if 0 in array.shape:
+        raise ValueError(f"There is nothing to work on: the data have {adata.n_obs} cells and {adata.n_vars} genes.")
+    if np.dtype(array.dtype).kind not in "biuf":
+        raise TypeError(f"The values must be numbers, not {array.dtype}.")
+    if hasattr(array, "__dask_graph__"):
+        from .._engine.lazy import LazyMatrix
+
+        return LazyMatrix(array)
+    if not sp.issparse(array) and getattr(array, "format", None) == "csc":
+        raise ValueError("A backed CSC matrix cannot be read by cells. Use adata.to_memory(), or the command line.")
+    return Matrix(array)
+
+
+def expression_columns(adata: AnnData) -> np.ndarray:
+    """Per column: is it gene expression, rather than an antibody, a guide or a peak."""
+    if "feature_types" not in adata.var:
+        return np.ones(adata.n_vars, bool)
+    types = adata.var["feature_types"]
+    names = types.astype(str).str.lower().str.replace("[^a-z]", "", regex=True)
+    found = np.array(names.isin(["geneexpression", "gex", "rna", "gene"]) | types.isna(), bool)
+    if not found.any():
+        raise ValueError(f"var['feature_types'] has no 'Gene Expression', only {listing(types.unique())}.")
+    return found
+
+
+def gene_mask(adata: AnnData, mask_var: GeneMask) -> np.ndarray:
+    """Per gene: is it chosen, by a boolean `var` column, a boolean array or a list of names."""
+    if mask_var is None:
+        return np.ones(adata.n_vars, bool)
+    if isinstance(mask_var, str):
+        check_choice("var column for mask_var", mask_var, adata.var.columns)
+        if not pd.api.types.is_bool_dtype(adata.var[mask_var]):
+            raise ValueError(f"var[{mask_var!r}] must be boolean to serve as mask_var.")
+        mask_var = adata.var[mask_var]
+    given = pd.Series(list(mask_var), dtype=object)
+    if pd.api.types.infer_dtype(given) == "boolean":
+        if len(given) != adata.n_vars:
+            raise ValueError(f"mask_var has {len(given)} values, but there are {adata.n_vars} genes.")
+        return np.array(given.notna() & given.astype("boolean").fillna(False), bool)
+    if len(unknown := given[~given.isin(adata.var_names)]):
+        raise ValueError(
+            f"Unknown genes: {listing(unknown)}. The data's names are like {listing(adata.var_names[:3])}."
+        )
+    return np.array(adata.var_names.isin(given))
+
+
+def groups_of(adata: AnnData, key: str | None, argument: str = "batch_key") -> tuple[np.ndarray, list[str]]:
+    """Each cell's group by an `obs` column, and the groups' names."""
+    if key is None:
+        return np.zeros(adata.n_obs, np.int32), ["all"]
+    check_choice(f"obs column for {argument}", key, adata.obs.columns)
+    codes, names = pd.factorize(adata.obs[key])
+    if (missing := codes < 0).any():
+        raise ValueError(
+            f"obs[{key!r}] has missing values ({missing.sum()}, first in cell {adata.obs_names[missing.argmax()]!r}). "
+            f"Give each cell a group; there are {listing(names)}."
+        )
+    return codes.astype(np.int32), [str(name) for name in names]
+
+
+def embedding_of(adata: AnnData, use_rep: str | None) -> np.ndarray | None:
+    if use_rep is None:
+        return None
+    check_choice("obsm key for use_rep", use_rep, adata.obsm.keys())
+    stored = adata.obsm[use_rep]
+    embedding = np.asarray(stored.toarray() if sp.issparse(stored) else stored, np.float32).reshape(adata.n_obs, -1)
+    if not (finite := np.isfinite(embedding).all(axis=1)).all():
+        raise ValueError(f"obsm[{use_rep!r}] has NaN or infinity, first in cell {adata.obs_names[finite.argmin()]!r}.")
+    return embedding
+
+
+def seed_of(rng: Seed) -> int:
+    return int(np.random.default_rng(rng).integers(2**31))
+
+
+def warn_if_transposed(adata: AnnData) -> None:
+    names = adata.var_names[:200]
+    if sum(bool(_BARCODE.search(str(name))) for name in names) > len(names) / 2:
+        warn(f"Gene names such as {names[0]!r} look like cell barcodes: the matrix seems transposed. Try adata.T.")
+
+
+def explain(bad: BadValue, adata: AnnData, layer: str | None) -> str:
+    where = "X" if layer is None else f"Layer {layer!r}"
+    first = f"first in cell {adata.obs_names[bad.cell]!r}, gene {adata.var_names[bad.gene]!r}"
+    if not np.isfinite(bad.value):
+        return f"{where} holds {'NaN' if np.isnan(bad.value) else 'infinity'}, {first}. Replace or remove such values."
+    others = {f"layer={name!r}": adata.layers[name] for name in layer_names(adata) if name != layer}
+    if layer is not None and adata.X is not None:
+        others["X (layer=None)"] = adata.X
+    if adata.raw is not None:
+        others["adata.raw.to_adata()"] = adata.raw.X
+    usable = [name for name, array in others.items() if _starts_non_negative(array)]
+    advice = f"Use {' or '.join(usable)}." if usable else "Start from counts or log-normalised values."
+    return f"{where} has negative values ({first}), as scaled data do, so its zeros are lost. {advice}"
+
+
+def _starts_non_negative(array: Any) -> bool:
+    head = array[:200]
+    head = head.compute() if hasattr(head, "compute") else head
+    return bool(head.min() >= 0)

@@ -1,0 +1,162 @@
+"""One call of a public function: its checked input, and the way back into the AnnData."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+import numpy as np
+import scipy.sparse as sp
+from anndata import AnnData
+
+from .._engine import collect
+from .._engine.cells import Reader
+from .._engine.matrix import keep_columns
+from .._engine.population import Population
+from .._engine.scale import KINDS, Scale, detect_scale
+from .._engine.survey import BadValue, survey
+from .._engine.workers import Workers, serial_libraries
+from .._problems import Declined, check_choice, listing, warn
+from .._table import METHODS
+from . import arguments, store
+
+Result = TypeVar("Result")
+
+PROBE_CELLS = 500
+MIN_CELLS = 3
+MIN_GENES = 2
+
+
+class Call:
+    """Start a public function with `call = Call("name", locals())`, which checks the input and records the arguments.
+
+    Of the arguments, `adata`, `layer`, `scale`, `umi`, `batch_key`, `mask_var`, `use_rep`, `key_added`, `n_jobs`, `rng`
+    and `copy` are acted on here. All but the first may be absent.
+    """
+
+    def __init__(self, name: str, given: Mapping[str, Any]) -> None:
+        self.name = name
+        self.params = dict(given)
+        self.adata: AnnData = self.params.pop("adata")
+        if not isinstance(self.adata, AnnData):
+            raise TypeError(f"Expected an AnnData of cells × genes, not {type(self.adata).__name__}.")
+        self.copy: bool = self.params.pop("copy", False)
+        self.workers = Workers(self.params.pop("n_jobs", None))
+        self.key: str = self.params.get("key_added") or name
+        self.layer: str | None = self.params.get("layer")
+        check_choice("scale", self.params.get("scale", "auto"), KINDS)
+        store.check_key(self.adata, self.key, self.layer)
+        self.matrix = arguments.open_matrix(self.adata, self.layer)
+        self.is_lazy = hasattr(self.matrix, "map_lazily")
+        if self.is_lazy and name in METHODS and METHODS[name].whole_matrix:
+            raise ValueError(f"pp.{name} needs the whole matrix in memory, not a dask array. Use adata.to_memory().")
+        self.is_expression = arguments.expression_columns(self.adata)
+        self.selected = arguments.gene_mask(self.adata, self.params.get("mask_var"))
+        self.group_of, self.group_names = arguments.groups_of(self.adata, self.params.get("batch_key"))
+        self.seed = arguments.seed_of(self.params.get("rng", 0))
+        embedding = arguments.embedding_of(self.adata, self.params.get("use_rep"))
+        arguments.warn_if_transposed(self.adata)
+        try:
+            self.survey = survey(self.matrix, self.is_expression, self.group_of, self.workers)
+        except BadValue as bad:
+            raise ValueError(arguments.explain(bad, self.adata, self.layer)) from None
+        self.reader = Reader(self._detect_scale(), self.is_expression, embedding)
+        #: Groups × genes: what may be imputed.
+        self.wanted = self.selected & (self.survey.cells_per_gene > 0)
+
+    @property
+    def scale(self) -> Scale:
+        return self.reader.scale
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Of results: float32, unless that would round measured values."""
+        given = self.matrix.dtype
+        wide = given.itemsize > 4 if given.kind == "f" else self.survey.largest > 2**24
+        return np.dtype(np.float64 if wide else np.float32)
+
+    def populations(self) -> Iterator[Population]:
+        """One for each group, in the order of `group_names`."""
+        detected = self.survey.genes_per_cell
+        for group, cells_per_gene in enumerate(self.survey.cells_per_gene):
+            rows = np.flatnonzero((self.group_of == group) & (detected > 0))
+            yield Population(
+                self.matrix,
+                self.reader,
+                rows,
+                detected[rows],
+                cells_per_gene,
+                self.wanted[group],
+                self.workers,
+                self.seed,
+            )
+
+    def fit(self, function: Callable[[Population], Result]) -> list[Result | Declined]:
+        """`function` of each group's cells. Where it declines, or has too little to go on, the user is warned."""
+        with serial_libraries():
+            results = [_try(function, population) for population in self.populations()]
+        declined = {name: why for name, why in zip(self.group_names, results, strict=True) if isinstance(why, Declined)}
+        if declined:
+            batch_key = self.params.get("batch_key")
+            which = "the data" if batch_key is None else f"{listing(declined)} of obs[{batch_key!r}]"
+            warn(f"{self.name} passed {which} through unchanged: {next(iter(declined.values()))}")
+        return results
+
+    def layer_from(self, function: Callable[[sp.csr_matrix, np.ndarray], Any], dtype: np.dtype, dense: bool) -> Any:
+        """A matrix of the input's shape, from `function(block of the input, its rows)`. Lazy if the input is."""
+        if self.is_lazy:
+            return self.matrix.map_lazily(function, dtype, dense)  # type: ignore[attr-defined]
+        return self.gather(function, self.blocks(function), dtype, dense)
+
+    def blocks(self, function: Callable[[sp.csr_matrix, np.ndarray], Result]) -> Iterator[Result]:
+        return self.matrix.map(function, np.arange(self.matrix.shape[0]), self.workers, self.name)
+
+    def gather(
+        self, function: Callable[[sp.csr_matrix, np.ndarray], Any], blocks: Iterable[Any], dtype: np.dtype, dense: bool
+    ) -> Any:
+        """Join `blocks`, once `function` of a few cells has shown that there is room for them all."""
+        with serial_libraries():
+            if dense:
+                self.check_room(self.matrix.shape[0] * self.matrix.shape[1] * dtype.itemsize)
+                return collect.collect_dense(blocks, self.matrix.shape, dtype)
+            rows = _spaced(np.arange(self.matrix.shape[0]), min(200, 1 + self.matrix.shape[0] // 50))
+            expected = int(function(self.matrix.take(rows), rows).nnz / len(rows) * self.matrix.shape[0])
+            self.check_room(expected * (dtype.itemsize + (4 if expected < 2**31 else 12)))
+            return collect.collect_sparse(blocks, self.matrix.shape, dtype, expected)
+
+    def check_room(self, n_bytes: int) -> None:
+        if not self.is_lazy and n_bytes > (available := collect.available_memory()):
+            raise MemoryError(
+                f"The result would take about {n_bytes / 1e9:.1f} GB, and {available / 1e9:.1f} GB of memory is free. "
+                "Impute fewer genes with mask_var, or use the command line, which works from file to file: "
+                "scimpute-tools impute IN OUT."
+            )
+
+    def finish(self, details: Mapping[str, Any], **slots: Mapping[str, Any]) -> AnnData | None:
+        """Store the `slots` (`layers=`, `var=`, `varm=`, `varp=`), and `details` with the arguments in `uns`."""
+        scale = asdict(self.scale)
+        described = {"scale": scale["kind"], "umi": scale["umi"], "counts_recovered": scale["recovered"]}
+        if self.scale.kind == "log":
+            described["log_base"] = scale["base"]
+        entry = store.record(self.name, self.params, **described, **details)
+        return store.store(self.adata, self.copy, **slots, uns={self.key: entry})
+
+    def _detect_scale(self) -> Scale:
+        rows = _spaced(np.flatnonzero(self.survey.genes_per_cell), PROBE_CELLS)
+        probe = keep_columns(self.matrix.take(rows), self.is_expression) if len(rows) else sp.csr_matrix((0, 0))
+        note = self.adata.uns.get("log1p")
+        note = dict(note) if isinstance(note, Mapping) else None
+        return detect_scale(probe, self.params.get("scale", "auto"), self.params.get("umi"), note)
+
+
+def _spaced(rows: np.ndarray, size: int) -> np.ndarray:
+    return rows[np.linspace(0, len(rows) - 1, min(size, len(rows))).astype(np.int64)]
+
+
+def _try(function: Callable[[Population], Result], population: Population) -> Result | Declined:
+    try:
+        population.require(MIN_CELLS, MIN_GENES)
+        return function(population)
+    except Declined as declined:
+        return declined.with_traceback(None)

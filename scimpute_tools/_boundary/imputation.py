@@ -1,0 +1,122 @@
+"""Running an imputing method: fit per group, fill per block, and report."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from anndata import AnnData
+
+from .._engine.fill import Filler
+from .._engine.model import IMPUTED, Fit, Fitter, Model
+from .._problems import Declined, warn
+from .._table import METHODS
+from . import keys
+from .call import Call
+
+logger = logging.getLogger(__name__)
+
+#: Further layers of a method, such as standard errors: from each group's fit to a layer.
+ExtraLayer = Callable[[Sequence[Fit | Declined]], Any]
+
+
+def run_method(
+    call: Call,
+    fitter: Fitter,
+    *,
+    keep_measured: bool = True,
+    fills_all: bool | None = None,
+    extra_layers: Mapping[str, ExtraLayer] | None = None,
+    advice: str = "",
+) -> AnnData | None:
+    """Impute, and store the result. `advice` says what to try if nothing is filled.
+
+    `fills_all` overrides the table of methods, for options under which a method fills nearly every entry.
+    """
+    fills_all = METHODS[call.name].fills_all if fills_all is None else fills_all
+    dense = not call.matrix.is_sparse or (fills_all and call.selected.mean() > 0.5)
+    call.check_room(call.adata.n_obs * call.adata.n_vars * call.dtype.itemsize if dense else 0)
+    fits = call.fit(fitter)
+    models = [None if isinstance(fit, Declined) else fit.model for fit in fits]
+    layer, tallies = fill_layer(call, models, keep_measured, dense)
+    status = _status(call, fits, keep_measured)
+    fitted = {group: fit for group, fit in enumerate(fits) if not isinstance(fit, Declined)}
+    if fitted and (tallies["n_filled"] == 0 or (keep_measured and IMPUTED not in status)):
+        warn(f"{call.name} filled nothing: {_why_nothing(call, status)}. {advice}".strip())
+    logger.info("%s: %s genes imputed", call.name, np.count_nonzero(status == IMPUTED))
+    layers = {keys.of(call.key, name): make(fits) for name, make in (extra_layers or {}).items()}
+    return call.finish(
+        {**tallies, **per_group(call, {group: fit.chosen for group, fit in fitted.items()})},
+        layers={call.key: layer, **layers},
+        var={keys.status(call.key): status, **combine(call, {group: fit.var for group, fit in fitted.items()})},
+        varp=combine(call, {group: fit.varp for group, fit in fitted.items()}),
+    )
+
+
+def fill_layer(
+    call: Call, models: Sequence[Model | None], keep_measured: bool, dense: bool
+) -> tuple[Any, dict[str, int | None]]:
+    """The input with each group's estimates merged in, and the tallies. A lazy result has not been counted yet."""
+    filler = Filler(call.reader, models, call.group_of, call.wanted, keep_measured, dense, call.dtype)
+    if call.is_lazy:
+        return call.layer_from(filler.values, call.dtype, dense), {"n_filled": None}
+    tallies = Counter({"n_filled": 0})
+
+    def counted() -> Iterator[Any]:
+        for block in call.blocks(filler):
+            tallies.update(block.tallies, n_filled=block.n_filled)
+            yield block.values
+
+    return call.gather(filler.values, counted(), call.dtype, dense), dict(tallies)
+
+
+def per_group(call: Call, chosen: Mapping[int, Mapping[str, Any]]) -> dict[str, Any]:
+    """What each group chose, for `uns`. Groups go by number, since their names may not be valid keys."""
+    if call.params.get("batch_key") is None:
+        return dict(chosen.get(0, {}))
+    return {"groups": call.group_names, "by_group": {str(group): entry for group, entry in chosen.items()}}
+
+
+def combine(call: Call, found: Mapping[int, Mapping[str, Any]]) -> dict[str, Any]:
+    """The groups' `var` or `varp` entries under their keys.
+
+    Scores are averaged over groups by their size. Anything else is kept per group, under the group's number.
+    """
+    sizes = np.bincount(call.group_of)
+    combined = {}
+    for name in dict.fromkeys(name for entries in found.values() for name in entries):
+        values = {group: entries[name] for group, entries in found.items() if name in entries}
+        first = next(iter(values.values()))
+        if len(sizes) == 1:
+            combined[keys.of(call.key, name)] = first
+        elif first.ndim == 1 and first.dtype.kind == "f":
+            scores = np.ma.masked_invalid(np.array(list(values.values())))
+            mean = np.ma.average(scores, axis=0, weights=sizes[list(values)])
+            combined[keys.of(call.key, name)] = np.ma.filled(mean, np.nan).astype(first.dtype)
+        else:
+            combined |= {keys.of(call.key, f"{name}_{group}"): value for group, value in values.items()}
+    return combined
+
+
+def _status(call: Call, fits: Sequence[Fit | Declined], keep_measured: bool) -> np.ndarray:
+    """Per gene: IMPUTED if any group imputed it, or else the reason of the largest group that detects it."""
+    sizes = np.bincount(call.group_of[call.survey.genes_per_cell > 0], minlength=len(fits))
+    status = np.full(call.adata.n_vars, "not detected", dtype=object)
+    for group in np.argsort(sizes, kind="stable"):
+        detections = call.survey.cells_per_gene[group]
+        own = np.where(keep_measured & (detections == sizes[group]), "no zeros", np.asarray(fits[group].status, object))
+        status = np.where((detections > 0) & (status != IMPUTED), own, status)
+    status[~call.selected] = "not selected"
+    status[~call.is_expression] = "not gene expression"
+    return status
+
+
+def _why_nothing(call: Call, status: np.ndarray) -> str:
+    reasons = Counter(status[call.selected])
+    if not reasons:
+        return "mask_var selects no gene"
+    names = {IMPUTED: "no zero taken for a dropout"}
+    return ", ".join(f"{names.get(reason, reason)} ({count} genes)" for reason, count in reasons.most_common())

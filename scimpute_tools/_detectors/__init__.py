@@ -1,0 +1,1 @@
+"""Which zeros are dropouts. Any detector combines with any estimator through `guarded`."""

@@ -1,0 +1,98 @@
+"""Joining an estimator to a detector, and to the calibration for UMI counts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, Protocol, TypeAlias
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._engine.cells import Cells
+from .._engine.matrix import Matrix
+from .._engine.model import Estimate, Fit, Fitter, Model
+from .._engine.population import Population
+from .._problems import check_choice
+from .neighbors import NeighborDetector, fit_neighbor_detector
+
+Dropouts: TypeAlias = str | np.ndarray | sp.spmatrix | sp.sparray
+Calibrate: TypeAlias = bool | Literal["auto"]
+
+
+class Detector(Protocol):
+    def dropouts(self, cells: Cells, genes: np.ndarray) -> np.ndarray:
+        """Boolean, cells × `genes`: would a zero there be a dropout. Its value at a measured entry is ignored."""
+
+
+DETECTORS: dict[str, Callable[[Population], Detector]] = {
+    "neighbors": fit_neighbor_detector,
+}
+
+
+def guarded(
+    fitter: Fitter, dropouts: Dropouts | Callable[[Population], Detector], calibrate: Calibrate = False
+) -> Fitter:
+    """The method `fitter`, filling only the zeros that `dropouts` finds.
+
+    `calibrate` is for methods that estimate what a gene would read had it been detected. In UMI data a zero is a low
+    count, not a lost one, so there the estimate is multiplied by the gene's detection rate among similar cells.
+    """
+    if calibrate not in (True, False, "auto"):
+        raise ValueError(f"calibrate must be 'auto', True or False, not {calibrate!r}.")
+    if isinstance(dropouts, str):
+        check_choice("dropouts", dropouts, [*DETECTORS, "all"])
+        fit_detector = DETECTORS.get(dropouts)
+    else:
+        fit_detector = dropouts if callable(dropouts) else partial(_fit_mask, dropouts)
+
+    def fit(population: Population) -> Fit:
+        detector = fit_detector(population) if fit_detector else None
+        calibrated = population.scale.umi if calibrate == "auto" else bool(calibrate)
+        inner = fitter(population)
+        model = _Guarded(inner.model, detector, fit_neighbor_detector(population) if calibrated else None)
+        return replace(inner, model=model, chosen={**inner.chosen, "calibrated": calibrated})
+
+    return fit
+
+
+@dataclass(frozen=True)
+class _Guarded:
+    inner: Model
+    detector: Detector | None
+    calibration: NeighborDetector | None
+
+    @property
+    def genes(self) -> np.ndarray:
+        return self.inner.genes
+
+    def predict(self, cells: Cells) -> Estimate:
+        estimate = self.inner.predict(cells)
+        if self.detector is None and self.calibration is None:
+            return estimate
+        measured = cells.counts[:, self.genes].nonzero()
+        at_measured = estimate.values[measured]
+        if self.calibration is not None:
+            estimate.values *= self.calibration.detection_rate(cells, self.genes)
+        if self.detector is not None:
+            estimate.values *= self.detector.dropouts(cells, self.genes)
+        estimate.values[measured] = at_measured
+        return estimate
+
+
+@dataclass(frozen=True)
+class _Mask:
+    mask: Matrix
+
+    def dropouts(self, cells: Cells, genes: np.ndarray) -> np.ndarray:
+        return self.mask.take(cells.rows)[:, genes].toarray() > 0
+
+
+def _fit_mask(mask: Any, population: Population) -> _Mask:
+    mask = mask if sp.issparse(mask) else np.asarray(mask)
+    if mask.dtype != bool or mask.shape != population.matrix.shape:
+        raise ValueError(
+            f"A dropouts mask must be boolean, of shape {population.matrix.shape}, not {mask.dtype} of {mask.shape}."
+        )
+    return _Mask(Matrix(mask))

@@ -1,0 +1,44 @@
+"""Docstring paragraphs that many public functions share."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_PARAGRAPHS = {
+    "adata": "Cells × genes.",
+    "layer": "The layer to read, or None for `X`.",
+    "scale": """
+        What the values are: `"counts"`, `"linear"` (normalised counts, CPM, TPM, expected counts), `"log"`, or
+        `"auto"` to tell from the values. Imputed values are on the same scale.""",
+    "umi": "Whether the counts are independent molecules, rather than reads. By default the values decide.",
+    "batch_key": "A column of `obs`. Each of its groups gets a model of its own, and borrows from no other.",
+    "mask_var": """
+        The genes to impute: a boolean column of `var`, a boolean array, or a list of names. All genes still inform
+        the model, and the others pass through.""",
+    "key_added": "The name of the result.",
+    "n_jobs": "The number of threads. By default, all cores. It does not change the result.",
+    "rng": "A seed or a NumPy generator.",
+    "copy": "Return a copy of `adata` with the result, and leave `adata` as it is.",
+    "dropouts": """
+        Which zeros to fill: `"neighbors"` (those of genes that are on among similar cells), `"hypergeometric"`
+        (scISR's test), `"mixture"` (scImpute's model), `"all"`, or a boolean cells × genes mask.""",
+    "calibrate": """
+        Multiply the estimate by the gene's detection rate among similar cells. Without this it is 10 to 25 times too
+        high on UMI data, which is where `"auto"` applies it. False gives the published behaviour.""",
+    "keep_measured": "Keep the non-zero values as they are. False gives the published behaviour.",
+}
+
+
+def documented(function: Function) -> Function:
+    """Expand each docstring line of the form `{adata, layer}` into those parameters' paragraphs."""
+    lines = []
+    for line in inspect.cleandoc(function.__doc__ or "").splitlines():
+        if line.startswith("{") and line.endswith("}"):
+            for name in line[1:-1].split(", "):
+                lines += [name, *(f"    {text}" for text in inspect.cleandoc(_PARAGRAPHS[name]).splitlines())]
+        else:
+            lines.append(line)
+    function.__doc__ = "\n".join(lines)
+    return function

@@ -1,0 +1,1 @@
+"""Sampling, blocks, threads, dask and progress. Sees arrays only."""

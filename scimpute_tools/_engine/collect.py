@@ -1,0 +1,48 @@
+"""Gathering blocks into one matrix in memory, without holding them twice."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import psutil
+import scipy.sparse as sp
+
+
+def available_memory() -> int:
+    """Bytes that can still be had, minding the limit of a container or a cluster job."""
+    available = psutil.virtual_memory().available
+    limit = Path("/sys/fs/cgroup/memory.max")
+    if limit.exists() and (text := limit.read_text().strip()).isdigit():
+        available = min(available, int(text) - psutil.Process().memory_info().rss)
+    return available
+
+
+def collect_dense(blocks: Iterable[np.ndarray], shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+    result = np.empty(shape, dtype)
+    start = 0
+    for block in blocks:
+        result[start : start + len(block)] = block
+        start += len(block)
+    return result
+
+
+def collect_sparse(
+    blocks: Iterable[sp.csr_matrix], shape: tuple[int, int], dtype: np.dtype, expected: int
+) -> sp.csr_matrix:
+    """`expected` is a guess at the number of stored values. Room that is never written costs no memory."""
+    data, indices = np.empty(int(1.2 * expected), dtype), np.empty(int(1.2 * expected), np.int32)
+    indptr = np.zeros(shape[0] + 1, np.int64)
+    row = 0
+    for block in blocks:
+        start, end = indptr[row], indptr[row] + block.nnz
+        if end > len(data):
+            data.resize(end + end // 8, refcheck=False)
+            indices.resize(len(data), refcheck=False)
+        data[start:end], indices[start:end] = block.data, block.indices
+        indptr[row + 1 : row + 1 + block.shape[0]] = start + block.indptr[1:].astype(np.int64)
+        row += block.shape[0]
+    data.resize(indptr[-1], refcheck=False)
+    indices.resize(indptr[-1], refcheck=False)
+    return sp.csr_matrix((data, indices, indptr), shape=shape)

@@ -1,0 +1,93 @@
+"""Reading rows from any kind of matrix, always as the same kind of CSR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import scipy.sparse as sp
+
+from .workers import Workers, slices
+
+Result = TypeVar("Result")
+
+#: Cells × genes in one block. Bounds the memory of every thread.
+BLOCK_ENTRIES = 2**23
+
+
+def block_rows(n_genes: int) -> int:
+    return int(np.clip(BLOCK_ENTRIES // max(n_genes, 1), 1, 2048))
+
+
+def canonical(block: Any) -> sp.csr_matrix:
+    """A copy as CSR: floats, 32-bit sorted indices, no duplicates and no stored zeros."""
+    # Wide integers go to float64 so that they stay exact.
+    narrow = block.dtype.itemsize <= (4 if block.dtype.kind == "f" else 2)
+    dtype = np.float32 if narrow else np.float64
+    if sp.issparse(block):
+        block = block.tocsr()
+        parts = np.array(block.data, dtype), np.array(block.indices, np.int32), np.array(block.indptr, np.int32)
+        result = sp.csr_matrix(parts, shape=block.shape)
+        result.sum_duplicates()
+        result.eliminate_zeros()
+        return result
+    block = np.asarray(block, dtype)
+    stored = block != 0
+    columns = np.broadcast_to(np.arange(block.shape[1], dtype=np.int32), block.shape)
+    indptr = np.r_[0, np.cumsum(stored.sum(axis=1))].astype(np.int32)
+    return sp.csr_matrix((block[stored], columns[stored], indptr), shape=block.shape)
+
+
+class Matrix:
+    """A cells × genes array, in memory or on disk, that can be indexed by rows."""
+
+    def __init__(self, array: Any) -> None:
+        self.is_sparse: bool = hasattr(array, "format")
+        self.array = array.tocsr() if sp.issparse(array) else array
+        self.shape: tuple[int, int] = tuple(array.shape)
+        self.dtype = np.dtype(array.dtype)
+
+    def take(self, rows: np.ndarray) -> sp.csr_matrix:
+        """These rows, which are in rising order."""
+        parts = [self._read(rows[part]) for part in slices(len(rows), block_rows(self.shape[1]))]
+        return parts[0] if len(parts) == 1 else sp.vstack(parts, format="csr")
+
+    def map(
+        self, function: Callable[[sp.csr_matrix, np.ndarray], Result], rows: np.ndarray, workers: Workers, label: str
+    ) -> Iterator[Result]:
+        """`function(block, its rows)` for one block of `rows` after another."""
+        parts = [rows[part] for part in slices(len(rows), block_rows(self.shape[1]))]
+        return workers.stream(lambda part: function(self._read(part), part), parts, label)
+
+    def _read(self, rows: np.ndarray) -> sp.csr_matrix:
+        contiguous = rows[-1] - rows[0] + 1 == len(rows)
+        return canonical(self.array[int(rows[0]) : int(rows[-1]) + 1] if contiguous else self.array[rows])
+
+
+def keep_columns(block: sp.csr_matrix, keep: np.ndarray) -> sp.csr_matrix:
+    """`block` in the same shape, with the other columns emptied."""
+    if keep.all():
+        return block
+    block = block.copy()
+    block.data[~keep[block.indices]] = 0
+    block.eliminate_zeros()
+    return block
+
+
+def with_data(pattern: sp.csr_matrix, data: np.ndarray) -> sp.csr_matrix:
+    """Other values at the same entries. Shares the index arrays, so neither matrix may be edited in place."""
+    return sp.csr_matrix((data, pattern.indices, pattern.indptr), shape=pattern.shape)
+
+
+def per_entry(block: sp.csr_matrix, per_row: np.ndarray) -> np.ndarray:
+    """Each row's value, repeated for its stored entries."""
+    return np.repeat(per_row, np.diff(block.indptr))
+
+
+def row_sums(block: sp.csr_matrix) -> np.ndarray:
+    """Row totals in float64, whatever the values' type."""
+    totals = np.zeros(block.shape[0])
+    filled = np.diff(block.indptr) > 0
+    totals[filled] = np.add.reduceat(block.data, block.indptr[:-1][filled], dtype=np.float64)
+    return totals

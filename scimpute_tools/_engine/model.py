@@ -1,0 +1,60 @@
+"""What a method hands to the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import scipy.sparse as sp
+
+from .cells import Cells
+from .population import Population
+
+IMPUTED = "imputed"
+
+
+@dataclass
+class Estimate:
+    """A model's answer for one block."""
+
+    #: Cells × `Model.genes`, dense, in the units of `Cells.counts`. Zero leaves a zero. The caller may overwrite it.
+    values: np.ndarray
+    #: Events to count over all blocks and report in `uns`.
+    tallies: dict[str, int] = field(default_factory=dict)
+
+
+class Model(Protocol):
+    """A cell's estimate depends on the model and that cell alone. Threads share the model, and dask pickles it."""
+
+    @property
+    def genes(self) -> np.ndarray:
+        """The columns that it estimates, rising."""
+
+    def predict(self, cells: Cells) -> Estimate: ...
+
+
+@dataclass
+class Fit:
+    """A fitted model, and what users are told about it."""
+
+    model: Model
+    #: Per gene: IMPUTED, or a few words on why not.
+    status: np.ndarray
+    #: Stored as `var[f"{key_added}_{name}"]`, and likewise `varp`.
+    var: dict[str, np.ndarray] = field(default_factory=dict)
+    varp: dict[str, sp.csr_matrix] = field(default_factory=dict)
+    #: What was chosen on the way, stored in `uns`.
+    chosen: dict[str, Any] = field(default_factory=dict)
+
+
+#: A method. It may raise `Declined`.
+Fitter = Callable[[Population], Fit]
+
+
+def status_of(genes: np.ndarray, n_genes: int, otherwise: str) -> np.ndarray:
+    """A status that is IMPUTED for `genes`."""
+    status = np.full(n_genes, otherwise, dtype=object)
+    status[genes] = IMPUTED
+    return status

@@ -1,0 +1,75 @@
+"""The cells that one model is fitted on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._problems import Declined
+from .cells import Cells, Reader
+from .matrix import Matrix, Result
+from .scale import Scale
+from .workers import Workers
+
+#: Cells that a method learns from, unless it asks for another number.
+SAMPLE_SIZE = 10_000
+
+
+@dataclass(frozen=True)
+class Population:
+    """The non-empty cells of one `batch_key` group, or of the whole matrix. They need not fit in memory."""
+
+    matrix: Matrix
+    reader: Reader
+    rows: np.ndarray  # positions in the whole matrix, rising
+    genes_per_cell: np.ndarray  # detected genes, for each of `rows`
+    cells_per_gene: np.ndarray  # how many of these cells detect each gene
+    wanted: np.ndarray  # per gene: asked for and detected here. A method may skip the rest, if no answer changes
+    workers: Workers
+    seed: int
+    #: Steps that several parts of one method need, such as the sample, are worked out once.
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def scale(self) -> Scale:
+        return self.reader.scale
+
+    def require(self, n_cells: int, n_genes: int) -> None:
+        """Decline unless there are this many cells and detected genes."""
+        if len(self) < n_cells:
+            raise Declined(f"too few cells to learn from ({len(self)}; it takes {n_cells}).", "too few cells")
+        if (detected := np.count_nonzero(self.cells_per_gene)) < n_genes:
+            raise Declined(f"too few detected genes to learn from ({detected}; it takes {n_genes}).", "too few genes")
+
+    def rng(self) -> np.random.Generator:
+        """A fresh generator, so that no step's draws depend on which steps came before."""
+        return np.random.default_rng(self.seed)
+
+    def take(self, rows: np.ndarray) -> Cells:
+        """Load the cells at these rising positions of the whole matrix."""
+        return self.reader(self.matrix.take(rows), rows)
+
+    def sample(self, size: int = SAMPLE_SIZE) -> Cells:
+        """All cells if there are at most `size`, and otherwise about that many, among them those of rare types."""
+        from .sample import draw_rows
+
+        size = min(size, len(self))
+        if ("sample", size) not in self.memo:
+            self.memo["sample", size] = self.take(self.rows if size == len(self) else draw_rows(self, size))
+        return self.memo["sample", size]
+
+    def map(self, function: Callable[[Cells], Result], label: str = "") -> Iterator[Result]:
+        """One pass over all the cells, in order: `function` of each block. It may run in another process."""
+        return self.matrix.map(partial(_on_cells, function, self.reader), self.rows, self.workers, label)
+
+
+def _on_cells(function: Callable[[Cells], Result], reader: Reader, block: sp.csr_matrix, rows: np.ndarray) -> Result:
+    return function(reader(block, rows))

@@ -1,0 +1,95 @@
+"""Threads and progress bars."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import ClassVar, TypeVar
+
+import numba
+import scipy.linalg  # noqa: F401  (loads scipy's own BLAS now, so that the thread limit reaches it)
+from threadpoolctl import threadpool_limits
+from tqdm import tqdm
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Workers:
+    """Runs pieces of work on a number of threads. Results come in order, so they never depend on that number."""
+
+    #: Seconds of work after which a progress bar appears.
+    progress_delay: ClassVar[float] = 3.0
+
+    def __init__(self, n_jobs: int | None = None) -> None:
+        if n_jobs is not None and (n_jobs == 0 or n_jobs != int(n_jobs)):
+            raise ValueError(f"n_jobs must be a number of threads, or None or -1 for all cores, not {n_jobs!r}.")
+        cores = numba.config.NUMBA_NUM_THREADS
+        self.count: int = cores if n_jobs is None else int(n_jobs if n_jobs > 0 else max(1, cores + 1 + n_jobs))
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item], label: str = "") -> list[Result]:
+        """`function` of every item. Long work shows a progress bar, if it has a `label`."""
+        return list(self.stream(function, items, label))
+
+    def stream(self, function: Callable[[Item], Result], items: Sequence[Item], label: str = "") -> Iterator[Result]:
+        """Like `map`, but only a few results are held at a time."""
+        results = map(function, items) if self.count == 1 or len(items) < 2 else self._threaded(function, items)
+        return with_progress(results, len(items), label)
+
+    def _threaded(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+        pool = ThreadPoolExecutor(self.count)
+        pending: deque[Future[Result]] = deque()
+        try:
+            for item in items:
+                pending.append(pool.submit(function, item))
+                if len(pending) > self.count + 1:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def with_progress(results: Iterable[Result], total: int, label: str) -> Iterator[Result]:
+    if not label:
+        yield from results
+        return
+    shape = "{l_bar}{bar}| {elapsed}<{remaining}"
+    with tqdm(total=total, desc=label, delay=Workers.progress_delay, leave=False, bar_format=shape) as bar:
+        for result in results:
+            yield result
+            bar.update()
+
+
+def slices(length: int, step: int) -> list[slice]:
+    """`range(length)` cut into pieces of `step`."""
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+_limit_lock = threading.Lock()
+_limit = ExitStack()
+_limit_holders = 0
+
+
+@contextmanager
+def serial_libraries() -> Iterator[None]:
+    """Hold BLAS and OpenMP to one thread, since our threads call them and their parallel sums vary from run to run.
+
+    The limit is process-wide, so overlapping calls share it and the last one out restores the user's setting.
+    """
+    global _limit_holders
+    with _limit_lock:
+        if _limit_holders == 0:
+            _limit.enter_context(threadpool_limits(1, user_api="blas"))
+        _limit_holders += 1
+    try:
+        with threadpool_limits(1, user_api="openmp"):  # this one is per thread
+            yield
+    finally:
+        with _limit_lock:
+            _limit_holders -= 1
+            if _limit_holders == 0:
+                _limit.close()

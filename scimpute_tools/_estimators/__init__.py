@@ -1,0 +1,1 @@
+"""What value goes into a zero: one method a file or folder, on arrays only."""

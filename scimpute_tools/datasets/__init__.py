@@ -1,0 +1,3 @@
+"""Real and simulated data."""
+
+__all__: list[str] = []

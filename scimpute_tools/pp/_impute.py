@@ -1,0 +1,73 @@
+"""The default method."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from anndata import AnnData
+
+from .._boundary.arguments import GeneMask, Seed
+from .._boundary.call import Call
+from .._boundary.imputation import run_method
+from .._docs import documented
+from .._estimators.blend import fit_blend
+
+_ADVICE = "No gene could be predicted from the others, so imputing would only invent signal. More cells may help."
+
+
+@documented
+def impute(
+    adata: AnnData,
+    *,
+    layer: str | None = None,
+    scale: str = "auto",
+    batch_key: str | None = None,
+    mask_var: GeneMask = None,
+    key_added: str = "imputed",
+    n_jobs: int | None = None,
+    rng: Seed = 0,
+    copy: bool = False,
+    umi: bool | None = None,
+    use_rep: str | None = None,
+) -> AnnData | None:
+    """Fill the zeros for which the data give evidence, and keep every measured value.
+
+    Parameters
+    ----------
+    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi}
+    use_rep
+        A key of `obsm`: your own embedding (Harmony, scVI) in which to look for similar cells.
+
+    Returns
+    -------
+    None, or a copy if `copy`. Sets `layers[key_added]`, `var[f"{key_added}_status"]` and `uns[key_added]`.
+    """
+    call = Call("impute", locals())
+    return run_method(call, partial(fit_blend, denoise=False), advice=_ADVICE)
+
+
+@documented
+def denoise(
+    adata: AnnData,
+    *,
+    layer: str | None = None,
+    scale: str = "auto",
+    batch_key: str | None = None,
+    mask_var: GeneMask = None,
+    key_added: str = "denoised",
+    n_jobs: int | None = None,
+    rng: Seed = 0,
+    copy: bool = False,
+    umi: bool | None = None,
+    use_rep: str | None = None,
+) -> AnnData | None:
+    """Estimate every entry, measured ones too, with the model of :func:`impute`.
+
+    Parameters
+    ----------
+    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi}
+    use_rep
+        A key of `obsm`: your own embedding (Harmony, scVI) in which to look for similar cells.
+    """
+    call = Call("denoise", locals())
+    return run_method(call, partial(fit_blend, denoise=True), keep_measured=False, advice=_ADVICE)

@@ -1,0 +1,3 @@
+"""Analyses that write to `var`, `varp` or `uns`."""
+
+__all__: list[str] = []

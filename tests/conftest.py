@@ -1,0 +1,25 @@
+import os
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(os.environ.get("SCIMPUTE_TOOLS_DATA", Path(__file__).parents[2] / "shared"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real data sets and reference outputs, which are not part of the repository."""
+    if not (SHARED / "data").is_dir():
+        reason = f"needs the real data sets and reference outputs in {SHARED} (set SCIMPUTE_TOOLS_DATA)"
+        (pytest.fail if os.environ.get("SCIMPUTE_TOOLS_REQUIRE_DATA") else pytest.skip)(reason)
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def yardstick(shared):
+    """The module that scores an imputer on held-out molecules and decoy genes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(shared)
+        patch.setattr("sys.dont_write_bytecode", True)
+        import yardstick
+    return yardstick

@@ -1,0 +1,7 @@
+"""What each method needs to run on the contract test's small data."""
+
+#: Per method: options beyond the defaults.
+OPTIONS = {}
+
+#: Per method: a function that adds to an AnnData, in place, what the method needs (a network, say).
+PREPARE = {}
