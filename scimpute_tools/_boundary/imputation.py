@@ -107,7 +107,12 @@ def _status(call: Call, fits: Sequence[Fit | Declined], keep_measured: bool) -> 
     status = np.full(call.adata.n_vars, "not detected", dtype=object)
     for group in np.argsort(sizes, kind="stable"):
         detections = call.survey.cells_per_gene[group]
-        own = np.where(keep_measured & (detections == sizes[group]), "no zeros", np.asarray(fits[group].status, object))
+        fit = fits[group]
+        own = np.asarray(fit.status, object)
+        if keep_measured and isinstance(fit, Fit):
+            own = np.where(detections == sizes[group], "no zeros", own)
+            if fit.no_evidence is not None:
+                own[fit.no_evidence & (own == IMPUTED)] = "no evidence"
         status = np.where((detections > 0) & (status != IMPUTED), own, status)
     status[~call.selected] = "not selected"
     status[~call.is_expression] = "not gene expression"

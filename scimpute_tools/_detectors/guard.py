@@ -52,7 +52,8 @@ def guarded(
         calibrated = population.scale.umi if calibrate == "auto" else bool(calibrate)
         inner = fitter(population)
         model = _Guarded(inner.model, detector, fit_neighbor_detector(population) if calibrated else None)
-        return replace(inner, model=model, chosen={**inner.chosen, "calibrated": calibrated})
+        no_evidence = ~detector.has_evidence if isinstance(detector, NeighborDetector) else None
+        return replace(inner, model=model, chosen={**inner.chosen, "calibrated": calibrated}, no_evidence=no_evidence)
 
     return fit
 
@@ -74,8 +75,11 @@ class _Guarded:
         measured = cells.counts[:, self.genes].nonzero()
         at_measured = estimate.values[measured]
         if self.calibration is not None:
-            estimate.values *= self.calibration.detection_rate(cells, self.genes)
-        if self.detector is not None:
+            rate = self.calibration.detection_rate(cells, self.genes)
+            if self.detector is self.calibration:  # its dropouts follow from the same rates
+                rate *= rate > self.calibration.limit[self.genes]
+            estimate.values *= rate
+        if self.detector is not None and self.detector is not self.calibration:
             estimate.values *= self.detector.dropouts(cells, self.genes)
         estimate.values[measured] = at_measured
         return estimate

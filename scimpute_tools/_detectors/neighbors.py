@@ -1,47 +1,69 @@
-"""A zero stays where the gene is off among similar cells."""
+"""A zero stays where the gene is off among similar cells, and where nothing shows how the gene varies."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.sparse as sp
 
+from .._atlas import Atlas, Fold, Placed, fit_atlas
+from .._atlas.off import off_below, power_sums
 from .._engine.cells import Cells
 from .._engine.matrix import with_data
 from .._engine.population import Population
+from .._engine.products import product
+
+#: Landmarks that a cell reads from, and that it adds its detections to: together, some fifty to a hundred cells.
+WIDTHS = (6, 8)
 
 
 @dataclass(frozen=True)
 class NeighborDetector:
-    axes: np.ndarray
-    points: np.ndarray
-    detected: sp.csr_matrix
-    off_below: np.ndarray
+    atlas: Atlas
+    tables: list[np.ndarray]  # per fold, landmarks × its genes: detection rates
+    overall: np.ndarray  # per gene, the detection rate in all cells
+    limit: np.ndarray  # per gene, the rate under which it is off; infinite without evidence
+
+    @property
+    def has_evidence(self) -> np.ndarray:
+        return np.isfinite(self.limit)
 
     def detection_rate(self, cells: Cells, genes: np.ndarray) -> np.ndarray:
-        """Cells × `genes`: the share of similar cells that detect the gene."""
-        points = cells.logged(1e4 / cells.depth) @ self.axes
-        k = min(50, len(self.points) // 4)
-        distances = (self.points**2).sum(1) - 2 * points @ self.points.T
-        nearest = np.argpartition(distances, k, axis=1)[:, :k].ravel()
-        parts = np.full(nearest.size, 1 / k, np.float32), nearest, np.arange(len(cells) + 1) * k
-        return (sp.csr_matrix(parts, shape=distances.shape) @ self.detected).toarray()[:, genes]
+        """Cells × `genes`: the share of similar cells that detect the gene.
+
+        A gene without evidence has one rate everywhere, since its noise, smoothed, would look like a marker.
+        """
+        # One table row per cell, in the order: the genes of each fold, then all genes' overall rates.
+        parts, source = [], np.full(len(self.overall), -1)
+        for fold, table, placed in zip(self.atlas.folds, self.tables, self.atlas.place(cells), strict=True):
+            source[fold.genes] = sum(part.shape[1] for part in parts) + np.arange(len(fold.genes))
+            parts.append(product(fold.landmarks.memberships(placed.points, WIDTHS[:1])[0], table))
+        local = np.hstack([*parts, np.zeros((len(cells), 1), np.float32)]).take(source[genes], axis=1)
+        local += np.where(source[genes] < 0, self.overall[genes], 0)
+        return local
 
     def dropouts(self, cells: Cells, genes: np.ndarray) -> np.ndarray:
-        return self.detection_rate(cells, genes) > self.off_below[genes]
+        return self.detection_rate(cells, genes) > self.limit[genes]
 
 
 def fit_neighbor_detector(population: Population) -> NeighborDetector:
-    from sklearn.utils.extmath import randomized_svd
-
-    population.require(20, 20)
     if "neighbor detector" not in population.memo:
-        cells = population.sample()
-        logged = cells.logged(1e4 / cells.depth)
-        axes = randomized_svd(logged, 20, n_iter=3, random_state=population.seed)[2].T
-        genes = np.arange(logged.shape[1])
-        parts = axes, logged @ axes, with_data(logged, np.ones_like(logged.data))
-        rates = NeighborDetector(*parts, genes).detection_rate(cells[:: 1 + len(cells) // 500], genes)
-        population.memo["neighbor detector"] = NeighborDetector(*parts, 0.15 * np.quantile(rates, 0.97, axis=0))
+        atlas, sample = fit_atlas(population)
+        limit = np.full(len(atlas.tested), np.inf, np.float32)
+        tables = []
+        for fold, placed in zip(atlas.folds, atlas.place(sample), strict=True):
+            table, sums = _landmark_rates(fold, placed)
+            tables.append(table)
+            limit[fold.genes] = off_below(sums, population.scale.umi)
+        overall = (population.cells_per_gene / len(population)).astype(np.float32)
+        population.memo["neighbor detector"] = NeighborDetector(atlas, tables, overall, limit)
     return population.memo["neighbor detector"]
+
+
+def _landmark_rates(fold: Fold, placed: Placed) -> tuple[np.ndarray, np.ndarray]:
+    """Detection rates at each landmark, and their `power_sums` over the cells."""
+    shares = fold.landmarks.memberships(placed.points, WIDTHS[1:])[0]
+    n_cells = np.asarray(shares.sum(axis=0)).ravel() + 1e-9
+    detected = with_data(placed.own, np.ones_like(placed.own.data)).T.tocsr()
+    table = np.ascontiguousarray(product(detected, shares.toarray()).T / n_cells[:, None], np.float32)
+    return table, power_sums(table, n_cells)

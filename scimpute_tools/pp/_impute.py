@@ -43,7 +43,7 @@ def impute(
     None, or a copy if `copy`. Sets `layers[key_added]`, `var[f"{key_added}_status"]` and `uns[key_added]`.
     """
     call = Call("impute", locals())
-    return run_method(call, partial(fit_blend, denoise=False), advice=_ADVICE)
+    return run_method(call, partial(fit_blend, denoise=False, keep_off=True), advice=_ADVICE)
 
 
 @documented
@@ -70,4 +70,4 @@ def denoise(
         A key of `obsm`: your own embedding (Harmony, scVI) in which to look for similar cells.
     """
     call = Call("denoise", locals())
-    return run_method(call, partial(fit_blend, denoise=True), keep_measured=False, advice=_ADVICE)
+    return run_method(call, partial(fit_blend, denoise=True, keep_off=False), keep_measured=False, advice=_ADVICE)

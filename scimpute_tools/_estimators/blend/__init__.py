@@ -1,32 +1,124 @@
-"""The default method: a per-gene blend of predictors."""
+"""The default method: for each gene with evidence, a blend of predictors, each judged on values that it did not see."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 import numpy as np
+import scipy.sparse as sp
 
-from ..._detectors.guard import guarded
-from ..._engine.cells import Cells
-from ..._engine.model import Estimate, Fit, status_of
+from ..._atlas import Fold, Placed, fit_atlas
+from ..._atlas.off import off_below, power_sums
+from ..._atlas.signal import Signal
+from ..._engine.matrix import per_entry, row_sums, with_data
+from ..._engine.model import IMPUTED, Fit
 from ..._engine.population import Population
+from ..._engine.workers import slices
+from ..._jit import kernel
+from .model import FLOOR, Blend, FoldBlend, blend_rates, predictions
+from .predictors import Family, LowRank, Neighbors
+from .weights import dispersions, mixture_weights
 
 
 @dataclass(frozen=True)
-class GeneMean:
-    genes: np.ndarray
-    rates: np.ndarray
-
-    def predict(self, cells: Cells) -> Estimate:
-        return Estimate(np.outer(cells.depth, self.rates).astype(np.float32))
+class _Fitted:
+    blend: FoldBlend
+    weights: np.ndarray  # predictors × genes, summing to one
+    reliability: np.ndarray
 
 
-def _fit_mean(population: Population) -> Fit:
-    cells = population.sample()
-    genes = np.flatnonzero(population.wanted)
-    rates = np.asarray(cells.counts.sum(0)).ravel() / cells.depth.sum()
-    return Fit(GeneMean(genes, rates[genes]), status_of(genes, len(rates), "too rare"))
+def fit_blend(population: Population, *, denoise: bool, keep_off: bool) -> Fit:
+    """With `denoise`, estimate all entries of all genes. With `keep_off`, estimate zero where a gene is off."""
+    atlas, sample = fit_atlas(population)
+
+    def fit_fold(pair: tuple[Fold, Placed]) -> _Fitted:
+        return _fit_fold(*pair, umi=population.scale.umi, keep_off=keep_off)
+
+    fitted = population.workers.map(fit_fold, list(zip(atlas.folds, atlas.place(sample), strict=True)))
+    reliability = np.zeros(len(atlas.tested), np.float32)
+    for fold, found in zip(atlas.folds, fitted, strict=True):
+        reliability[fold.genes] = found.reliability
+    status = np.where(atlas.tested, "no evidence", "too rare").astype(object)
+    genes, flat = atlas.genes, None
+    if denoise:
+        signal = Signal.of(sample)
+        totals = np.bincount(signal.values.indices, signal.values.data, len(status))
+        genes = np.flatnonzero(totals)
+        flat = (totals[genes] / signal.size.sum(dtype=np.float64)).astype(np.float32)
+        status[genes] = "flat"
+    status[atlas.genes] = IMPUTED
+    weights = np.hstack([found.weights for found in fitted])
+    chosen = {
+        "n_cells_fitted": len(sample),
+        "predictors": [name for family in fitted[0].blend.families for name in family.names] + ["gene mean"],
+        "mean_weights": weights.sum(axis=1) / max(weights.shape[1], 1),
+    }
+    model = Blend(atlas, [found.blend for found in fitted], genes, flat)
+    return Fit(model, status, var={"reliability": reliability}, chosen=chosen)
 
 
-def fit_blend(population: Population, denoise: bool) -> Fit:
-    return guarded(_fit_mean, "all" if denoise else "neighbors")(population)
+def _fit_fold(fold: Fold, sample: Placed, umi: bool, keep_off: bool) -> _Fitted:
+    order = with_data(sample.own, np.arange(sample.own.nnz, dtype=np.int32)).T.tocsr()
+    by_gene = with_data(order, sample.own.data[order.data])
+    totals, total_size = row_sums(by_gene), sample.size.sum(dtype=np.float64)
+    mean = (totals / total_size).astype(np.float32)
+    families: list[Family] = [Neighbors.fit(fold.landmarks, sample, by_gene), LowRank.fit(sample, by_gene)]
+
+    at_values, predicted_totals = _held_out(families, mean, sample)
+    flat_share = (sample.size / total_size)[by_gene.indices].astype(np.float32)
+    shares = np.vstack([at_values.take(order.data, axis=1), flat_share])
+    shares[:-1] /= predicted_totals.repeat(np.diff(by_gene.indptr), axis=1)
+    weights, blended = mixture_weights(shares, by_gene.data, by_gene.indptr)
+    scaled = (weights * np.vstack([totals / predicted_totals, np.ones_like(totals)])).astype(np.float32)
+
+    gene_total = per_entry(by_gene, totals.astype(np.float32))
+    # Logarithms have no model of their noise that would tell it from a cell's own signal.
+    phi = dispersions(blended * gene_total, by_gene.data, by_gene.indptr) if umi and len(mean) else np.zeros_like(mean)
+    limit = _off_limit(families, scaled, mean, sample, umi) if keep_off else np.zeros_like(mean)
+    reliability = _explained(by_gene, blended / flat_share, by_gene.data / (flat_share * gene_total))
+    return _Fitted(FoldBlend(families, scaled, mean, phi / (1 + phi), limit), weights, reliability)
+
+
+def _held_out(families: list[Family], mean: np.ndarray, sample: Placed) -> tuple[np.ndarray, np.ndarray]:
+    """What each predictor expects at the sample's non-zeros, and in total for each gene."""
+    n_predictors = sum(len(family.names) for family in families)
+    at_values, totals = np.empty((n_predictors, sample.own.nnz), np.float32), np.zeros((n_predictors, len(mean)))
+    floor = np.float32(FLOOR) * mean
+    for part in slices(len(sample.size), 512):
+        block = sample[part]
+        entries = slice(sample.own.indptr[part.start], sample.own.indptr[part.stop])
+        for row, rates in enumerate(predictions(families, block)):
+            totals[row] += _gather(
+                rates, floor, block.size, block.own.indices, block.own.indptr, at_values[row, entries]
+            )
+    return at_values, totals.astype(np.float32)
+
+
+def _off_limit(families: list[Family], weights: np.ndarray, mean: np.ndarray, sample: Placed, umi: bool) -> np.ndarray:
+    typical = np.median(sample.size)
+    sums = np.zeros((3, len(mean)))
+    for part in slices(len(sample.size), 512):
+        expected = blend_rates(families, weights * typical, mean, sample[part])
+        sums += power_sums(expected, np.ones(len(expected), np.float32))
+    return off_below(sums, umi) / typical
+
+
+def _explained(by_gene: sp.csr_matrix, predicted: np.ndarray, observed: np.ndarray) -> np.ndarray:
+    """Per gene, the share of Poisson deviance explained. The arguments are ratios to the flat prediction."""
+    gained, possible = (row_sums(with_data(by_gene, by_gene.data * np.log(ratio))) for ratio in (predicted, observed))
+    return np.clip(gained / np.maximum(possible, 1e-12), 0, 1)
+
+
+@kernel
+def _gather(
+    rates: np.ndarray, floor: np.ndarray, size: np.ndarray, indices: np.ndarray, indptr: np.ndarray, out: np.ndarray
+) -> np.ndarray:
+    totals = np.zeros(len(floor), np.float32)
+    for cell in range(len(rates)):
+        row = rates[cell]
+        for gene in range(len(floor)):
+            row[gene] = max(row[gene], floor[gene]) * size[cell]
+            totals[gene] += row[gene]
+        for entry in range(indptr[cell], indptr[cell + 1]):
+            out[entry] = row[indices[entry]]
+    return totals

@@ -1,0 +1,46 @@
+"""Products with a dense table, row by row.
+
+Unlike BLAS, a row's result does not depend on which other rows are in the block, not even in its last bit. So a value
+near a threshold falls on the same side however the cells are cut into blocks.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._jit import kernel
+
+
+def product(weights: sp.csr_matrix | np.ndarray, table: np.ndarray) -> np.ndarray:
+    """`weights @ table`, in float32."""
+    n_rows, width = weights.shape
+    if isinstance(weights, np.ndarray):
+        data, indptr = weights.ravel(), np.arange(n_rows + 1) * width
+        indices = np.tile(np.arange(width, dtype=np.int32), n_rows)
+    else:
+        data, indices, indptr = weights.data, weights.indices, weights.indptr
+    out = np.empty((n_rows, table.shape[1]), np.float32)
+    table = np.ascontiguousarray(table, np.float32)
+    _product(np.asarray(data, np.float32), np.asarray(indices, np.int32), indptr.astype(np.int64), table, out)
+    return out
+
+
+@kernel
+def _product(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
+    for row in range(len(out)):
+        total = out[row]
+        total[:] = 0
+        entry, end = indptr[row], indptr[row + 1]
+        while entry + 4 <= end:  # four rows of the table for each pass over the total
+            a, b, c, d = data[entry], data[entry + 1], data[entry + 2], data[entry + 3]
+            p, q, r, s = indices[entry], indices[entry + 1], indices[entry + 2], indices[entry + 3]
+            for column in range(len(total)):
+                total[column] += (
+                    a * table[p, column] + b * table[q, column] + c * table[r, column] + d * table[s, column]
+                )
+            entry += 4
+        for last in range(entry, end):
+            a, p = data[last], indices[last]
+            for column in range(len(total)):
+                total[column] += a * table[p, column]
