@@ -18,9 +18,9 @@ from .signal import Signal
 
 #: The share of genes without any structure that are taken to have some.
 SIGNIFICANCE = 0.001
-#: A gene whose rate varies by less than this share of its mean has nothing to gain, and errors in the cells' sizes
-#: could account for it.
+#: In molecules, errors in the cells' sizes could account for a rate that varies by less than this share of its mean.
 MIN_VARIATION = 0.08
+#: Values are capped at this many times the gene's usual non-zero.
 SPIKE = 3.0
 
 
@@ -41,7 +41,7 @@ def with_evidence(genes: np.ndarray, by_gene: sp.csr_matrix, signal: Signal, poi
 def structure_pvalues(
     by_gene: sp.csr_matrix, size: np.ndarray, points: np.ndarray, log_depth: np.ndarray | None = None
 ) -> np.ndarray:
-    """One p-value for each row of `by_gene`. Given `log_depth`, what a gene shares with the depth does not count."""
+    """One p-value for each row of `by_gene`. For logarithms, give `log_depth`: what follows it does not count."""
     size = size / size.mean(dtype=np.float64)
     factors, strengths = _similarity(points, size, log_depth)
     if len(strengths) == 0:
@@ -61,7 +61,8 @@ def structure_pvalues(
     cumulant = np.maximum(triples, 0) + 4 * _mean_cubed_cosine(factors, leverage) * np.maximum(third**2 - sixth, 0)
 
     usable = (variance > 0) & (cumulant > 0) & (second > 1e-8 * means**2 * leverage.sum())
-    usable &= statistic > (MIN_VARIATION * means) ** 2 * len(size)
+    if log_depth is None:
+        usable &= statistic > (MIN_VARIATION * means) ** 2 * len(size)
     variance, cumulant = np.where(usable, variance, 1), np.where(usable, cumulant, 1)
     shape, rate = 4 * variance**3 / cumulant**2, 2 * variance / cumulant
     return np.where(usable, gammaincc(shape, np.maximum(shape + rate * statistic, 0)), 1.0)

@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._engine.cells import Cells, unlogged
+from .._engine.matrix import row_minima
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,10 @@ class Signal:
     def of(cls, cells: Cells) -> Signal:
         if cells.scale.umi:
             return cls(cells.counts, cells.depth.astype(np.float32), cells.depth, umi=True)
-        return cls(cells.logged(_factor(cells)), np.ones(len(cells), np.float32), cells.depth, umi=False)
+        # The total of TPM or FPKM says nothing of how deeply a cell was read, but its smallest value does.
+        whole = cells.scale.kind == "counts" or cells.scale.recovered
+        depth = cells.depth if whole else 1 / row_minima(cells.counts).astype(np.float64)
+        return cls(cells.logged(_factor(cells)), np.ones(len(cells), np.float32), depth, umi=False)
 
 
 def to_counts(values: np.ndarray, cells: Cells) -> np.ndarray:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._atlas import Atlas, Fold, Placed, fit_atlas
-from .._atlas.off import off_below, power_sums
+from .._atlas.off import off_below
 from .._engine.cells import Cells
 from .._engine.matrix import with_data
 from .._engine.population import Population
@@ -33,8 +33,8 @@ class NeighborDetector:
 
         A gene without evidence has one rate everywhere, since its noise, smoothed, would look like a marker.
         """
-        # One table row per cell, in the order: the genes of each fold, then all genes' overall rates.
-        parts, source = [], np.full(len(self.overall), -1)
+        parts: list[np.ndarray] = []
+        source = np.full(len(self.overall), -1)  # each gene's column in the joined parts; the last one is zero
         for fold, table, placed in zip(self.atlas.folds, self.tables, self.atlas.place(cells), strict=True):
             source[fold.genes] = sum(part.shape[1] for part in parts) + np.arange(len(fold.genes))
             parts.append(product(fold.landmarks.memberships(placed.points, WIDTHS[:1])[0], table))
@@ -61,9 +61,9 @@ def fit_neighbor_detector(population: Population) -> NeighborDetector:
 
 
 def _landmark_rates(fold: Fold, placed: Placed) -> tuple[np.ndarray, np.ndarray]:
-    """Detection rates at each landmark, and their `power_sums` over the cells."""
+    """Detection rates at each landmark, and the sums of their powers over the cells."""
     shares = fold.landmarks.memberships(placed.points, WIDTHS[1:])[0]
     n_cells = np.asarray(shares.sum(axis=0)).ravel() + 1e-9
     detected = with_data(placed.own, np.ones_like(placed.own.data)).T.tocsr()
     table = np.ascontiguousarray(product(detected, shares.toarray()).T / n_cells[:, None], np.float32)
-    return table, power_sums(table, n_cells)
+    return table, np.array([n_cells @ table**power for power in (1, 2, 3)])

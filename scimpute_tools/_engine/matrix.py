@@ -61,8 +61,21 @@ class Matrix:
         return workers.stream(lambda part: function(self._read(part), part), parts, label)
 
     def _read(self, rows: np.ndarray) -> sp.csr_matrix:
+        if sp.issparse(self.array):
+            return canonical(_gather_rows(self.array, rows))
         contiguous = rows[-1] - rows[0] + 1 == len(rows)
         return canonical(self.array[int(rows[0]) : int(rows[-1]) + 1] if contiguous else self.array[rows])
+
+
+def _gather_rows(array: sp.csr_matrix, rows: np.ndarray) -> sp.csr_matrix:
+    """`array[rows]`. Where the index types are mixed, as in a large h5ad, scipy would convert all of them each time."""
+    starts, ends = array.indptr[rows].astype(np.int64), array.indptr[rows + 1].astype(np.int64)
+    indptr = np.r_[0, np.cumsum(ends - starts)]
+    if ends[-1] - starts[0] == indptr[-1]:
+        entries: Any = slice(starts[0], ends[-1])
+    else:
+        entries = np.arange(indptr[-1]) + np.repeat(starts - indptr[:-1], ends - starts)
+    return sp.csr_matrix((array.data[entries], array.indices[entries], indptr), shape=(len(rows), array.shape[1]))
 
 
 def keep_columns(block: sp.csr_matrix, keep: np.ndarray) -> sp.csr_matrix:
@@ -91,3 +104,8 @@ def row_sums(block: sp.csr_matrix) -> np.ndarray:
     filled = np.diff(block.indptr) > 0
     totals[filled] = np.add.reduceat(block.data, block.indptr[:-1][filled], dtype=np.float64)
     return totals
+
+
+def row_minima(block: sp.csr_matrix) -> np.ndarray:
+    """Each row's smallest stored value. No row may be empty."""
+    return np.minimum.reduceat(block.data, block.indptr[:-1])

@@ -14,16 +14,19 @@ from .._jit import kernel
 
 def product(weights: sp.csr_matrix | np.ndarray, table: np.ndarray) -> np.ndarray:
     """`weights @ table`, in float32."""
-    n_rows, width = weights.shape
-    if isinstance(weights, np.ndarray):
-        data, indptr = weights.ravel(), np.arange(n_rows + 1) * width
-        indices = np.tile(np.arange(width, dtype=np.int32), n_rows)
-    else:
-        data, indices, indptr = weights.data, weights.indices, weights.indptr
-    out = np.empty((n_rows, table.shape[1]), np.float32)
-    table = np.ascontiguousarray(table, np.float32)
-    _product(np.asarray(data, np.float32), np.asarray(indices, np.int32), indptr.astype(np.int64), table, out)
+    out = np.empty((weights.shape[0], table.shape[1]), np.float32)
+    _product(*rows_of(weights), np.ascontiguousarray(table, np.float32), out)
     return out
+
+
+def rows_of(matrix: sp.csr_matrix | np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Values, columns and row offsets, in one set of types. Unsigned columns spare kernels a test for wrapping."""
+    if isinstance(matrix, np.ndarray):
+        n_rows, width = matrix.shape
+        parts = matrix.ravel(), np.tile(np.arange(width, dtype=np.int32), n_rows), np.arange(n_rows + 1) * width
+    else:
+        parts = matrix.data, matrix.indices, matrix.indptr
+    return np.asarray(parts[0], np.float32), np.asarray(parts[1], np.int32).view(np.uint32), parts[2].astype(np.int64)
 
 
 @kernel

@@ -9,7 +9,7 @@ import scipy.sparse as sp
 from scipy.optimize import brentq
 
 from .._jit import kernel
-from .matrix import per_entry, row_sums, with_data
+from .matrix import per_entry, row_minima, row_sums, with_data
 
 KINDS = ("auto", "counts", "linear", "log")
 
@@ -73,7 +73,7 @@ def _with_whole_counts(probe: sp.csr_matrix, kind: str, noted_base: float) -> Sc
         bases = [noted_base, np.e, 2.0, 10.0, *_implied_base(probe)]
         candidates += [Scale("log", base=base, recovered=True) for base in bases]
     # A cell with one distinct value fits any scale, and so says nothing.
-    telling = probe[np.flatnonzero(probe.max(axis=1).toarray().ravel() > _row_minima(probe))]
+    telling = probe[np.flatnonzero(probe.max(axis=1).toarray().ravel() > row_minima(probe))]
     for scale in candidates if telling.shape[0] else []:
         linear = scale.unlog(telling)
         _, whole = _find_units(linear.data.astype(np.float64), linear.indptr)
@@ -121,10 +121,6 @@ def _spread(positive: np.ndarray) -> float:
     """Relative variation, leaving out the extremes."""
     low, high = np.quantile(np.log(positive), [0.1, 0.9])
     return float(high - low) / 2.56
-
-
-def _row_minima(block: sp.csr_matrix) -> np.ndarray:
-    return np.minimum.reduceat(block.data, block.indptr[:-1])
 
 
 @kernel

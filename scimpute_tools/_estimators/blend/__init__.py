@@ -8,14 +8,13 @@ import numpy as np
 import scipy.sparse as sp
 
 from ..._atlas import Fold, Placed, fit_atlas
-from ..._atlas.off import off_below, power_sums
+from ..._atlas.off import off_below
 from ..._atlas.signal import Signal
 from ..._engine.matrix import per_entry, row_sums, with_data
 from ..._engine.model import IMPUTED, Fit
 from ..._engine.population import Population
 from ..._engine.workers import slices
-from ..._jit import kernel
-from .model import FLOOR, Blend, FoldBlend, blend_rates, predictions
+from .model import Blend, FoldBlend, predictions
 from .predictors import Family, LowRank, Neighbors
 from .weights import dispersions, mixture_weights
 
@@ -74,7 +73,7 @@ def _fit_fold(fold: Fold, sample: Placed, umi: bool, keep_off: bool) -> _Fitted:
     gene_total = per_entry(by_gene, totals.astype(np.float32))
     # Logarithms have no model of their noise that would tell it from a cell's own signal.
     phi = dispersions(blended * gene_total, by_gene.data, by_gene.indptr) if umi and len(mean) else np.zeros_like(mean)
-    limit = _off_limit(families, scaled, mean, sample, umi) if keep_off else np.zeros_like(mean)
+    limit = _off_limit(by_gene, blended * gene_total, sample.size, umi) if keep_off else np.zeros_like(mean)
     reliability = _explained(by_gene, blended / flat_share, by_gene.data / (flat_share * gene_total))
     return _Fitted(FoldBlend(families, scaled, mean, phi / (1 + phi), limit), weights, reliability)
 
@@ -83,42 +82,24 @@ def _held_out(families: list[Family], mean: np.ndarray, sample: Placed) -> tuple
     """What each predictor expects at the sample's non-zeros, and in total for each gene."""
     n_predictors = sum(len(family.names) for family in families)
     at_values, totals = np.empty((n_predictors, sample.own.nnz), np.float32), np.zeros((n_predictors, len(mean)))
-    floor = np.float32(FLOOR) * mean
-    for part in slices(len(sample.size), 512):
+    for part in slices(len(sample.size), 2048):
         block = sample[part]
         entries = slice(sample.own.indptr[part.start], sample.own.indptr[part.stop])
-        for row, rates in enumerate(predictions(families, block)):
-            totals[row] += _gather(
-                rates, floor, block.size, block.own.indices, block.own.indptr, at_values[row, entries]
-            )
+        for row, linear in enumerate(predictions(families, block)):
+            totals[row] += linear.expected(mean, block, at_values[row, entries])
     return at_values, totals.astype(np.float32)
 
 
-def _off_limit(families: list[Family], weights: np.ndarray, mean: np.ndarray, sample: Placed, umi: bool) -> np.ndarray:
-    typical = np.median(sample.size)
-    sums = np.zeros((3, len(mean)))
-    for part in slices(len(sample.size), 512):
-        expected = blend_rates(families, weights * typical, mean, sample[part])
-        sums += power_sums(expected, np.ones(len(expected), np.float32))
-    return off_below(sums, umi) / typical
+def _off_limit(by_gene: sp.csr_matrix, expected: np.ndarray, size: np.ndarray, umi: bool) -> np.ndarray:
+    """The rate under which each gene is off. `expected` is the blend at the non-zeros."""
+    typical = np.median(size)
+    to_typical = (typical / size)[by_gene.indices]
+    # The values are unbiased for the blend, so sums over the non-zeros stand in for sums over all cells.
+    terms = [by_gene.data * to_typical * (expected * to_typical) ** power for power in range(3)]
+    return off_below(np.array([row_sums(with_data(by_gene, term)) for term in terms]), umi) / typical
 
 
 def _explained(by_gene: sp.csr_matrix, predicted: np.ndarray, observed: np.ndarray) -> np.ndarray:
     """Per gene, the share of Poisson deviance explained. The arguments are ratios to the flat prediction."""
     gained, possible = (row_sums(with_data(by_gene, by_gene.data * np.log(ratio))) for ratio in (predicted, observed))
     return np.clip(gained / np.maximum(possible, 1e-12), 0, 1)
-
-
-@kernel
-def _gather(
-    rates: np.ndarray, floor: np.ndarray, size: np.ndarray, indices: np.ndarray, indptr: np.ndarray, out: np.ndarray
-) -> np.ndarray:
-    totals = np.zeros(len(floor), np.float32)
-    for cell in range(len(rates)):
-        row = rates[cell]
-        for gene in range(len(floor)):
-            row[gene] = max(row[gene], floor[gene]) * size[cell]
-            totals[gene] += row[gene]
-        for entry in range(indptr[cell], indptr[cell + 1]):
-            out[entry] = row[indices[entry]]
-    return totals

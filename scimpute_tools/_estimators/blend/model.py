@@ -12,23 +12,13 @@ from ..._atlas.signal import to_counts
 from ..._engine.cells import Cells
 from ..._engine.model import Estimate
 from ..._jit import kernel
+from .linear import Linear
 from .predictors import Family
 
-#: No predictor goes below this share of the gene's mean, so that one count cannot rule it out.
-FLOOR = 0.02
 
-
-def predictions(families: list[Family], placed: Placed) -> Iterator[np.ndarray]:
+def predictions(families: list[Family], placed: Placed) -> Iterator[Linear]:
     for family in families:
         yield from family.rates(placed)
-
-
-def blend_rates(families: list[Family], weights: np.ndarray, mean: np.ndarray, placed: Placed) -> np.ndarray:
-    """Cells × the fold's genes. The last row of `weights` is that of the gene's mean."""
-    total = np.tile(weights[-1] * mean, (len(placed.size), 1))
-    for weight, rates in zip(weights, predictions(families, placed), strict=False):
-        _accumulate(total, rates, weight, np.float32(FLOOR) * mean)
-    return total
 
 
 @dataclass(frozen=True)
@@ -36,10 +26,16 @@ class FoldBlend:
     """The blend for one fold's genes."""
 
     families: list[Family]
-    weights: np.ndarray  # predictors × genes, each scaled so that the predictor's total is the gene's
+    weights: np.ndarray  # predictors × genes, the mean last; scaled so that each predictor's total is the gene's
     mean: np.ndarray  # rate
     own_weight: np.ndarray  # of the cell's own value, against the prediction
     off_below: np.ndarray  # rate
+
+    def rates(self, placed: Placed) -> np.ndarray:
+        total = np.tile(self.weights[-1] * self.mean, (len(placed.size), 1))
+        for weight, linear in zip(self.weights[:-1], predictions(self.families, placed), strict=True):
+            linear.add_to(total, weight, self.mean, placed)
+        return total
 
 
 @dataclass(frozen=True)
@@ -57,20 +53,13 @@ class Blend:
         else:
             values = np.outer(all_placed[0].size, self.flat)
         for fold, blend, placed in zip(self.atlas.folds, self.folds, all_placed, strict=True):
-            rates = blend_rates(blend.families, blend.weights, blend.mean, placed)
+            rates = blend.rates(placed)
             columns, own = np.searchsorted(self.genes, fold.genes).astype(np.uint32), placed.own
             _scatter(values, columns, rates, placed.size, 1 - blend.own_weight, blend.off_below)
             if self.flat is not None:
                 rows = np.arange(len(cells)).repeat(np.diff(own.indptr))
                 values[rows, columns[own.indices]] += blend.own_weight[own.indices] * own.data
         return Estimate(to_counts(values, cells))
-
-
-@kernel
-def _accumulate(total: np.ndarray, rates: np.ndarray, weight: np.ndarray, floor: np.ndarray) -> None:
-    for cell in range(len(total)):
-        for gene in range(len(weight)):
-            total[cell, gene] += weight[gene] * max(rates[cell, gene], floor[gene])
 
 
 @kernel

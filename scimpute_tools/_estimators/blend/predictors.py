@@ -11,15 +11,17 @@ import scipy.sparse as sp
 
 from ..._atlas import Placed
 from ..._atlas.landmarks import Landmarks
-from ..._engine.matrix import row_sums, with_data
-from ..._engine.products import product
+from ..._engine.matrix import per_entry, row_sums, with_data
+from ..._engine.products import product, rows_of
 from ..._jit import kernel
+from .linear import Linear
 
 #: Landmarks that a cell adds its counts to, for a narrow, a middling and a wide neighbourhood.
 POOL_WIDTHS = (4, 12, 40)
 #: Landmarks that it reads from, for each of those.
 READ_WIDTHS = (4, 8, 8)
-RANKS = (4, 12, 28)
+#: With the intercept, each is a multiple of the four rows that the kernel takes at a time.
+RANKS = (3, 11, 27)
 
 
 class Family(Protocol):
@@ -28,8 +30,8 @@ class Family(Protocol):
     @property
     def names(self) -> list[str]: ...
 
-    def rates(self, placed: Placed) -> Iterator[np.ndarray]:
-        """For each name, cells × the fold's genes. Negative rates are allowed, and are raised to a floor later."""
+    def rates(self, placed: Placed) -> Iterator[Linear]:
+        """For each name, the rates of the fold's genes in these cells."""
 
 
 @dataclass(frozen=True)
@@ -43,16 +45,14 @@ class Neighbors:
     @classmethod
     def fit(cls, landmarks: Landmarks, sample: Placed, by_gene: sp.csr_matrix) -> Neighbors:
         pools = landmarks.memberships(sample.points, POOL_WIDTHS)
-        counts = [
-            _pool(pool.data, pool.indices, pool.indptr, *_parts(by_gene), pool.shape[1]).T.copy() for pool in pools
-        ]
+        counts = [_pool(*rows_of(pool), *rows_of(by_gene), pool.shape[1]).T.copy() for pool in pools]
         return cls(landmarks, counts, [pool.T @ sample.size for pool in pools])
 
     @property
     def names(self) -> list[str]:
         return ["near neighbors", "neighbors", "far neighbors"]
 
-    def rates(self, placed: Placed) -> Iterator[np.ndarray]:
+    def rates(self, placed: Placed) -> Iterator[Linear]:
         widths = tuple({*READ_WIDTHS, *POOL_WIDTHS}) if placed.in_sample.any() else tuple(set(READ_WIDTHS))
         shares = dict(zip(widths, self.landmarks.memberships(placed.points, widths), strict=True))
         for counts, sizes, reading, pooling in zip(self.counts, self.sizes, READ_WIDTHS, POOL_WIDTHS, strict=True):
@@ -60,9 +60,7 @@ class Neighbors:
             own = row_sums(read.multiply(shares.get(pooling, read))) * placed.in_sample
             # A cell that has its landmarks to itself would divide nothing by nothing.
             size = np.maximum(read @ sizes - own * placed.size, 0.05 * placed.size)
-            yield _leave_out(
-                product(with_data(read, read.data / size.repeat(np.diff(read.indptr))), counts), placed, own / size
-            )
+            yield Linear(with_data(read, read.data / per_entry(read, size)), counts, own / size)
 
 
 @dataclass(frozen=True)
@@ -90,34 +88,16 @@ class LowRank:
     def names(self) -> list[str]:
         return [f"rank {rank}" for rank in RANKS]
 
-    def rates(self, placed: Placed) -> Iterator[np.ndarray]:
+    def rates(self, placed: Placed) -> Iterator[Linear]:
         basis = self._basis(placed.points)
         for rank in RANKS:
             part = basis[:, : rank + 1]
             own = (part**2).sum(axis=1) * placed.in_sample
             rest = np.maximum(1 - own * placed.size, 0.05)  # one minus the leverage
-            yield _leave_out(product(part / rest[:, None], self.coefficients), placed, own / rest)
+            yield Linear(part / rest[:, None], self.coefficients, own / rest)
 
     def _basis(self, points: np.ndarray) -> np.ndarray:
         return product(np.c_[np.ones(len(points)), points - self.centre], self.whitening)
-
-
-def _leave_out(rates: np.ndarray, placed: Placed, own_weight: np.ndarray) -> np.ndarray:
-    """Take each cell's own values out of its rates, in place."""
-    _subtract(rates, *_parts(placed.own), own_weight.astype(np.float32))
-    return rates
-
-
-def _parts(matrix: sp.csr_matrix) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    return matrix.data, matrix.indices, matrix.indptr
-
-
-@kernel
-def _subtract(rates: np.ndarray, data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, weight: np.ndarray) -> None:
-    for cell in range(len(rates)):
-        if weight[cell] != 0:
-            for entry in range(indptr[cell], indptr[cell + 1]):
-                rates[cell, indices[entry]] -= weight[cell] * data[entry]
 
 
 @kernel
@@ -136,6 +116,6 @@ def _pool(
         row = pooled[gene]
         for entry in range(gene_indptr[gene], gene_indptr[gene + 1]):
             value, cell = data[entry], cells[entry]
-            for share in range(np.uint32(share_indptr[cell]), np.uint32(share_indptr[cell + 1])):
-                row[np.uint32(landmarks[share])] += value * shares[share]
+            for share in range(np.uint64(share_indptr[cell]), np.uint64(share_indptr[cell + 1])):
+                row[landmarks[share]] += value * shares[share]
     return pooled
