@@ -1,0 +1,1 @@
+"""Gene networks: learning, matching by name, and scoring."""
