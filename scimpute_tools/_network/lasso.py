@@ -70,7 +70,7 @@ def solve(
     The grid ends at `smallest` times its start, and `candidates` starts with the target. Returns the number of
     predictors and the penalty, and writes their places in `candidates` to `chosen`. `left` is scratch space.
     """
-    n_chosen, penalty = np.int64(0), 0.0
+    penalty = 0.0
     _correlations_left(correlations, own, target, candidates, chosen[:0], weights, left)
     for place in range(n_candidates):
         penalty = max(penalty, abs(left[candidates[place]]))
@@ -173,7 +173,7 @@ def _follow(
     for place in range(n):
         penalty = max(penalty, abs(left[place]))
     ratio = smallest ** (1 / (GRID - 1))
-    k = n_entered = n_chosen = np.int64(0)
+    k = n_entered = n_chosen = int(np.int64(0))  # from a literal, numba would compile the callees twice
     reached, end = penalty, penalty * smallest
     for _ in range(20 * size + n if penalty > 0 else 0):  # a bound, in case rounding makes a predictor come and go
         _solve_factored(factor, sign, k, direction)
@@ -249,7 +249,8 @@ def _next_entry(
     nearest = np.int64(bits[0]) << 32
     for place in range(len(bits)):
         nearest = min(nearest, (np.int64(bits[place]) << 32) + place)
-    return float(reach[nearest & 0xFFFFFFFF]), nearest & 0xFFFFFFFF
+    entering = int(nearest & 0xFFFFFFFF)
+    return float(reach[entering]), entering
 
 
 @kernel

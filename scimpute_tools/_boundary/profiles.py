@@ -1,0 +1,153 @@
+"""Log expression profiles to learn a network from, or to score one on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from anndata import AnnData
+
+from .._engine import collect
+from .._engine.cells import Reader
+from .._engine.matrix import keep_columns
+from .._engine.workers import serial_libraries
+from .._network import pool as pooling
+from .._network.graph import match_names
+from .._problems import check_choice, listing
+from .arguments import groups_of, layer_names
+from .call import Call
+
+CopyNumber: TypeAlias = str | pd.DataFrame | None
+
+_DETECTED = 0.1  # the share of pools that must detect a gene
+
+
+@dataclass(frozen=True)
+class Profiles:
+    genes: np.ndarray  # positions in `var` of those that vary
+    values: np.ndarray  # genes × samples, centred within each batch
+    copy_number: np.ndarray | None  # likewise, and 0 where unknown
+    pooled: bool
+
+
+def log_values(reader: Reader, block: sp.csr_matrix, rows: np.ndarray) -> sp.csr_matrix:
+    """Log input as it is, log2(CPM + 1) of counts, and log2(x + 1) of other values."""
+    if reader.scale.kind == "log":
+        return keep_columns(block, reader.is_expression)
+    cells = reader(block, rows)
+    with np.errstate(divide="ignore"):  # an empty cell has no value that its factor could spoil
+        return cells.logged(cells.factor(cpm=True))
+
+
+def copy_numbers(call: Call, given: CopyNumber) -> tuple[np.ndarray, np.ndarray] | None:
+    """The genes that have a copy number, and cells × those, centred within each batch. Missing values become 0."""
+    if given is None:
+        return None
+    adata = call.adata
+    if not isinstance(given, pd.DataFrame):
+        check_choice("layer or obsm key for copy_number", given, [*layer_names(adata), *adata.obsm])
+        given = adata.layers[given] if given in adata.layers else adata.obsm[given]
+    else:
+        call.params["copy_number"] = "<DataFrame>"
+    genes, values = _by_gene(given, adata)
+    if np.isinf(values).any():
+        raise ValueError("copy_number holds infinity. Use NaN where it is unknown.")
+    return genes, _centred(values, call.group_of)
+
+
+def profiles_of(call: Call, copy_number: CopyNumber, pool: bool | None, groupby: str | None) -> Profiles:
+    copies = copy_numbers(call, copy_number)
+    rows = np.flatnonzero(call.survey.genes_per_cell)
+    centred = call.survey.smallest < 0
+    if pool is None:
+        cells_per_gene = call.survey.cells_per_gene.sum(axis=0)
+        pool = groupby is not None or (not centred and pooling.looks_like_cells(cells_per_gene, len(rows)))
+    if pool and centred:
+        raise ValueError("Negative values cannot be pooled. Use counts, or log values that are not centred.")
+    if groupby is not None and not pool:
+        raise ValueError("groupby names the pools, so it cannot go with pool=False.")
+    if len(rows) == 0:
+        raise ValueError("There is nothing to learn from: all values are zero.")
+    genes = np.flatnonzero(call.wanted.any(axis=0))
+    sample_of = _pools(call, groupby)[rows] if pool else np.arange(len(rows))
+    _, first, sample_of = np.unique(sample_of, return_index=True, return_inverse=True)
+    if 16 * len(first) * len(genes) > collect.available_memory():
+        raise MemoryError(
+            f"{len(first)} samples of {len(genes)} genes do not fit in memory. Use pool=True or mask_var."
+        )
+    values = (_pooled(call, rows, sample_of) if pool else _as_given(call, rows))[:, genes].toarray()
+    usable = (values > 0).mean(axis=0) >= _DETECTED if pool else np.ones(len(genes), bool)
+    batch_of = call.group_of[rows[first]]
+    values = _centred(values, batch_of)
+    usable &= values.any(axis=0)
+    genes, per_sample = genes[usable], None
+    if copies is not None:
+        _, ours, theirs = np.intersect1d(genes, copies[0], return_indices=True)
+        sums = pooling.membership(sample_of, len(first)) @ copies[1][np.ix_(rows, theirs)]
+        per_sample = np.zeros((len(genes), len(first)), np.float32)
+        per_sample[ours] = _centred(sums / np.bincount(sample_of)[:, None], batch_of).T
+    return Profiles(genes, np.ascontiguousarray(values.T[usable]), per_sample, bool(pool))
+
+
+def _as_given(call: Call, rows: np.ndarray) -> sp.csr_matrix:
+    blocks = call.matrix.map(partial(log_values, call.reader), rows, call.workers, "Reading")
+    return sp.vstack(list(blocks), format="csr", dtype=np.float32)
+
+
+def _pools(call: Call, groupby: str | None) -> np.ndarray:
+    """A label for each cell. No pool spans two batches."""
+    if groupby is not None:
+        pool_of = groups_of(call.adata, groupby, "groupby")[0].astype(np.int64)
+    else:
+        pool_of = np.zeros(call.adata.n_obs, np.int64)
+        size = max(pooling.POOL_CELLS, call.adata.n_obs // pooling.MAX_POOLS)
+        with serial_libraries():
+            for population in call.populations():
+                pool_of[population.rows] = pooling.similar_cells(population, size)
+    return pool_of * len(call.group_names) + call.group_of
+
+
+def _pooled(call: Call, rows: np.ndarray, pool_of: np.ndarray) -> sp.csr_matrix:
+    """log2(CPM + 1) of each pool's summed counts."""
+    sums = np.zeros((pool_of.max() + 1, call.adata.n_vars), np.float32)
+    for part in call.matrix.map(partial(_sum_by_pool, call.reader, rows, pool_of), rows, call.workers, "Pooling"):
+        sums[part.row, part.col] += part.data
+    return sp.csr_matrix(np.log2(1 + sums * (1e6 / sums.sum(axis=1, keepdims=True))))
+
+
+def _sum_by_pool(
+    reader: Reader, all_rows: np.ndarray, pool_of: np.ndarray, block: sp.csr_matrix, rows: np.ndarray
+) -> sp.coo_matrix:
+    members = pooling.membership(pool_of[np.searchsorted(all_rows, rows)], pool_of.max() + 1)
+    return (members @ reader(block, rows).counts).tocoo()
+
+
+def _centred(values: np.ndarray, batch_of: np.ndarray) -> np.ndarray:
+    """In float32. What is constant within a batch, or missing, becomes exactly 0."""
+    result = np.empty(values.shape, np.float32)
+    for batch in np.unique(batch_of):
+        part = values[batch_of == batch]
+        known = ~np.isnan(part)
+        mean = part.sum(axis=0, where=known, dtype=np.float64) / np.maximum(known.sum(axis=0), 1)
+        result[batch_of == batch] = np.where(known, part - mean.astype(part.dtype), 0)
+    return result
+
+
+def _by_gene(table: Any, adata: AnnData) -> tuple[np.ndarray, np.ndarray]:
+    if not isinstance(table, pd.DataFrame):
+        if table.shape != adata.shape:
+            raise ValueError("copy_number needs a column for every gene, or must be a DataFrame that names its genes.")
+        table = table.compute() if hasattr(table, "compute") else table
+        return np.arange(adata.n_vars), np.asarray(table.toarray() if sp.issparse(table) else table, np.float32)
+    if not table.index.equals(adata.obs_names):
+        if not table.index.is_unique or not adata.obs_names.isin(table.index).any():
+            raise ValueError(f"copy_number needs one row for each sample, named like {listing(adata.obs_names[:3])}.")
+        table = table.reindex(adata.obs_names)
+    places = match_names(table.columns, pd.Series(adata.var_names))
+    if (places < 0).all():
+        raise ValueError(f"No column of copy_number is a gene of the data. They are like {listing(table.columns[:3])}.")
+    return places[places >= 0], table.loc[:, places >= 0].to_numpy(np.float32, na_value=np.nan)

@@ -1,0 +1,40 @@
+"""ADImpute's published network. It is under the GPL-3, so users download it and this package never ships it."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+URL = (
+    "https://raw.githubusercontent.com/anacarolinaleote/ADImpute/"
+    "00aacc7405c4d9bd2fad9a85690995d1beb02d4e/data/network.coefficients.rda"
+)
+SHA256 = "67060973f4827be58ad06c26b4b0ba674f09d05bba49b0c37d87a83861547dd2"
+
+
+def adimpute_network(*, cache_dir: str | os.PathLike[str] | None = None, url: str = URL) -> Path:
+    """Download the human gene network of Leote, Wu & Beyer (2022), once, and check its hash. It is 1.7 MB, and GPL-3.
+
+    Parameters
+    ----------
+    cache_dir
+        Where to keep the file. By default, `scimpute-tools` in your system's cache folder.
+    url
+        Where to get it, if you have a mirror.
+
+    Returns
+    -------
+    The path of the file, for :func:`~scimpute_tools.tl.add_network`.
+    """
+    try:
+        import pooch
+    except ImportError as error:
+        raise ImportError("Downloading the network needs pooch: pip install 'scimpute-tools[networks]'.") from error
+    folder = pooch.os_cache("scimpute-tools") if cache_dir is None else cache_dir
+    try:
+        return Path(pooch.retrieve(url, f"sha256:{SHA256}", "network.coefficients.rda", folder))
+    except (OSError, ValueError) as error:  # ValueError: another hash
+        raise OSError(
+            f"Could not download the network from {url} into {folder}. Get the file another way, and pass its path: "
+            f"tl.add_network(adata, 'network.coefficients.rda'). The cause: {error}"
+        ) from error
