@@ -1,0 +1,68 @@
+"""ADImpute's Baseline: a zero becomes the mean of the gene's non-zero log values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._engine.cells import Cells, unlogged
+from .._engine.matrix import row_sums, with_data
+from .._engine.model import Estimate, Fit, status_of
+from .._engine.population import Population
+
+
+@dataclass(frozen=True)
+class Levels:
+    """What genes read when they are detected, in log2(CPM + 1) for counts and otherwise log2(x + 1)."""
+
+    means: np.ndarray  # per gene
+    highest: float  # of all values
+
+    def deviations(self, cells: Cells) -> sp.csr_matrix:
+        """Of the measured values from their genes' means. A deviation of zero stays stored."""
+        logged = _logged(cells)
+        return with_data(logged, logged.data - self.means[logged.indices])
+
+    def as_counts(self, deviations: np.ndarray, genes: np.ndarray, cells: Cells) -> np.ndarray:
+        """From cells × `genes`, in place. No answer exceeds the highest value that was measured."""
+        deviations += self.means[genes]
+        return unlogged(np.minimum(deviations, self.highest, out=deviations), cells.factor(cpm=True))
+
+
+def fit_levels(population: Population) -> Levels:
+    totals, highest = np.zeros(len(population.cells_per_gene)), 0.0
+    for block_totals, block_highest in population.map(_summarize, "Gene means"):
+        totals += block_totals
+        highest = max(highest, block_highest)
+    return Levels((totals / np.maximum(population.cells_per_gene, 1)).astype(np.float32), highest)
+
+
+def _logged(cells: Cells) -> sp.csr_matrix:
+    return cells.logged(cells.factor(cpm=True))
+
+
+def _summarize(cells: Cells) -> tuple[np.ndarray, float]:
+    logged = _logged(cells)
+    return np.bincount(logged.indices, logged.data, logged.shape[1]), float(logged.data.max())
+
+
+@dataclass(frozen=True)
+class _Baseline:
+    genes: np.ndarray
+    levels: Levels
+    cell_offset: bool
+
+    def predict(self, cells: Cells) -> Estimate:
+        values = np.zeros((len(cells), len(self.genes)), np.float32)
+        if self.cell_offset:
+            deviations = self.levels.deviations(cells)
+            values[:] = (row_sums(deviations) / np.diff(deviations.indptr))[:, None]
+        return Estimate(self.levels.as_counts(values, self.genes, cells))
+
+
+def fit_baseline(population: Population, cell_offset: bool) -> Fit:
+    genes = np.flatnonzero(population.wanted)
+    model = _Baseline(genes, fit_levels(population), cell_offset)
+    return Fit(model, status_of(genes, len(population.wanted), "not detected"))

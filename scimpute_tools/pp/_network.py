@@ -1,0 +1,110 @@
+"""ADImpute's Network and Baseline."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from anndata import AnnData
+
+from .._boundary.arguments import GeneMask, Seed
+from .._boundary.call import Call
+from .._boundary.imputation import run_method
+from .._boundary.network import attached_network
+from .._detectors.guard import Calibrate, Dropouts, guarded
+from .._docs import documented
+from .._estimators.baseline import fit_baseline
+from .._estimators.network import SOLVERS, fit_network
+from .._problems import check_choice, warn
+
+_ADVICE = "dropouts='all' fills every zero."
+
+
+@documented
+def network(
+    adata: AnnData,
+    *,
+    layer: str | None = None,
+    scale: str = "auto",
+    batch_key: str | None = None,
+    mask_var: GeneMask = None,
+    key_added: str = "network",
+    n_jobs: int | None = None,
+    rng: Seed = 0,
+    copy: bool = False,
+    umi: bool | None = None,
+    dropouts: Dropouts = "neighbors",
+    calibrate: Calibrate = "auto",
+    solver: str = "iterative",
+    max_iter: int = 50,
+) -> AnnData | None:
+    """Fill zeros from the cell's measured genes, through a gene network (ADImpute; Leote, Wu & Beyer 2022).
+
+    The network comes from :func:`~scimpute_tools.tl.add_network` or :func:`~scimpute_tools.tl.learn_network`.
+    `dropouts="all", calibrate=False` is the published method.
+
+    Parameters
+    ----------
+    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi, dropouts, calibrate}
+    solver
+        `"iterative"` applies the network again and again. `"pinv"` gives the pseudoinverse's solution, which is the
+        same where the iteration converges, and takes longer.
+    max_iter
+        The most steps of the iterative solver.
+
+    Returns
+    -------
+    None, or a copy if `copy`. Sets `layers[key_added]`, `var[f"{key_added}_status"]` and `uns[key_added]`, where
+    `n_unconverged` counts the cells that ran out of steps, and `n_diverged` those of them whose steps did not shrink.
+    """
+    call = Call("network", locals())
+    check_choice("solver", solver, SOLVERS)
+    if not max_iter >= 1:
+        raise ValueError(f"max_iter must be at least 1, not {max_iter!r}.")
+    fitter = partial(fit_network, network=attached_network(adata), solver=solver, max_iter=max_iter)
+    result = run_method(call, guarded(fitter, dropouts, calibrate), fills_all=_fills_all(dropouts), advice=_ADVICE)
+    if n_diverged := (adata if result is None else result).uns[call.key].get("n_diverged"):
+        warn(
+            f"The iteration diverged in {n_diverged} of {adata.n_obs} cells. There, the genes that did not settle were "
+            "predicted from measured genes alone. solver='pinv' cannot diverge."
+        )
+    return result
+
+
+@documented
+def baseline(
+    adata: AnnData,
+    *,
+    layer: str | None = None,
+    scale: str = "auto",
+    batch_key: str | None = None,
+    mask_var: GeneMask = None,
+    key_added: str = "baseline",
+    n_jobs: int | None = None,
+    rng: Seed = 0,
+    copy: bool = False,
+    umi: bool | None = None,
+    dropouts: Dropouts = "neighbors",
+    calibrate: Calibrate = "auto",
+    cell_offset: bool = False,
+) -> AnnData | None:
+    """Fill zeros with the mean of the gene's non-zero log values (ADImpute; Leote, Wu & Beyer 2022).
+
+    `dropouts="all", calibrate=False` is the published method.
+
+    Parameters
+    ----------
+    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi, dropouts, calibrate}
+    cell_offset
+        Add the cell's mean deviation from those means, over its measured genes.
+
+    Returns
+    -------
+    None, or a copy if `copy`. Sets `layers[key_added]`, `var[f"{key_added}_status"]` and `uns[key_added]`.
+    """
+    call = Call("baseline", locals())
+    fitter = partial(fit_baseline, cell_offset=cell_offset)
+    return run_method(call, guarded(fitter, dropouts, calibrate), fills_all=_fills_all(dropouts), advice=_ADVICE)
+
+
+def _fills_all(dropouts: Dropouts) -> bool:
+    return isinstance(dropouts, str) and dropouts == "all"
