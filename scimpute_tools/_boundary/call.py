@@ -32,10 +32,11 @@ class Call:
     """Start a public function with `call = Call("name", locals())`, which checks the input and records the arguments.
 
     Of the arguments, `adata`, `layer`, `scale`, `umi`, `batch_key`, `mask_var`, `use_rep`, `key_added`, `n_jobs`, `rng`
-    and `copy` are acted on here. All but the first may be absent.
+    and `copy` are acted on here. All but the first may be absent. With `signed`, negative values are taken for
+    centred logarithms, which `reader` must not be given.
     """
 
-    def __init__(self, name: str, given: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, given: Mapping[str, Any], signed: bool = False) -> None:
         self.name = name
         self.params = dict(given)
         self.adata: AnnData = self.params.pop("adata")
@@ -57,8 +58,9 @@ class Call:
         self.seed = arguments.seed_of(self.params.get("rng", 0))
         embedding = arguments.embedding_of(self.adata, self.params.get("use_rep"))
         arguments.warn_if_transposed(self.adata)
+        signed &= self.params.get("scale", "auto") in ("auto", "log")
         try:
-            self.survey = survey(self.matrix, self.is_expression, self.group_of, self.workers)
+            self.survey = survey(self.matrix, self.is_expression, self.group_of, self.workers, signed)
         except BadValue as bad:
             raise ValueError(arguments.explain(bad, self.adata, self.layer)) from None
         self.reader = Reader(self._detect_scale(), self.is_expression, embedding)
@@ -143,6 +145,8 @@ class Call:
         return store.store(self.adata, self.copy, **slots, uns={self.key: entry})
 
     def _detect_scale(self) -> Scale:
+        if self.survey.smallest < 0:
+            return Scale("log")
         rows = _spaced(np.flatnonzero(self.survey.genes_per_cell), PROBE_CELLS)
         probe = keep_columns(self.matrix.take(rows), self.is_expression) if len(rows) else sp.csr_matrix((0, 0))
         note = self.adata.uns.get("log1p")

@@ -3,6 +3,13 @@
 #: The layout of what is stored, as docs/format.md describes it.
 FORMAT = 1
 
+#: The gene network: its weights in `varp` and its record in `uns`, and what accompanies it in `varp` and `var`.
+NETWORK = "gene_network"
+NETWORK_FREQUENCY = "gene_network_frequency"
+NETWORK_TARGET = "gene_network_target"
+NETWORK_PREDICTORS = "gene_network_n_predictors"
+NETWORK_COPY_NUMBER = "gene_network_copy_number"
+
 
 def of(key_added: str, name: str) -> str:
     """The key of something that accompanies the result `key_added`."""

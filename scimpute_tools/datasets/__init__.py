@@ -1,3 +1,5 @@
 """Real and simulated data."""
 
-__all__: list[str] = []
+from ._adimpute import adimpute_network
+
+__all__ = ["adimpute_network"]

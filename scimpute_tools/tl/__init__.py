@@ -1,3 +1,5 @@
 """Analyses that write to `var`, `varp` or `uns`."""
 
-__all__: list[str] = []
+from ._network import add_network, learn_network, score_network
+
+__all__ = ["add_network", "learn_network", "score_network"]
