@@ -21,6 +21,7 @@ _PARAGRAPHS = {
     "n_jobs": "The number of threads. By default, all cores. It does not change the result.",
     "rng": "A seed or a NumPy generator.",
     "copy": "Return a copy of `adata` with the result, and leave `adata` as it is.",
+    "use_rep": "A key of `obsm`: your own embedding (Harmony, scVI), in which to look for similar cells.",
     "dropouts": """
         Which zeros to fill: `"neighbors"` (those of genes that are on among similar cells), `"hypergeometric"`
         (scISR's test), `"mixture"` (scImpute's model), `"all"`, or a boolean cells × genes mask.""",

@@ -23,3 +23,10 @@ def yardstick(shared):
         patch.setattr("sys.dont_write_bytecode", True)
         import yardstick
     return yardstick
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Makes even the tests' data take many blocks, reads and chunks."""
+    monkeypatch.setattr("scimpute_tools._engine.matrix.BLOCK_ENTRIES", 5000)
+    monkeypatch.setattr("scimpute_tools._engine.disk.READ_ENTRIES", 700)

@@ -1,9 +1,13 @@
 """Data with planted answers, and small conveniences."""
 
+import warnings
+
 import anndata as ad
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
+
+from scimpute_tools.cli import main
 
 
 def dense(matrix):
@@ -33,3 +37,24 @@ def cell_types(sizes=(60, 50, 40), n_genes=120, n_markers=15, seed=0):
     adata.obs["label"] = pd.Categorical(label.astype(str))
     adata.var["marker_of"] = marker_of
     return adata
+
+
+def write(adata, path):
+    with ad.settings.override(allow_write_nullable_strings=True), warnings.catch_warnings(action="ignore"):
+        (adata.write_zarr if path.suffix == ".zarr" else adata.write_h5ad)(path)
+    return path
+
+
+def read(path):
+    with warnings.catch_warnings(action="ignore"):
+        return (ad.read_zarr if path.suffix == ".zarr" else ad.read_h5ad)(path)
+
+
+def command(*words):
+    """Run the command line in this process, and return its exit status."""
+    return main([str(word) for word in words])
+
+
+def contents(folder):
+    """Every file below a folder, hidden ones too, with its bytes."""
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}

@@ -81,7 +81,7 @@ def _similarity(points: np.ndarray, size: np.ndarray, log_depth: np.ndarray | No
     # Far-out cells are drawn in, so that no single pair of cells can decide the test.
     lengths = np.linalg.norm(points, axis=1, keepdims=True)
     points = points * np.sqrt(size)[:, None] / np.maximum(lengths, max(np.quantile(lengths, 0.8), 1e-6))
-    nuisance = np.sqrt(size)[:, None] if log_depth is None else np.vander(log_depth - log_depth.mean(), 4)
+    nuisance = np.sqrt(size)[:, None] * (1 if log_depth is None else np.vander(log_depth - log_depth.mean(), 4))
     points = points - nuisance @ np.linalg.lstsq(nuisance, points, rcond=1e-6)[0]
     squares, rotation = np.linalg.eigh(points.T @ points)
     real = squares > max(1e-8 * squares[-1], 1e-8)

@@ -11,9 +11,11 @@ import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
 
+from .._engine.disk import DiskMatrix, StripedMatrix
 from .._engine.matrix import Matrix
 from .._engine.survey import BadValue
 from .._problems import check_choice, listing, warn
+from .streamed import destination_of
 
 GeneMask: TypeAlias = str | Sequence[str] | Sequence[bool] | np.ndarray | pd.Series | pd.Index | None
 Seed: TypeAlias = int | np.random.Generator | np.random.SeedSequence | None
@@ -39,9 +41,16 @@ def open_matrix(adata: AnnData, layer: str | None) -> Matrix:
         from .._engine.lazy import LazyMatrix
 
         return LazyMatrix(array)
-    if not sp.issparse(array) and getattr(array, "format", None) == "csc":
+    destination = destination_of(adata)
+    if not hasattr(array, "group"):
+        matrix = Matrix(array)
+    elif array.format == "csr":
+        matrix = DiskMatrix(array.group)
+    elif destination:
+        matrix = StripedMatrix(array.group, str(destination.scratch))
+    else:
         raise ValueError("A backed CSC matrix cannot be read by cells. Use adata.to_memory(), or the command line.")
-    return Matrix(array)
+    return destination.cluster.matrix(matrix) if destination and destination.cluster else matrix
 
 
 def expression_columns(adata: AnnData) -> np.ndarray:

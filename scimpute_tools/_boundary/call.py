@@ -20,6 +20,7 @@ from .._engine.workers import Workers, serial_libraries
 from .._problems import Declined, check_choice, listing, warn
 from .._table import METHODS
 from . import arguments, store
+from .streamed import destination_of
 
 Result = TypeVar("Result")
 
@@ -52,6 +53,7 @@ class Call:
         self.is_lazy = hasattr(self.matrix, "map_lazily")
         if self.is_lazy and name in METHODS and METHODS[name].whole_matrix:
             raise ValueError(f"pp.{name} needs the whole matrix in memory, not a dask array. Use adata.to_memory().")
+        self.destination = destination_of(self.adata)
         self.is_expression = arguments.expression_columns(self.adata)
         self.selected = arguments.gene_mask(self.adata, self.params.get("mask_var"))
         self.group_of, self.group_names = arguments.groups_of(self.adata, self.params.get("batch_key"))
@@ -109,31 +111,35 @@ class Call:
         """A matrix of the input's shape, from `function(block of the input, its rows)`. Lazy if the input is."""
         if self.is_lazy:
             return self.matrix.map_lazily(function, dtype, dense)  # type: ignore[attr-defined]
-        return self.gather(function, self.blocks(function), dtype, dense)
+        with serial_libraries():
+            return self.gather(self.blocks(function), dtype, self.plan(function, dtype, dense))
 
     def blocks(self, function: Callable[[sp.csr_matrix, np.ndarray], Result]) -> Iterator[Result]:
         return self.matrix.map(function, np.arange(self.matrix.shape[0]), self.workers, self.name)
 
-    def gather(
-        self, function: Callable[[sp.csr_matrix, np.ndarray], Any], blocks: Iterable[Any], dtype: np.dtype, dense: bool
-    ) -> Any:
-        """Join `blocks`, once `function` of a few cells has shown that there is room for them all."""
-        with serial_libraries():
-            if dense:
-                self.check_room(self.matrix.shape[0] * self.matrix.shape[1] * dtype.itemsize)
-                return collect.collect_dense(blocks, self.matrix.shape, dtype)
-            rows = _spaced(np.arange(self.matrix.shape[0]), min(200, 1 + self.matrix.shape[0] // 50))
-            expected = int(function(self.matrix.take(rows), rows).nnz / len(rows) * self.matrix.shape[0])
-            self.check_room(expected * (dtype.itemsize + (4 if expected < 2**31 else 12)))
-            return collect.collect_sparse(blocks, self.matrix.shape, dtype, expected)
+    def plan(self, function: Callable[[sp.csr_matrix, np.ndarray], Any], dtype: np.dtype, dense: bool) -> int | None:
+        """Refuse a result that there is no room for. Of a sparse one, a few cells tell about how many values it has."""
+        n_cells, n_genes = self.matrix.shape
+        if dense:
+            self.check_room(n_cells * n_genes * dtype.itemsize)
+            return None
+        rows = _spaced(np.arange(n_cells), min(200, 1 + n_cells // 50))
+        expected = int(function(self.matrix.take(rows), rows).nnz / len(rows) * n_cells)
+        index_bytes = 4 if self.destination or expected < 2**31 else 12  # scipy then widens the indices, in a copy
+        self.check_room(expected * (dtype.itemsize + index_bytes))
+        return expected
+
+    def gather(self, blocks: Iterable[Any], dtype: np.dtype, expected: int | None) -> Any:
+        """Join blocks in memory. `expected` is from `plan`."""
+        if expected is None:
+            return collect.put_rows(blocks, np.empty(self.matrix.shape, dtype))
+        return collect.collect_sparse(blocks, self.matrix.shape, dtype, expected)
 
     def check_room(self, n_bytes: int) -> None:
-        if not self.is_lazy and n_bytes > (available := collect.available_memory()):
-            raise MemoryError(
-                f"The result would take about {n_bytes / 1e9:.1f} GB, and {available / 1e9:.1f} GB of memory is free. "
-                "Impute fewer genes with mask_var, or use the command line, which works from file to file: "
-                "scimpute-tools impute IN OUT."
-            )
+        if self.destination:
+            self.destination.check_room(n_bytes)
+        elif not self.is_lazy:
+            check_memory(n_bytes)
 
     def finish(self, details: Mapping[str, Any], **slots: Mapping[str, Any]) -> AnnData | None:
         """Store the `slots` (`layers=`, `var=`, `varm=`, `varp=`), and `details` with the arguments in `uns`."""
@@ -152,6 +158,15 @@ class Call:
         note = self.adata.uns.get("log1p")
         note = dict(note) if isinstance(note, Mapping) else None
         return detect_scale(probe, self.params.get("scale", "auto"), self.params.get("umi"), note)
+
+
+def check_memory(n_bytes: int) -> None:
+    if n_bytes > (available := collect.available_memory()):
+        raise MemoryError(
+            f"This would take about {n_bytes / 1e9:.1f} GB, and {available / 1e9:.1f} GB of memory is free. "
+            "Impute fewer genes with mask_var, or use the command line, where most methods work from file to file: "
+            "scimpute-tools impute IN OUT."
+        )
 
 
 def _spaced(rows: np.ndarray, size: int) -> np.ndarray:

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from .._engine.fill import Filler
+from .._engine.fill import Filled, Filler
 from .._engine.model import IMPUTED, Fit, Fitter, Model
+from .._engine.workers import serial_libraries
+from .._engine.writing import write_blocks
 from .._problems import Declined, warn
 from .._table import METHODS
 from . import keys
@@ -19,8 +21,11 @@ from .call import Call
 
 logger = logging.getLogger(__name__)
 
-#: Further layers of a method, such as standard errors: from each group's fit to a layer.
-ExtraLayer = Callable[[Sequence[Fit | Declined]], Any]
+#: With more groups than this, a streamed call keeps their models on disk.
+MODELS_IN_MEMORY = 8
+
+#: Further layers of a method, such as standard errors: from a key and each group's fit to layers to store.
+ExtraLayer = Callable[[str, Sequence[Fit | Declined]], dict[str, Any]]
 
 
 def run_method(
@@ -39,38 +44,57 @@ def run_method(
     fills_all = METHODS[call.name].fills_all if fills_all is None else fills_all
     dense = not call.matrix.is_sparse or (fills_all and call.selected.mean() > 0.5)
     call.check_room(call.adata.n_obs * call.adata.n_vars * call.dtype.itemsize if dense else 0)
-    fits = call.fit(fitter)
+    destination = call.destination
+    if destination and len(call.group_names) > MODELS_IN_MEMORY:
+        fits = call.fit(lambda population: destination.set_aside(fitter(population)))
+    else:
+        fits = call.fit(fitter)
     models = [None if isinstance(fit, Declined) else fit.model for fit in fits]
-    layer, tallies = fill_layer(call, models, keep_measured, dense)
+    layers, tallies = fill_layer(call, call.key, models, keep_measured, dense)
     status = _status(call, fits, keep_measured)
     fitted = {group: fit for group, fit in enumerate(fits) if not isinstance(fit, Declined)}
     if fitted and (tallies["n_filled"] == 0 or (keep_measured and IMPUTED not in status)):
         warn(f"{call.name} filled nothing: {_why_nothing(call, status)}. {advice}".strip())
     logger.info("%s: %s genes imputed", call.name, np.count_nonzero(status == IMPUTED))
-    layers = {keys.of(call.key, name): make(fits) for name, make in (extra_layers or {}).items()}
+    for name, make in (extra_layers or {}).items():
+        layers |= make(keys.of(call.key, name), fits)
     return call.finish(
         {**tallies, **per_group(call, {group: fit.chosen for group, fit in fitted.items()})},
-        layers={call.key: layer, **layers},
+        layers=layers,
         var={keys.status(call.key): status, **combine(call, {group: fit.var for group, fit in fitted.items()})},
         varp=combine(call, {group: fit.varp for group, fit in fitted.items()}),
     )
 
 
 def fill_layer(
-    call: Call, models: Sequence[Model | None], keep_measured: bool, dense: bool
-) -> tuple[Any, dict[str, int | None]]:
-    """The input with each group's estimates merged in, and the tallies. A lazy result has not been counted yet."""
+    call: Call, key: str, models: Sequence[Model | None], keep_measured: bool, dense: bool
+) -> tuple[dict[str, Any], dict[str, int | None]]:
+    """The input with each group's estimates merged in, as layers to store, and the tallies.
+
+    A streamed result is in its file already, and leaves nothing to store. A lazy one has not been counted yet.
+    """
     filler = Filler(call.reader, models, call.group_of, call.wanted, keep_measured, dense, call.dtype)
     if call.is_lazy:
-        return call.layer_from(filler.values, call.dtype, dense), {"n_filled": None}
+        return {key: call.layer_from(filler.values, call.dtype, dense)}, {"n_filled": None}
     tallies = Counter({"n_filled": 0})
 
-    def counted() -> Iterator[Any]:
-        for block in call.blocks(filler):
+    def counted(blocks: Iterator[Filled]) -> Iterator[Any]:
+        for block in blocks:
             tallies.update(block.tallies, n_filled=block.n_filled)
             yield block.values
 
-    return call.gather(filler.values, counted(), call.dtype, dense), dict(tallies)
+    layers = {}
+    with serial_libraries():
+        expected = call.plan(filler.values, call.dtype, dense)
+        if not (destination := call.destination):
+            layers[key] = call.gather(counted(call.blocks(filler)), call.dtype, expected)
+        elif destination.cluster:
+            parent = destination.open_layers(key)
+            list(counted(destination.cluster.write(call.matrix, filler, parent, key, expected, destination.scratch)))
+        else:
+            parent = destination.open_layers(key)
+            write_blocks(parent, key, counted(call.blocks(filler)), call.matrix.shape, call.dtype, expected)
+    return layers, dict(tallies)
 
 
 def per_group(call: Call, chosen: Mapping[int, Mapping[str, Any]]) -> dict[str, Any]:

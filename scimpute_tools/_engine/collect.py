@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -19,13 +20,13 @@ def available_memory() -> int:
     return available
 
 
-def collect_dense(blocks: Iterable[np.ndarray], shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
-    result = np.empty(shape, dtype)
+def put_rows(blocks: Iterable[np.ndarray], array: Any) -> Any:
+    """Fill a dense array, in memory or on disk, from the top."""
     start = 0
     for block in blocks:
-        result[start : start + len(block)] = block
+        array[start : start + len(block)] = block
         start += len(block)
-    return result
+    return array
 
 
 def collect_sparse(

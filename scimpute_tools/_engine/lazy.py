@@ -29,7 +29,7 @@ class LazyMatrix(Matrix):
     def map(
         self, function: Callable[[sp.csr_matrix, np.ndarray], Result], rows: np.ndarray, workers: Workers, label: str
     ) -> Iterator[Result]:
-        shared = _once(function)
+        shared = _once(function).persist()
         parts = np.split(rows, np.searchsorted(rows, self.starts[1:-1]))
         tasks = [
             dask.delayed(_map_chunk)(shared, chunk, part, start)

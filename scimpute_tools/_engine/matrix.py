@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -40,10 +41,10 @@ def canonical(block: Any) -> sp.csr_matrix:
 
 
 class Matrix:
-    """A cells × genes array, in memory or on disk, that can be indexed by rows."""
+    """A cells × genes array that can be indexed by rows: any in memory, or a dense one on disk."""
 
     def __init__(self, array: Any) -> None:
-        self.is_sparse: bool = hasattr(array, "format")
+        self.is_sparse: bool = sp.issparse(array)
         self.array = array.tocsr() if sp.issparse(array) else array
         self.shape: tuple[int, int] = tuple(array.shape)
         self.dtype = np.dtype(array.dtype)
@@ -58,16 +59,19 @@ class Matrix:
     ) -> Iterator[Result]:
         """`function(block, its rows)` for one block of `rows` after another."""
         parts = [rows[part] for part in slices(len(rows), block_rows(self.shape[1]))]
-        return workers.stream(lambda part: function(self._read(part), part), parts, label)
+        return workers.stream(partial(self._apply, function), parts, label)
+
+    def _apply(self, function: Callable[[sp.csr_matrix, np.ndarray], Result], rows: np.ndarray) -> Result:
+        return function(self._read(rows), rows)
 
     def _read(self, rows: np.ndarray) -> sp.csr_matrix:
         if sp.issparse(self.array):
-            return canonical(_gather_rows(self.array, rows))
+            return canonical(gather_rows(self.array, rows))
         contiguous = rows[-1] - rows[0] + 1 == len(rows)
         return canonical(self.array[int(rows[0]) : int(rows[-1]) + 1] if contiguous else self.array[rows])
 
 
-def _gather_rows(array: sp.csr_matrix, rows: np.ndarray) -> sp.csr_matrix:
+def gather_rows(array: sp.csr_matrix, rows: np.ndarray) -> sp.csr_matrix:
     """`array[rows]`. Where the index types are mixed, as in a large h5ad, scipy would convert all of them each time."""
     starts, ends = array.indptr[rows].astype(np.int64), array.indptr[rows + 1].astype(np.int64)
     indptr = np.r_[0, np.cumsum(ends - starts)]

@@ -13,6 +13,7 @@ import scipy.sparse as sp
 from .._problems import Declined
 from .cells import Cells, Reader
 from .matrix import Matrix, Result
+from .sample import draw_rows
 from .scale import Scale
 from .workers import Workers
 
@@ -58,9 +59,7 @@ class Population:
         return self.reader(self.matrix.take(rows), rows)
 
     def sample(self, size: int = SAMPLE_SIZE) -> Cells:
-        """All cells if there are at most `size`, and otherwise about that many, among them those of rare types."""
-        from .sample import draw_rows
-
+        """All cells if there are at most `size`, and otherwise that many, among them those of rare types."""
         size = min(size, len(self))
         if ("sample", size) not in self.memo:
             self.memo["sample", size] = self.take(self.rows if size == len(self) else draw_rows(self, size))

@@ -1,14 +1,88 @@
-"""Choosing the cells to fit on."""
+"""Choosing the cells to fit on: a uniform draw, topped up so that rare types are not lost.
+
+The draw is sorted into a few expression profiles, and one pass matches every cell to them. Profiles that the draw
+holds few cells of get more, and so do cells that no profile explains.
+"""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
+import scipy.sparse as sp
+
+from .cells import Cells
+from .matrix import per_entry, row_sums, with_data
+from .products import product
 
 if TYPE_CHECKING:
     from .population import Population
 
+N_PROFILES = 24
+#: Of the sample: the least that a profile gets, and the most that unexplained cells get.
+PROFILE_SHARE, UNEXPLAINED_SHARE = 0.01, 0.1
+#: Robust standard deviations of surprise from which a cell is unexplained.
+UNEXPLAINED = 3.5
+
 
 def draw_rows(population: Population, size: int) -> np.ndarray:
-    return np.sort(population.rng().choice(population.rows, size, replace=False))
+    """Exactly `size` of the population's rows, rising."""
+    rng = population.rng()
+    order = rng.permutation(len(population))
+    profiles = _fit_profiles(population.take(population.rows[np.sort(order[:size])]), rng)
+    profile, surprise = (
+        np.concatenate(parts) for parts in zip(*population.map(profiles.match, "Sampling"), strict=True)
+    )
+    score = _standardised(surprise, profile, population.genes_per_cell)
+    unexplained = np.argsort(-score, kind="stable")[: min(int(UNEXPLAINED_SHARE * size), (score > UNEXPLAINED).sum())]
+    first = np.zeros(len(population), bool)
+    first[unexplained] = True
+    for kind in range(N_PROFILES):
+        first[order[profile[order] == kind][: int(PROFILE_SHARE * size)]] = True
+    return population.rows[np.sort(order[np.argsort(~first[order], kind="stable")[:size]])]
+
+
+@dataclass(frozen=True)
+class _Profiles:
+    log_shares: np.ndarray  # genes × profiles
+
+    def match(self, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
+        """Each cell's likeliest profile, and how far its counts rise above what that profile expects."""
+        counts = _capped(cells)
+        profile = product(counts, self.log_shares).argmax(axis=1)
+        log_expected = self.log_shares[counts.indices, per_entry(counts, profile)]
+        log_expected += per_entry(counts, np.log(row_sums(counts), dtype=np.float32))
+        # About minus the log of the Poisson tail, for a count far above its mean. Ordinary counts score nothing.
+        improbable = np.maximum(counts.data * (np.log(counts.data) - log_expected - 1) - 3, 0)
+        return profile.astype(np.int8), np.sqrt(row_sums(with_data(counts, improbable)), dtype=np.float32)
+
+
+def _fit_profiles(cells: Cells, rng: np.random.Generator) -> _Profiles:
+    counts = _capped(cells)
+    by_gene = counts.T.tocsr()
+    overall = row_sums(by_gene) + 0.5
+    profile, typical = rng.integers(N_PROFILES, size=len(cells)), np.arange(len(cells)) % 2 == 0
+    for _ in range(6):
+        pooled = product(by_gene, np.eye(N_PROFILES)[profile] * typical[:, None]) + 0.1 / N_PROFILES * overall[:, None]
+        profiles = _Profiles(np.log(pooled / pooled.sum(axis=0)).astype(np.float32))
+        profile, surprise = profiles.match(cells)
+        # Odd cells are left out, or a few of a rare type would teach their profile to expect its markers.
+        score = _standardised(surprise, profile, np.diff(counts.indptr))
+        typical = score <= np.quantile(score, 0.95)
+    return profiles
+
+
+def _capped(cells: Cells) -> sp.csr_matrix:
+    data = cells.counts.data
+    return with_data(cells.counts, data.clip(1, 4) if cells.scale.umi else np.ones_like(data))
+
+
+def _standardised(surprise: np.ndarray, profile: np.ndarray, genes_per_cell: np.ndarray) -> np.ndarray:
+    """Surprise beyond what is usual for the cell's profile and depth, in robust standard deviations."""
+    excess = np.zeros(len(surprise))
+    for kind in np.unique(profile):
+        own = profile == kind
+        depth = np.vander(np.log(genes_per_cell[own]), 2)
+        excess[own] = surprise[own] - depth @ np.linalg.lstsq(depth, surprise[own])[0]
+    return excess / max(1.48 * np.median(np.abs(excess)), 0.1)

@@ -9,6 +9,7 @@ from anndata import AnnData
 from .._boundary.arguments import GeneMask, Seed
 from .._boundary.call import Call
 from .._boundary.imputation import run_method
+from .._detectors.guard import Dropouts, guarded
 from .._docs import documented
 from .._estimators.blend import fit_blend
 
@@ -29,21 +30,22 @@ def impute(
     copy: bool = False,
     umi: bool | None = None,
     use_rep: str | None = None,
+    dropouts: Dropouts = "neighbors",
 ) -> AnnData | None:
     """Fill the zeros for which the data give evidence, and keep every measured value.
 
     Parameters
     ----------
-    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi}
-    use_rep
-        A key of `obsm`: your own embedding (Harmony, scVI) in which to look for similar cells.
+    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi, use_rep, dropouts}
 
     Returns
     -------
     None, or a copy if `copy`. Sets `layers[key_added]`, `var[f"{key_added}_status"]` and `uns[key_added]`.
     """
     call = Call("impute", locals())
-    return run_method(call, partial(fit_blend, denoise=False, keep_off=True), advice=_ADVICE)
+    own_detector = isinstance(dropouts, str) and dropouts == "neighbors"  # the blend knows best where a gene is off
+    fitter = partial(fit_blend, denoise=False, keep_off=own_detector)
+    return run_method(call, fitter if own_detector else guarded(fitter, dropouts), advice=_ADVICE)
 
 
 @documented
@@ -65,9 +67,7 @@ def denoise(
 
     Parameters
     ----------
-    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi}
-    use_rep
-        A key of `obsm`: your own embedding (Harmony, scVI) in which to look for similar cells.
+    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi, use_rep}
     """
     call = Call("denoise", locals())
     return run_method(call, partial(fit_blend, denoise=True, keep_off=False), keep_measured=False, advice=_ADVICE)

@@ -12,6 +12,8 @@ ROUNDS = 20
 #: EM creeps when the predictors are alike. Any step below twice its own still converges.
 STEP = 1.8
 
+_NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(8)
+
 
 @kernel
 def mixture_weights(shares: np.ndarray, values: np.ndarray, indptr: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -60,17 +62,17 @@ def dispersions(expected: np.ndarray, counts: np.ndarray, indptr: np.ndarray) ->
     hold the non-zeros, sorted by gene. Over all cells, a gene's predictions must sum to its counts.
     """
     found = np.empty(len(indptr) - 1, np.float32)
-    # The likelihood has a term log(μ + jφ) for each j below y. Long runs of j are stood in for by eight.
+    # The likelihood has a term log(μ + jφ) for each j below y. Long runs of j are summed by quadrature.
     steps, means, repeats = np.empty((3, 8 * np.diff(indptr).max()), np.float32)
     for gene in range(len(found)):
         total, n_terms = 0.0, 0
         for entry in range(indptr[gene], indptr[gene + 1]):
             total += counts[entry]
             further = np.rint(counts[entry]) - 1
-            n_steps = int(min(further, 8))
-            for step in range(n_steps):
-                steps[n_terms] = 0.5 + (step + 0.5) * further / n_steps
-                means[n_terms], repeats[n_terms] = expected[entry], further / n_steps
+            for step in range(int(min(further, 8))):
+                steps[n_terms] = step + 1 if further <= 8 else 0.5 + further * (1 + _NODES[step]) / 2
+                repeats[n_terms] = 1 if further <= 8 else further * _NODE_WEIGHTS[step] / 2
+                means[n_terms] = expected[entry]
                 n_terms += 1
         low, high = np.log(1e-3), np.log(1e3)
         for _ in range(12):

@@ -1,0 +1,96 @@
+"""The commands and their arguments."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import textwrap
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .. import __version__
+from .._table import METHODS
+
+_INPUT = "an h5ad file, a zarr store, or Cell Ranger's .h5 file or matrix folder"
+_OUTPUT = "an .h5ad file or a .zarr store: all that the input holds, and the result"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"scimpute-tools: error: {message} (see {self.prog} --help)\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="scimpute-tools", description="Impute dropouts in single-cell RNA-seq.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, epilog: str = "") -> argparse.ArgumentParser:
+        layout = argparse.RawDescriptionHelpFormatter
+        return commands.add_parser(name, help=summary, description=summary, epilog=epilog, formatter_class=layout)
+
+    methods = "\n".join(
+        textwrap.fill(f"  {name:15}{method.summary}", 79, subsequent_indent=" " * 17)
+        for name, method in METHODS.items()
+    )
+    impute = command("impute", "impute from file to file, in fixed memory", f"methods:\n{methods}")
+    impute.add_argument("input", metavar="IN", type=_path, help=_INPUT)
+    impute.add_argument("output", metavar="OUT", type=_path, help=_OUTPUT)
+    impute.add_argument(
+        "--method", choices=METHODS, default="impute", metavar="NAME", help="see below (default: impute)"
+    )
+    impute.add_argument("--key-added", metavar="NAME", help="the name of the new layer (default: the method's own)")
+    impute.add_argument("--use-rep", metavar="KEY", help="your own embedding in obsm, for impute and denoise")
+    impute.add_argument("--scheduler", metavar="ADDRESS", help="work on this dask cluster, from zarr to zarr")
+    _add_genes(impute)
+    _add_network(impute)
+    _add_common(impute)
+
+    learn = command("learn-network", "learn a gene network from bulk, pseudobulk or single-cell data")
+    learn.add_argument("input", metavar="BULK", type=_path, help=_INPUT)
+    learn.add_argument("output", metavar="OUT", type=_path, help=_OUTPUT)
+    _add_genes(learn)
+    _add_common(learn)
+
+    demo = command("demo", "impute 700 real blood cells, and draw genes before and after")
+    demo.add_argument("folder", nargs="?", type=_path, default=Path(), help="where to write (default: here)")
+    demo.add_argument("--force", action="store_true", help="replace the files of an earlier run")
+    return parser
+
+
+def _add_genes(parser: argparse.ArgumentParser) -> None:
+    summary = "only these genes: names, a text file of names, or a boolean column of var"
+    parser.add_argument("--genes", nargs="+", metavar="GENE", help=summary)
+
+
+def _add_network(parser: argparse.ArgumentParser) -> None:
+    summary = "a gene network: an h5ad from learn-network, a CSV or TSV of edges, or ADImpute's .rda"
+    parser.add_argument("--network", metavar="FILE", type=_path, help=summary)
+    parser.add_argument("--gene-symbols", metavar="COLUMN", help="the column of var that matches the network's names")
+
+
+def _add_common(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--layer", metavar="NAME", help="read this layer instead of X")
+    parser.add_argument(
+        "--scale", choices=["auto", "counts", "linear", "log"], help="what the values are (default: auto)"
+    )
+    parser.add_argument("--batch-key", metavar="COLUMN", help="a column of obs whose groups are kept apart")
+    parser.add_argument("--n-jobs", type=int, metavar="N", help="threads (default: all cores)")
+    parser.add_argument("--seed", type=int, dest="rng", metavar="N", help="the random seed (default: 0)")
+    summary = "any other argument of the Python function, such as umi=false; may be repeated"
+    parser.add_argument("--option", action="append", default=[], type=_option, metavar="NAME=VALUE", help=summary)
+    parser.add_argument("--force", action="store_true", help="replace the output if it exists")
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
+    try:
+        return name.replace("-", "_"), ast.literal_eval(value.capitalize())  # true, none, 0.5, (2,5)
+    except (ValueError, SyntaxError):
+        return name.replace("-", "_"), value

@@ -1,0 +1,31 @@
+"""Real counts that need no download."""
+
+from __future__ import annotations
+
+import warnings
+
+import numpy as np
+import scipy.sparse as sp
+from anndata import AnnData
+
+from .._engine.matrix import per_entry
+
+
+def pbmc68k_counts() -> AnnData:
+    """UMI counts of 700 blood cells in 765 variable genes (Zheng et al. 2017; 10x Genomics).
+
+    They are recovered exactly from the log-normalised values of :func:`scanpy.datasets.pbmc68k_reduced`, which comes
+    with scanpy.
+
+    Returns
+    -------
+    Counts in `X`, the study's cell types in `obs["bulk_labels"]`, and a map in `obsm["X_umap"]`.
+    """
+    import scanpy as sc
+
+    with warnings.catch_warnings(action="ignore"):  # about the age of scanpy's own file
+        source = sc.datasets.pbmc68k_reduced()
+    counts = sp.csr_matrix(source.raw.X, dtype=np.float32, copy=True)
+    counts.data = np.round(np.expm1(counts.data) * per_entry(counts, source.obs["n_counts"].to_numpy(np.float32)) / 1e4)
+    obs, var = source.obs[["bulk_labels", "n_counts"]].copy(), source.raw.var[[]].copy()
+    return AnnData(counts, obs, var, obsm={"X_umap": source.obsm["X_umap"]})

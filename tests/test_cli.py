@@ -1,0 +1,207 @@
+"""The command line: files in, files out, and one-line errors."""
+
+import shutil
+import subprocess
+import sys
+
+import anndata as ad
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+from contract_setup import OPTIONS, PREPARE
+from helpers import cell_types, command, contents, dense, read, write
+
+import scimpute_tools as sit
+from scimpute_tools._table import METHODS
+
+
+@pytest.fixture
+def source(tmp_path):
+    adata = cell_types()
+    adata.var["chosen"] = np.arange(adata.n_vars) < 3
+    adata.layers["scaled"] = dense(adata.X) - 1
+    adata.raw = adata.copy()
+    return write(adata, tmp_path / "in.h5ad")
+
+
+def error_of(capsys):
+    errors = [line for line in capsys.readouterr().err.splitlines() if line.startswith("scimpute-tools: error: ")]
+    assert len(errors) == 1
+    return errors[0]
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, scimpute_tools.cli as c\ntry: c.main(['impute', '--help'])\nfinally: print(*sys.modules)"
+    words = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert set(METHODS) <= set(words)
+    assert not {"numpy", "numba", "anndata"} & set(words)
+
+
+def test_importing_compiles_nothing():
+    script = """
+import gc, sys, numba, scimpute_tools as sit
+[getattr(sit, name) for name in sit.__all__]
+kernels = [item for item in gc.get_objects() if type(item) is numba.core.registry.CPUDispatcher]
+assert kernels and not any(kernel.signatures for kernel in kernels)
+assert "scanpy" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_every_method_gives_what_python_gives(name, tmp_path, capsys):
+    adata = cell_types()
+    PREPARE.get(name, lambda adata: None)(adata)
+    options = [word for item in OPTIONS.get(name, {}).items() for word in ("--option", "{}={}".format(*item))]
+    assert command("impute", write(adata, tmp_path / "in.h5ad"), tmp_path / "out.h5ad", "--method", name, *options) == 0
+    getattr(sit.pp, name)(adata, **OPTIONS.get(name, {}))
+    result, key, printed = read(tmp_path / "out.h5ad"), METHODS[name].key, capsys.readouterr()
+    np.testing.assert_allclose(dense(result.layers[key]), dense(adata.layers[key]), rtol=1e-4)
+    assert list(result.var) == list(adata.var)
+    assert (set(result.uns), set(result.varp), set(result.varm)) == (set(adata.uns), set(adata.varp), set(adata.varm))
+    assert f"Filled {adata.uns[key]['n_filled']:,} zeros" in printed.out
+    assert ("cannot stream" in printed.err) == METHODS[name].whole_matrix
+
+
+@pytest.mark.parametrize("name", ["10x_v2.h5", "10x_v2_tiny.h5", "10x_v3.h5", "10x_v2_mtx", "10x_v3_mtx"])
+def test_cell_ranger_input(name, shared, tmp_path):
+    import scanpy as sc
+
+    path = shared / "data" / "formats" / name
+    assert command("impute", path, tmp_path / "out.h5ad") == 0
+    original, result = (sc.read_10x_mtx if path.is_dir() else sc.read_10x_h5)(path), read(tmp_path / "out.h5ad")
+    np.testing.assert_array_equal(dense(result.X), dense(original.X))
+    assert list(result.var["gene_ids"]) == list(original.var["gene_ids"])
+    assert (dense(result.layers["imputed"]) >= dense(result.X)).all()
+
+
+@pytest.mark.parametrize("name", ["anndata_0.7.8.h5ad", "cellxgene_schema.h5ad"])
+@pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
+def test_files_of_other_writers(name, suffix, shared, tmp_path):
+    path = shared / "data" / "formats" / name
+    assert command("impute", path, tmp_path / f"out.{suffix}") == 0
+    original, result = read(path), read(tmp_path / f"out.{suffix}")
+    pd.testing.assert_frame_equal(result.obs.astype(str), original.obs.astype(str), check_index_type=False)
+    for slot in ("uns", "layers"):
+        assert set(getattr(result, slot)) == {*getattr(original, slot), "imputed"}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--layer", "nope"], "'nope'. Available: 'scaled', 'truth'"),
+        (["--layer", "scaled"], "layer='truth' or X (layer=None) or adata.raw"),
+        (["--batch-key", "nope"], "Available: 'label'"),
+        (["--use-rep", "nope"], "Available: none"),
+        (["--genes", "gene1,nope"], "'nope': no such gene"),
+        (["--key-added", "truth"], "not a result of"),
+        (["--option", "nope=1"], "'umi'"),
+        (["--method", "network"], "no gene network"),
+        (["--scheduler", "tcp://127.0.0.1:1"], "zarr in, zarr out"),
+    ],
+)
+def test_errors_take_one_line_and_leave_nothing(words, message, source, capsys):
+    before = contents(source.parent)
+    assert command("impute", source, source.parent / "out.h5ad", *words) == 1
+    assert message in error_of(capsys)
+    assert contents(source.parent) == before
+
+
+def test_an_unknown_method_lists_the_known_ones(source, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        command("impute", source, "out.h5ad", "--method", "nope")
+    assert "denoise" in error_of(capsys)
+
+
+@pytest.mark.parametrize(("name", "advice"), [("a.rds", "In R"), ("a.csv.gz", "read_csv"), ("a.h5ad", "write_h5ad")])
+def test_other_formats_get_advice(name, advice, tmp_path, capsys):
+    (tmp_path / name).write_text("something else")
+    assert command("impute", tmp_path / name, tmp_path / "out.h5ad") == 1
+    assert advice in error_of(capsys)
+
+
+@pytest.mark.parametrize(
+    ("name", "force", "message"),
+    [
+        ("earlier.h5ad", False, "--force"),
+        ("in.h5ad", False, "the input itself"),
+        ("link.h5ad", False, "the input itself"),
+        ("missing/out.h5ad", True, "does not exist"),
+        ("out.csv", True, "must end in"),
+        ("papers.zarr", True, "not an earlier output"),
+    ],
+)
+def test_the_output_is_checked_first(name, force, message, source, capsys):
+    folder = source.parent
+    (folder / "earlier.h5ad").write_text("precious")
+    (folder / "link.h5ad").symlink_to(source)
+    (folder / "papers.zarr").mkdir()
+    (folder / "papers.zarr" / "thesis.txt").write_text("precious")
+    before = contents(folder)
+    assert command("impute", source, folder / name, "--layer", "nope", *["--force"] * force) == 1
+    assert message in error_of(capsys)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
+def test_force_adds_to_the_input_itself(suffix, tmp_path):
+    path = write(cell_types(), tmp_path / f"data.{suffix}")
+    path.chmod(0o700)
+    for method in ("impute", "denoise", "impute"):
+        assert command("impute", path, path, "--force", "--method", method) == 0
+    assert {"truth", "imputed", "denoised"} <= set(read(path).layers)
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize(
+    ("words", "text"),
+    [
+        (["gene0,gene1", "gene2"], None),
+        (["GENE0; Gene1; gene2"], None),
+        (["chosen"], None),
+        (None, "gene0\ngene1\ngene2"),
+        (None, "\ufeffGene\r\n\r\ngene0\r\n gene1 \r\n\r\nGENE2\r\n"),
+        (None, '"x"\n"gene0"\n"gene1"\n"gene2"\n'),
+        (None, ";;\ngene0;gene1\tgene2;\n"),
+    ],
+)
+def test_genes_as_users_give_them(words, text, source):
+    if text:
+        (source.parent / "genes.csv").write_bytes(text.encode())
+    assert (
+        command("impute", source, source.parent / "out.h5ad", "--genes", *words or [source.parent / "genes.csv"]) == 0
+    )
+    status = read(source.parent / "out.h5ad").var["imputed_status"]
+    assert list(status.index[status != "not selected"]) == ["gene0", "gene1", "gene2"]
+
+
+def test_learn_a_network_and_impute_with_it(source, tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    profiles = 8 + np.repeat(rng.normal(size=(120, 60)), 2, axis=1) + rng.normal(0, 0.3, (120, 120))
+    bulk = ad.AnnData(profiles.astype(np.float32), var=read(source).var[[]])
+    assert command("learn-network", write(bulk, tmp_path / "bulk.h5ad"), tmp_path / "net.h5ad") == 0
+    weights = read(tmp_path / "net.h5ad").varp["gene_network"]
+    np.testing.assert_array_equal(dense(weights) > 0, dense(sp.block_diag([[[0, 1], [1, 0]]] * 60)))
+    assert (
+        command("impute", source, tmp_path / "out.h5ad", "--network", tmp_path / "net.h5ad", "--method", "network") == 0
+    )
+    assert "120 of 120 edges" in capsys.readouterr().err
+    result = read(tmp_path / "out.h5ad")
+    assert result.uns["network"]["n_filled"] > 0
+    assert (result.varp["gene_network"] != weights).nnz == 0
+
+
+def test_a_full_disk_is_foreseen(source, monkeypatch, capsys):
+    usage = shutil.disk_usage(source.parent)._replace(free=source.stat().st_size + 1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    assert command("impute", source, source.parent / "out.h5ad") == 1
+    assert "GB free" in error_of(capsys)
+
+
+def test_demo(tmp_path):
+    assert command("demo", tmp_path) == 0
+    assert read(tmp_path / "scimpute_demo.h5ad").uns["imputed"]["n_filled"] > 100_000
+    assert (tmp_path / "scimpute_demo.png").read_bytes().startswith(b"\x89PNG")
+    assert command("demo", tmp_path) == 1

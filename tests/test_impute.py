@@ -1,0 +1,153 @@
+"""The default method, against planted answers and on real data."""
+
+import anndata as ad
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from helpers import as_adata, cell_types, dense
+
+import scimpute_tools as sit
+
+may_fill_nothing = pytest.mark.filterwarnings("ignore:.*filled nothing")
+
+
+def logged(counts, base=np.e, target=1e4):
+    return (np.log1p(counts * (target / counts.sum(1, keepdims=True))) / np.log(base)).astype(np.float32)
+
+
+@may_fill_nothing
+@pytest.mark.parametrize("dispersion", [0, 0.5, 3])
+@pytest.mark.parametrize(("log_mean", "spread"), [(-1, 1), (0.5, 1.8), (3.5, 1)], ids=["sparse", "skewed", "reads"])
+def test_independent_genes_are_left_alone(dispersion, log_mean, spread):
+    rng = np.random.default_rng(0)
+    means = np.outer(rng.lognormal(0, 0.7, 1500), rng.lognormal(log_mean, spread, 600))
+    counts = rng.poisson(means * rng.gamma(1 / dispersion, dispersion, means.shape) if dispersion else means)
+    adata = as_adata(sp.csr_matrix(counts))
+    sit.pp.impute(adata)
+    assert (dense(adata.layers["imputed"]) != counts).any(0).mean() <= 0.01
+
+
+def test_a_rare_type_gets_its_markers_and_no_other_does():
+    adata = cell_types((1500, 900, 570, 30), n_genes=1500, n_markers=20)
+    sit.pp.impute(adata)
+    markers, rare = adata[:, adata.var["marker_of"] == 3], (adata.obs["label"] == "3").to_numpy()
+    zero, filled = dense(markers.X) == 0, dense(markers.layers["imputed"]) > 0
+    assert filled[rare][zero[rare]].mean() >= 0.8
+    assert filled[~rare][zero[~rare]].mean() <= 0.01
+
+
+def test_estimates_match_the_planted_means():
+    adata = cell_types((500, 300, 200), n_genes=400, n_markers=40)
+    sit.pp.impute(adata)
+    sit.pp.denoise(adata)
+    truth, counts, imputed = adata.layers["truth"], dense(adata.X), dense(adata.layers["imputed"])
+    filled = (counts == 0) & (imputed > 0)
+    assert imputed[filled].sum() / truth[filled].sum() == pytest.approx(1, abs=0.1)
+    assert np.mean((adata.layers["denoised"] - truth) ** 2) < 0.05 * np.mean((counts - truth) ** 2)
+    is_marker = adata.var["marker_of"] >= 0
+    assert adata.var["imputed_reliability"][is_marker].min() > 0.4 > adata.var["imputed_reliability"][~is_marker].max()
+    flat = adata.layers["denoised"][:, adata.var["denoised_status"] == "flat"] / counts.sum(1, keepdims=True)
+    assert flat.shape[1] >= 275
+    np.testing.assert_allclose(flat, np.broadcast_to(flat[0], flat.shape), rtol=1e-5)
+
+
+@pytest.mark.parametrize("function", [sit.pp.impute, sit.pp.denoise])
+@pytest.mark.parametrize(("base", "target"), [(None, 1e4), (np.e, 1e4), (2, 1e6), (10, 137.0), (3.3, 1e4)])
+def test_counts_give_the_same_answer_on_every_scale(function, base, target):
+    counts = dense(cell_types().X)
+    factor = target / counts.sum(1, keepdims=True)
+    expected = function(as_adata(counts), key_added="result", copy=True).layers["result"] * factor
+    given = counts * factor if base is None else logged(counts, base, target)
+    result = function(as_adata(given), key_added="result", copy=True).layers["result"]
+    np.testing.assert_allclose(result if base is None else base**result - 1, expected, rtol=5e-3, atol=1e-4)
+
+
+def test_a_gene_subset_of_logged_data_keeps_the_users_normalisation():
+    """The subset's total differs between types, and must not turn genes without structure into markers."""
+    adata = cell_types((400, 300, 200), n_genes=400, n_markers=60)
+    keep = (adata.var["marker_of"] == 0).to_numpy() | (np.arange(400) >= 340)
+    subset = as_adata(logged(dense(adata.X))[:, keep])
+    sit.pp.denoise(subset)
+    assert subset.uns["denoised"]["counts_recovered"]
+    plain = subset.layers["denoised"][:, 60:]
+    assert (plain.std(0) < 0.01).mean() > 0.95
+
+
+def test_the_users_embedding_is_used_but_is_no_evidence():
+    adata = cell_types((300, 300, 300))
+    counts = dense(adata.X)
+    adata.obsm["two types as one"] = (adata.obs[["label"]] == "0").astype(float)
+    sit.pp.impute(adata, use_rep="two types as one")
+    markers = adata[adata.obs["label"] == "2", adata.var["marker_of"] == 1]
+    assert (dense(markers.layers["imputed"]) > 0).all()
+    adata.obsm["made of noise genes"] = counts[:, 60:70]
+    with pytest.warns(sit.ImputationWarning, match="filled nothing"):
+        sit.pp.impute(adata, use_rep="made of noise genes", mask_var=list(adata.var_names[60:70]))
+
+
+def test_any_detector_combines_with_it():
+    adata = cell_types()
+    mask = np.random.default_rng(0).random(adata.shape) < 0.5
+    everywhere = dense(sit.pp.impute(adata, dropouts="all", copy=True).layers["imputed"])
+    assert (everywhere[:, adata.var["marker_of"] >= 0] > 0).all()
+    sit.pp.impute(adata, dropouts=mask)
+    np.testing.assert_array_equal(dense(adata.layers["imputed"]), np.where(mask, everywhere, dense(adata.X)))
+
+
+def test_the_bundled_counts_are_exact():
+    import scanpy as sc
+
+    adata = sit.datasets.pbmc68k_counts()
+    counts = dense(adata.X)
+    assert (counts == counts.round()).all()
+    restored = np.log1p(counts * 1e4 / adata.obs[["n_counts"]].to_numpy())
+    np.testing.assert_allclose(restored, dense(sc.datasets.pbmc68k_reduced().raw.X), atol=2e-3)
+
+
+TARGETS = {"pbmc3k": (0.036, 0.126), "zheng_sorted": (0.051, 0.104), "kang_celltypes": (0.095, 0.254)}
+
+
+def test_held_out_molecules_of_real_data(shared, yardstick):
+    ari_gains = []
+    for name, (recovery, recovery_all) in TARGETS.items():
+        trial = yardstick.deal(ad.read_h5ad(shared / "data" / f"{name}.h5ad"))
+        before = yardstick.score(trial, trial.seen.X)
+        imputed, denoised = (yardstick.score(trial, yardstick.product(f)(trial.seen)) for f in ("impute", "denoise"))
+        assert imputed["recovery"] >= recovery
+        assert denoised["recovery_all"] >= recovery_all
+        assert imputed["off_kept"] >= 0.95
+        assert imputed["on_filled"] >= 0.8
+        for scores in (imputed, denoised):
+            assert scores["false_markers"] <= before["false_markers"] + 0.01
+            assert scores["false_pairs"] <= 0.001
+            assert 0.8 <= scores["bias"] <= 1.25
+        ari_gains.append(imputed["ari"] - before["ari"])
+    assert np.mean(ari_gains) >= 0
+
+
+@pytest.mark.parametrize(("unlogged", "gain"), [(False, 0.01), (True, 0)])
+def test_real_reads_and_rpkm(unlogged, gain, shared, yardstick):
+    paths = [shared / "data" / f"{name}.h5ad" for name in ("goolam", "yan", "pollen", "ipsc_cardio")]
+    scores = [yardstick.score_whole(ad.read_h5ad(path), yardstick.product(), 0, unlogged) for path in paths]
+    assert np.mean([found["ari"] - found["ari_before"] for found in scores]) >= gain
+    assert max(found["false_markers"] for found in scores) <= 0.01
+
+
+def test_real_counts_on_every_scale(shared):
+    import scanpy as sc
+
+    adata = ad.read_h5ad(shared / "data" / "pbmc3k.h5ad")
+    expected = sit.pp.impute(adata, copy=True).layers["imputed"]
+    sc.pp.normalize_total(adata)
+    factor = np.asarray(adata.X.sum(1) / ad.read_h5ad(shared / "data" / "pbmc3k.h5ad").X.sum(1))
+    expected = sp.csr_matrix(expected.multiply(factor))
+    assert abs(sit.pp.impute(adata, copy=True).layers["imputed"] - expected).max() < 0.01
+    sc.pp.log1p(adata)
+    assert abs(sit.pp.impute(adata, copy=True).layers["imputed"] - expected.log1p()).max() < 0.01
+    sc.pp.highly_variable_genes(adata, n_top_genes=2000, subset=True)
+    sit.pp.impute(adata)
+    assert adata.uns["imputed"]["counts_recovered"]
+    markers = ["MS4A1", "NKG7", "LYZ", "CD79A"]
+    full = expected.log1p()[:, ad.read_h5ad(shared / "data" / "pbmc3k.h5ad").var_names.get_indexer(markers)]
+    zero = dense(adata[:, markers].X) == 0
+    assert np.corrcoef(dense(adata[:, markers].layers["imputed"])[zero], dense(full)[zero])[0, 1] > 0.9
