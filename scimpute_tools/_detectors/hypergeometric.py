@@ -1,0 +1,137 @@
+"""scISR's test: a zero is a dropout where its gene has significantly more zeros than its cell."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial, reduce
+from numbers import Real
+from operator import add
+from typing import Any
+
+import numpy as np
+
+from .._engine.cells import Cells
+from .._engine.matrix import per_entry
+from .._engine.population import Population
+from .hypergeometric_tails import p_values, thresholds
+
+ALPHA = 0.01
+#: Above this many cells, the authors' package tests the deepest ones, and decides by gene rather than by entry.
+LARGE = 10_000
+
+NOT_TESTED = "not tested"
+TRAINING = "training"  # all its zeros are trustworthy
+IMPUTABLE = "imputable"  # at least one is imputable
+TOO_SPARSE = "too sparse"  # imputable in more than half of the cells
+UNDECIDED = "undecided"
+
+#: One pass over some cells: the results of a function of each block, in order.
+Pass = Callable[[Callable[[Cells], Any]], Iterable[Any]]
+
+
+@dataclass(frozen=True)
+class ZeroTest:
+    """The outcome of the test. Arrays are per gene, and a cell enters by its number of zeros among `compared`."""
+
+    n_cells: int
+    compared: np.ndarray  # the genes among which a cell's zeros are counted
+    classes: np.ndarray
+    n_zeros: np.ndarray
+    n_imputable: np.ndarray
+    imputable_up_to: np.ndarray  # a zero is imputable in a cell with at most this many zeros
+    trustworthy_from: np.ndarray  # and trustworthy in a cell with at least this many
+    by_gene: bool = False  # every zero of an imputable or undecided gene is a dropout
+
+    @property
+    def tested(self) -> np.ndarray:
+        return self.classes != NOT_TESTED
+
+    def cell_zeros(self, cells: Cells) -> np.ndarray:
+        return _cell_zeros(self.compared, cells)
+
+    def dropouts(self, cells: Cells, genes: np.ndarray) -> np.ndarray:
+        classes = self.classes[genes]
+        if self.by_gene:
+            return np.tile((classes == IMPUTABLE) | (classes == UNDECIDED), (len(cells), 1))
+        return self.cell_zeros(cells)[:, None] <= np.where(classes == IMPUTABLE, self.imputable_up_to[genes], -1)
+
+    def p_values(self, cells: Cells, over: bool) -> np.ndarray:
+        """Cells × genes. NaN at measured entries, and in genes that were not tested."""
+        gene_zeros, column = np.unique(self.n_zeros * self.tested, return_inverse=True)
+        cell_zeros, row = np.unique(self.cell_zeros(cells), return_inverse=True)
+        table = p_values(gene_zeros, cell_zeros, self.n_cells, int(self.compared.sum()), over)
+        table[:, gene_zeros == 0] = np.nan
+        result = table[row].take(column, axis=1)
+        result[cells.counts.nonzero()] = np.nan
+        return result
+
+
+def check_alpha(alpha: float) -> None:
+    # Above one half, a zero could be both imputable and trustworthy.
+    if not isinstance(alpha, Real) or not 0 < alpha <= 0.5:
+        raise ValueError(f"alpha must be a significance level above 0 and at most 0.5, not {alpha!r}.")
+
+
+def fit_hypergeometric_detector(population: Population, alpha: float = ALPHA, force: bool = False) -> ZeroTest:
+    """The test as scISR runs it, on a bounded number of cells."""
+    key = "hypergeometric detector", alpha, force
+    if key not in population.memo:
+        # Which zeros are imputable follows a cell's depth, so filling by entry would sort droplet cells by depth.
+        large = len(population) > LARGE
+        cells = _deepest(population) if large else population.sample(LARGE)
+        population.memo[key] = run_test(lambda function: [function(cells)], alpha, force, by_gene=large)
+    return population.memo[key]
+
+
+def run_test(over_cells: Pass, alpha: float, force: bool, by_gene: bool = False) -> ZeroTest:
+    """Test every zero, in two passes and with no cells × genes array. With `force`, no gene is too sparse or faint."""
+    n_cells, detections, totals = _add_up(over_cells(_gene_totals))
+    detected = detections > max(2, 0.01 * n_cells)
+    compared = detected & (totals > 0.1 * totals.mean())
+    # Heavy dropout itself makes a gene faint. Forcing tests those as well, and changes no other gene's p-values.
+    tested = detected if force else compared
+    n_zeros = n_cells - detections
+    distinct, which = np.unique(n_zeros * tested, return_inverse=True)
+    imputable_up_to, trustworthy_from = (
+        thresholds(distinct, n_cells, int(compared.sum()), float(alpha), over)[which] for over in (True, False)
+    )
+    count = partial(_count_zeros_up_to, compared, (imputable_up_to, trustworthy_from - 1))
+    n_imputable, n_doubtful = _add_up(over_cells(count))
+    n_imputable *= tested
+    classes = np.select(
+        [~tested, n_doubtful == 0, n_imputable == 0, (n_imputable > n_cells / 2) & (not force)],
+        [NOT_TESTED, TRAINING, UNDECIDED, TOO_SPARSE],
+        IMPUTABLE,
+    )
+    return ZeroTest(n_cells, compared, classes, n_zeros, n_imputable, imputable_up_to, trustworthy_from, by_gene)
+
+
+def _deepest(population: Population) -> Cells:
+    size = 10_000 if len(population) > 50_000 else 5_000
+    return population.take(np.sort(population.rows[np.argsort(-population.genes_per_cell, kind="stable")[:size]]))
+
+
+def _add_up(blocks: Iterable[tuple[Any, ...]]) -> tuple[Any, ...]:
+    return reduce(lambda totals, block: tuple(map(add, totals, block)), blocks)
+
+
+def _gene_totals(cells: Cells) -> tuple[int, np.ndarray, np.ndarray]:
+    logged = cells.logged(cells.unit)
+    count = partial(np.bincount, logged.indices, minlength=logged.shape[1])
+    return len(cells), count(), count(weights=logged.data)
+
+
+def _cell_zeros(compared: np.ndarray, cells: Cells) -> np.ndarray:
+    seen_so_far = np.r_[0, np.cumsum(compared[cells.counts.indices])]
+    return compared.sum() - np.diff(seen_so_far[cells.counts.indptr])
+
+
+def _count_zeros_up_to(compared: np.ndarray, limits: tuple[np.ndarray, ...], cells: Cells) -> tuple[np.ndarray, ...]:
+    """For each of `limits`, per gene: its zeros in cells that have at most so many zeros."""
+    cell_zeros, genes = _cell_zeros(compared, cells), cells.counts.indices
+    ordered, at_entry = np.sort(cell_zeros), per_entry(cells.counts, cell_zeros)
+    return tuple(
+        np.searchsorted(ordered, limit, side="right") - np.bincount(genes[at_entry <= limit[genes]], None, len(limit))
+        for limit in limits
+    )

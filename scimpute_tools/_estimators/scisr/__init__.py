@@ -1,0 +1,159 @@
+"""scISR (Tran et al. 2022): each gene with dropouts is regressed on similar genes that have none."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import scipy.sparse as sp
+
+from ..._detectors.hypergeometric import IMPUTABLE, LARGE, TRAINING, UNDECIDED, ZeroTest, fit_hypergeometric_detector
+from ..._engine.cells import Cells, unlogged
+from ..._engine.model import IMPUTED, Estimate, Fit
+from ..._engine.population import Population
+from ..._engine.workers import Workers, slices
+from ..._problems import Declined
+from .regression import least_squares, top_predictors
+from .subspaces import Subspaces, find_subspaces
+
+MAX_PREDICTORS = 100
+MIN_CELLS_TO_FIT = 10
+MIN_ZEROS_TO_FILL = 3
+TARGETS_PER_TASK = 256
+
+
+@dataclass(frozen=True)
+class SubspaceRegression:
+    genes: np.ndarray
+    predictors: np.ndarray  # the columns that any gene is predicted from
+    weights: sp.csr_matrix  # genes × predictors, on log2(x + 1)
+    intercepts: np.ndarray
+    ceilings: np.ndarray  # each gene's largest measured value: a fit on few cells can extrapolate without bound
+
+    def predict(self, cells: Cells) -> Estimate:
+        known = logged_columns(cells, self.predictors).T.toarray(order="C")
+        values = np.ascontiguousarray((self.weights @ known).T)
+        values += self.intercepts
+        return Estimate(unlogged(np.minimum(values, self.ceilings, out=values), cells.unit))
+
+
+def logged_columns(cells: Cells, genes: np.ndarray) -> sp.csr_matrix:
+    """The scale that scISR works on: log2(x + 1) of the input as it is, with no normalisation."""
+    return replace(cells, counts=cells.counts[:, genes]).logged(cells.unit)
+
+
+def subspace_names(n_genes: int, *labelled: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    """A `var` column from pairs of genes and their subspaces. Other genes have a missing value."""
+    names = np.full(n_genes, None, object)
+    for genes, labels in labelled:
+        names[genes] = labels.astype(str)
+    return names
+
+
+def fit_scisr(
+    population: Population, *, alpha: float, n_predictors: int, ks: Sequence[int], force: bool, own_test: bool
+) -> Fit:
+    """With `own_test`, only genes in which the test finds dropouts get a model. Otherwise all but the predictors do."""
+    test = fit_hypergeometric_detector(population, alpha, force)
+    _check_applicable(test, force)
+    cells, training = population.sample(LARGE), np.flatnonzero(test.classes == TRAINING)
+    candidates = logged_columns(cells, training).toarray()
+    subspaces = find_subspaces(candidates, ks, population.rng(), population.workers)
+    status = _status(population, test, own_test)
+    genes = np.flatnonzero((status == IMPUTED) & population.wanted)
+    targets = _cells_to_fit_on(cells, genes, test)
+    enough = np.diff(targets.indptr) >= MIN_CELLS_TO_FIT
+    status[genes[~enough]] = "too few cells"
+    genes, targets = genes[enough], targets[:, enough]
+    homes = subspaces.assign(targets)
+    weights, intercepts = _regress(candidates, subspaces, targets, homes, n_predictors, population.workers)
+    used = np.unique(weights.indices)
+    ceilings = np.maximum.reduceat(targets.data, targets.indptr[:-1])
+    model = SubspaceRegression(genes, training[used], weights[:, used], intercepts, ceilings)
+
+    n_genes, entries = len(status), weights.tocoo()
+    var = {
+        "class": test.classes,
+        "subspace": subspace_names(n_genes, (training, subspaces.labels), (genes, homes)),
+        "intercept": np.full(n_genes, np.nan, np.float32),
+    }
+    var["intercept"][genes] = intercepts
+    square = sp.csr_matrix((entries.data, (genes[entries.row], training[entries.col])), shape=(n_genes, n_genes))
+    chosen = {"n_cells_tested": test.n_cells, "by_gene": test.by_gene, **subspaces.summary()}
+    return Fit(model, status, var, {"weights": square}, chosen)
+
+
+def _check_applicable(test: ZeroTest, force: bool) -> None:
+    n_training = np.count_nonzero(test.classes == TRAINING)
+    n_others = np.count_nonzero(test.tested) - n_training
+    if n_training == 0:
+        raise Declined(
+            "no gene has trustworthy zeros only, which leaves too few training genes even for force=True. "
+            "Use pp.impute.",
+            "too few training genes",
+        )
+    least_training, least_others = (500, 500) if test.by_gene else (2000, 100)
+    if not force and (n_training <= least_training or n_others <= least_others):
+        raise Declined(
+            f"it needs over {least_training:,} training genes (whose zeros are all trustworthy) and over "
+            f"{least_others} other tested genes, and found {n_training:,} and {n_others:,}. Use pp.impute, which suits "
+            "shallow droplet data, or force=True to run scISR regardless, which can blur cell types.",
+            "too few training genes" if n_training <= least_training else "too few genes with dropouts",
+        )
+
+
+def _status(population: Population, test: ZeroTest, own_test: bool) -> np.ndarray:
+    by_entry = own_test and not test.by_gene
+    if own_test:
+        eligible = np.isin(test.classes, [IMPUTABLE] if by_entry else [IMPUTABLE, UNDECIDED])
+    else:
+        eligible = test.tested & (test.classes != TRAINING)
+    status = np.where(eligible, IMPUTED, test.classes).astype(object)
+    n_to_fill = test.n_imputable if by_entry else len(population) - population.cells_per_gene
+    status[eligible & (n_to_fill < MIN_ZEROS_TO_FILL)] = "too few dropouts"
+    return status
+
+
+def _cells_to_fit_on(cells: Cells, genes: np.ndarray, test: ZeroTest) -> sp.csc_matrix:
+    """The measured values of `genes`, with their trustworthy zeros stored too, unless those are to be filled."""
+    measured = logged_columns(cells, genes).tocsc()
+    if test.by_gene:
+        return measured
+    trusted = sp.csr_matrix(test.trustworthy_from[genes, None] <= test.cell_zeros(cells)).T
+    # A sum keeps no zeros, so they ride along as a value too small to change any other.
+    targets = measured + trusted * np.finfo(np.float32).tiny
+    targets.data[targets.data == np.finfo(np.float32).tiny] = 0
+    return targets
+
+
+def _regress(
+    candidates: np.ndarray,
+    subspaces: Subspaces,
+    targets: sp.csc_matrix,
+    homes: np.ndarray,
+    n_predictors: int,
+    workers: Workers,
+) -> tuple[sp.csr_matrix, np.ndarray]:
+    """Weights, targets × candidates, and intercepts. Each target draws on the subspace that is its home."""
+    predictors = np.zeros((len(homes), n_predictors), np.int32)
+    weights, intercepts = np.zeros(predictors.shape, np.float32), np.zeros(len(homes), np.float32)
+    for home in np.unique(homes):
+        members, own = np.flatnonzero(subspaces.labels == home), np.flatnonzero(homes == home)
+        parts = [own[part] for part in slices(len(own), TARGETS_PER_TASK)]
+        fit = partial(_regress_part, candidates.take(members, axis=1), targets, n_predictors)
+        for part, (chosen, slopes, offsets) in zip(parts, workers.stream(fit, parts, "Regressing"), strict=True):
+            width = chosen.shape[1]
+            predictors[part, :width], weights[part, :width], intercepts[part] = members[chosen], slopes, offsets
+    kept = weights.nonzero()
+    shape = len(homes), candidates.shape[1]
+    return sp.csr_matrix((weights[kept], (kept[0], predictors[kept])), shape=shape), intercepts
+
+
+def _regress_part(
+    candidates: np.ndarray, targets: sp.csc_matrix, n_predictors: int, part: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    targets = targets[:, part]
+    chosen = top_predictors(candidates, targets, n_predictors)
+    return chosen, *least_squares(candidates, targets, chosen)

@@ -1,0 +1,73 @@
+"""scISR."""
+
+from __future__ import annotations
+
+from functools import partial
+from numbers import Integral
+
+from anndata import AnnData
+
+from .._boundary.arguments import GeneMask, Seed
+from .._boundary.call import Call
+from .._boundary.imputation import run_method
+from .._detectors.guard import Calibrate, Dropouts, guarded
+from .._detectors.hypergeometric import check_alpha, fit_hypergeometric_detector
+from .._docs import documented
+from .._estimators.scisr import MAX_PREDICTORS, fit_scisr
+from .._estimators.scisr.subspaces import ks_of
+
+
+@documented
+def scisr(
+    adata: AnnData,
+    *,
+    layer: str | None = None,
+    scale: str = "auto",
+    batch_key: str | None = None,
+    mask_var: GeneMask = None,
+    key_added: str = "scisr",
+    n_jobs: int | None = None,
+    rng: Seed = 0,
+    copy: bool = False,
+    umi: bool | None = None,
+    dropouts: Dropouts = "hypergeometric",
+    calibrate: Calibrate = "auto",
+    alpha: float = 0.01,
+    n_predictors: int = 10,
+    k_range: tuple[int, int] = (2, 5),
+    force: bool = False,
+) -> AnnData | None:
+    """Impute by subspace regression (scISR, Tran et al. 2022).
+
+    A hypergeometric test finds the dropouts, and the training genes, which have none. Each gene with dropouts is then
+    regressed on the training genes of its subspace that correlate best with it. Data with few training genes, as most
+    small droplet data sets are, pass through with a warning.
+
+    Parameters
+    ----------
+    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi, dropouts, calibrate}
+    alpha
+        The significance level of the test.
+    n_predictors
+        The number of training genes that each gene is regressed on, at most 100.
+    k_range
+        The smallest and the largest number of subspaces to try.
+    force
+        Run however few training genes there are, and also impute genes that are faint, or dropouts in most cells.
+
+    Returns
+    -------
+    None, or a copy if `copy`. Sets `layers[key_added]`, `uns[key_added]` and, under `f"{key_added}_{name}"`,
+    the `var` columns `status`, `class`, `subspace` and `intercept`, and `weights` in `varp`, whose entry `[i, j]` is
+    the weight of predictor `j` for gene `i`, on log2(x + 1).
+    """
+    call = Call("scisr", locals())
+    check_alpha(alpha)
+    if not isinstance(n_predictors, Integral) or not 1 <= n_predictors <= MAX_PREDICTORS:
+        raise ValueError(f"n_predictors must be a whole number from 1 to {MAX_PREDICTORS}, not {n_predictors!r}.")
+    own_test = isinstance(dropouts, str) and dropouts == "hypergeometric"
+    detector = partial(fit_hypergeometric_detector, alpha=alpha, force=force) if own_test else dropouts
+    fitter = partial(
+        fit_scisr, alpha=alpha, n_predictors=n_predictors, ks=ks_of(k_range), force=force, own_test=own_test
+    )
+    return run_method(call, guarded(fitter, detector, calibrate), advice="Try pp.impute, or another `dropouts`.")

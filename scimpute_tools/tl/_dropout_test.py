@@ -1,0 +1,122 @@
+"""scISR's hypergeometric test, on its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from anndata import AnnData
+
+from .._boundary import keys
+from .._boundary.call import Call
+from .._boundary.imputation import combine, per_group
+from .._detectors.hypergeometric import NOT_TESTED, ZeroTest, check_alpha, run_test
+from .._docs import documented
+from .._engine.cells import Cells, Reader
+from .._problems import Declined, check_choice
+
+_PER_ENTRY = ("mask", "p_imputable", "p_trustworthy")
+
+
+@documented
+def dropout_test(
+    adata: AnnData,
+    *,
+    layer: str | None = None,
+    scale: str = "auto",
+    batch_key: str | None = None,
+    key_added: str = "dropout_test",
+    n_jobs: int | None = None,
+    copy: bool = False,
+    alpha: float = 0.01,
+    force: bool = False,
+    per_entry: str | Sequence[str] = (),
+) -> AnnData | None:
+    """Test each zero for being a dropout, and class the genes by the outcome (scISR, Tran et al. 2022).
+
+    A zero is imputable if its gene has significantly more zeros than its cell, and trustworthy if it has significantly
+    fewer. All cells are tested, however many there are.
+
+    Parameters
+    ----------
+    {adata, layer, scale, batch_key, key_added, n_jobs, copy}
+    alpha
+        The significance level of both one-sided tests.
+    force
+        Test faint genes too, and class no gene as `"too sparse"` for being imputable in more than half of the cells.
+    per_entry
+        The layers to write: `"mask"` (the imputable zeros of imputable genes, fit for `dropouts=`), `"p_imputable"`,
+        `"p_trustworthy"`, or several. The p-values are dense float64, and NaN where nothing was tested.
+
+    Returns
+    -------
+    None, or a copy if `copy`. Sets `uns[key_added]` and, under `f"{key_added}_{name}"`, the layers asked for and:
+
+    - `var`: `class` (`"training"`, `"imputable"`, `"too sparse"`, `"undecided"` or `"not tested"`), `n_zeros`,
+      `n_imputable`, and the numbers of zeros in a cell that make the gene's zero there `imputable_up_to` and
+      `trustworthy_from`.
+    - `obs`: `n_zeros`, among the tested genes.
+    """
+    call = Call("dropout_test", locals())
+    check_alpha(alpha)
+    kinds = [per_entry] if isinstance(per_entry, str) else list(per_entry)
+    for kind in kinds:
+        check_choice("per_entry", kind, _PER_ENTRY)
+    results = call.fit(lambda population: run_test(lambda step: population.map(step, "Testing"), alpha, force))
+    tests = {group: test for group, test in enumerate(results) if not isinstance(test, Declined)}
+    outcome = _Outcome(call.reader, tests, np.where(call.survey.genes_per_cell > 0, call.group_of, -1))
+    untested = {"class": np.full(adata.n_vars, NOT_TESTED)}
+    sizes = {group: {"n_cells": test.n_cells, "n_genes": test.compared.sum()} for group, test in tests.items()}
+    return call.finish(
+        per_group(call, sizes),
+        layers={keys.of(call.key, kind): _layer(call, outcome, kind) for kind in kinds},
+        var=combine(
+            call, {group: _per_gene(tests[group]) if group in tests else untested for group in range(len(results))}
+        ),
+        obs={keys.of(call.key, "n_zeros"): np.concatenate(list(call.blocks(outcome.cell_zeros)))},
+    )
+
+
+def _per_gene(test: ZeroTest) -> dict[str, np.ndarray]:
+    numbers = "n_zeros", "n_imputable", "imputable_up_to", "trustworthy_from"
+    return {"class": test.classes} | {name: getattr(test, name) for name in numbers}
+
+
+def _layer(call: Call, outcome: _Outcome, kind: str) -> Any:
+    if kind == "mask":
+        dense = not call.matrix.is_sparse
+        return call.layer_from(partial(outcome.mask, dense=dense), np.dtype(bool), dense)
+    return call.layer_from(partial(outcome.p_values, over=kind == "p_imputable"), np.dtype(np.float64), dense=True)
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """Each group's test, read out for a block of the user's values."""
+
+    reader: Reader
+    tests: Mapping[int, ZeroTest]
+    group_of: np.ndarray  # -1 for empty cells
+
+    def cell_zeros(self, given: sp.csr_matrix, rows: np.ndarray) -> np.ndarray:
+        return self._fill(np.full(len(rows), np.nan), ZeroTest.cell_zeros, given, rows)
+
+    def p_values(self, given: sp.csr_matrix, rows: np.ndarray, over: bool) -> np.ndarray:
+        return self._fill(np.full(given.shape, np.nan), partial(ZeroTest.p_values, over=over), given, rows)
+
+    def mask(self, given: sp.csr_matrix, rows: np.ndarray, dense: bool) -> np.ndarray | sp.csr_matrix:
+        dropouts = partial(ZeroTest.dropouts, genes=np.arange(given.shape[1]))
+        mask = self._fill(np.zeros(given.shape, bool), dropouts, given, rows)
+        mask[given.nonzero()] = False
+        return mask if dense else sp.csr_matrix(mask)
+
+    def _fill(
+        self, out: np.ndarray, read: Callable[[ZeroTest, Cells], np.ndarray], given: sp.csr_matrix, rows: np.ndarray
+    ) -> np.ndarray:
+        for group in self.tests.keys() & set(self.group_of[rows].tolist()):
+            own = np.flatnonzero(self.group_of[rows] == group)
+            out[own] = read(self.tests[group], self.reader(given[own], rows[own]))
+        return out
