@@ -59,7 +59,7 @@ def dropout_test(
     - `var`: `class` (`"training"`, `"imputable"`, `"too sparse"`, `"undecided"` or `"not tested"`), `n_zeros`,
       `n_imputable`, and the numbers of zeros in a cell that make the gene's zero there `imputable_up_to` and
       `trustworthy_from`.
-    - `obs`: `n_zeros`, among the tested genes.
+    - `obs`: `n_zeros`, among the tested genes (without those that only `force` admits).
     """
     call = Call("dropout_test", locals())
     check_alpha(alpha)

@@ -142,7 +142,8 @@ def _regress(
     for home in np.unique(homes):
         members, own = np.flatnonzero(subspaces.labels == home), np.flatnonzero(homes == home)
         parts = [own[part] for part in slices(len(own), TARGETS_PER_TASK)]
-        fit = partial(_regress_part, candidates.take(members, axis=1), targets, n_predictors)
+        by_cell = candidates.take(members, axis=1)
+        fit = partial(_regress_part, by_cell, np.asfortranarray(by_cell), targets, n_predictors)
         for part, (chosen, slopes, offsets) in zip(parts, workers.stream(fit, parts, "Regressing"), strict=True):
             width = chosen.shape[1]
             predictors[part, :width], weights[part, :width], intercepts[part] = members[chosen], slopes, offsets
@@ -152,8 +153,8 @@ def _regress(
 
 
 def _regress_part(
-    candidates: np.ndarray, targets: sp.csc_matrix, n_predictors: int, part: np.ndarray
+    by_cell: np.ndarray, by_gene: np.ndarray, targets: sp.csc_matrix, n_predictors: int, part: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     targets = targets[:, part]
-    chosen = top_predictors(candidates, targets, n_predictors)
-    return chosen, *least_squares(candidates, targets, chosen)
+    chosen = top_predictors(by_cell, targets, n_predictors)
+    return chosen, *least_squares(by_gene, targets, chosen)

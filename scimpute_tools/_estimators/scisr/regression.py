@@ -26,10 +26,12 @@ def least_squares(candidates: np.ndarray, targets: sp.csc_matrix, chosen: np.nda
     """The weights of each target's `chosen` candidates, and its intercept.
 
     Where predictors are collinear or outnumber the cells, the weights are the smallest that fit. A constant gets none.
+    Candidates in Fortran order are not copied.
     """
     n_targets, n_predictors = chosen.shape
     means, products = np.zeros((n_targets, n_predictors + 1)), np.zeros((n_targets, n_predictors + 1, n_predictors + 1))
-    _moments(np.ascontiguousarray(candidates, np.float32), *_entries(targets), chosen.astype(np.int32), means, products)
+    by_gene = np.ascontiguousarray(candidates.T, np.float32)
+    _moments(by_gene, *_entries(targets), chosen.astype(np.int32), means, products)
     variances, axes = np.linalg.eigh(products[:, :-1, :-1])
     variances[variances <= _NEGLIGIBLE * variances[:, -1:]] = np.inf
     weights = np.einsum("tij,tj->ti", axes, np.einsum("tij,ti->tj", axes, products[:, -1, :-1]) / variances)
@@ -109,7 +111,7 @@ def _keep_best(scores: np.ndarray, best: np.ndarray, out: np.ndarray) -> None:
 
 @kernel
 def _moments(
-    candidates: np.ndarray,
+    by_gene: np.ndarray,
     data: np.ndarray,
     cells: np.ndarray,
     indptr: np.ndarray,
@@ -122,9 +124,12 @@ def _moments(
     for target in range(len(chosen)):
         start, n = indptr[target], indptr[target + 1] - indptr[target]
         table = np.empty((width + 1, n))
+        own = cells[start : start + n]
+        for column in range(width):
+            predictor = by_gene[chosen[target, column]]
+            for entry in range(n):
+                table[column, entry] = predictor[np.uint32(own[entry])]  # unsigned, to skip the check for a negative
         for entry in range(n):
-            for column in range(width):
-                table[column, entry] = candidates[cells[start + entry], chosen[target, column]]
             table[width, entry] = data[start + entry]
         for column in range(width + 1):
             first = table[column, 0] if n else 0.0
