@@ -72,23 +72,23 @@ def clustering(folder: Folder) -> None:
     rows = []
     for name in UMI + OTHERS:
         adata = folder.read(name)
-        before = ari(folder, adata, adata.X)
+        before = ari(folder, adata, adata.X, name in UMI)
         row = {"Data": name, "ARI before": before}
         for force, label in ((False, "defaults"), (True, "forced")):
             result = imputed(adata, force=force)
             n_filled = result.uns["scisr"]["n_filled"]
-            row[f"ARI, {label}"] = ari(folder, result, result.layers["scisr"]) if n_filled else before
+            row[f"ARI, {label}"] = ari(folder, result, result.layers["scisr"], name in UMI) if n_filled else before
             row[f"Zeros filled, {label}"] = n_filled
         rows.append(row)
     write_table("scisr_clustering", rows)
 
 
-def ari(folder: Folder, adata: ad.AnnData, values: sp.csr_matrix) -> float:
+def ari(folder: Folder, adata: ad.AnnData, values: sp.csr_matrix, umi: bool) -> float:
     """On the log of the values over the measured depth, in the genes that over 1% of the cells detect."""
     logged = values[:, adata.X.getnnz(axis=0) > 0.01 * adata.n_obs].toarray()
     if adata.X.max() > 40:  # not logged yet
         depth = np.asarray(adata.X.sum(axis=1))
-        logged = np.log1p(logged * (1e4 if np.median(depth) < 1e5 else 1e6) / depth)
+        logged = np.log1p(logged * (1e4 if umi else 1e6) / depth)
     return folder.yardstick().clustering(logged, adata.obs["label"].astype(str).to_numpy())
 
 

@@ -7,7 +7,7 @@ import anndata as ad
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from helpers import cell_types, dense
+from helpers import as_adata, cell_types, dense
 
 import scimpute_tools as sit
 from scimpute_tools._estimators.scisr.regression import least_squares, top_predictors
@@ -106,6 +106,25 @@ def test_large_data_are_tested_on_the_deepest_cells_and_filled_by_gene():
     assert whole.any()
     assert dense(adata.layers["scisr"])[:, whole].all()
     np.testing.assert_array_equal(dense(adata.layers["scisr"])[:, ~whole], dense(adata.X)[:, ~whole])
+
+
+def test_umi_genes_that_show_only_depth_and_chance_are_left_alone(monkeypatch):
+    monkeypatch.setattr("scimpute_tools._estimators.scisr._check_applicable", lambda test, force: None)
+    rng = np.random.default_rng(0)
+    effects = np.exp(rng.normal(0, 0.3, (2, 900)))
+    effects[:, 300:500], effects[:, 500:] = [[1.3], [0.7]], 1
+    effects[:, :300] *= 3 / effects[:, :300].mean(axis=1, keepdims=True)
+    effects[:, 400:500] = effects[::-1, 400:500]
+    means = np.repeat(effects, 500, axis=0) * rng.lognormal(0, 0.3, (1000, 1))
+    means[:, 700:] *= rng.gamma(4, 1 / 4, (1000, 200))
+    adata = as_adata(rng.poisson(means).astype(np.float32))
+    cautious, published = (
+        sit.pp.scisr(adata, calibrate=calibrate, copy=True).var["scisr_status"].to_numpy() == "imputed"
+        for calibrate in ("auto", False)
+    )
+    assert min(published[300:500].sum(), published[500:].sum()) > 100
+    np.testing.assert_array_equal(cautious[300:500], published[300:500])
+    assert cautious[500:].sum() <= 2
 
 
 def test_small_droplet_data_are_declined_with_advice():

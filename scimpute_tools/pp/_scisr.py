@@ -53,7 +53,8 @@ def scisr(
     k_range
         The smallest and the largest number of subspaces to try.
     force
-        Run however few training genes there are, and also impute genes that are faint, or dropouts in most cells.
+        Run however few training genes there are, and also impute genes that are faint, that are dropouts in most
+        cells, or whose UMI counts show nothing but depth and chance.
 
     Returns
     -------
@@ -67,7 +68,14 @@ def scisr(
         raise ValueError(f"n_predictors must be a whole number from 1 to {MAX_PREDICTORS}, not {n_predictors!r}.")
     own_test = isinstance(dropouts, str) and dropouts == "hypergeometric"
     detector = partial(fit_hypergeometric_detector, alpha=alpha, force=force) if own_test else dropouts
+    cautious = own_test and bool(calibrate) and not force
     fitter = partial(
-        fit_scisr, alpha=alpha, n_predictors=n_predictors, ks=ks_of(k_range), force=force, own_test=own_test
+        fit_scisr,
+        alpha=alpha,
+        n_predictors=n_predictors,
+        ks=ks_of(k_range),
+        force=force,
+        own_test=own_test,
+        cautious=cautious,
     )
     return run_method(call, guarded(fitter, detector, calibrate), advice="Try pp.impute, or another `dropouts`.")

@@ -15,6 +15,7 @@ from ..._engine.model import IMPUTED, Estimate, Fit
 from ..._engine.population import Population
 from ..._engine.workers import Workers, slices
 from ..._problems import Declined
+from .evidence import follows_cell_state
 from .regression import least_squares, top_predictors
 from .subspaces import Subspaces, find_subspaces
 
@@ -53,15 +54,28 @@ def subspace_names(n_genes: int, *labelled: tuple[np.ndarray, np.ndarray]) -> np
 
 
 def fit_scisr(
-    population: Population, *, alpha: float, n_predictors: int, ks: Sequence[int], force: bool, own_test: bool
+    population: Population,
+    *,
+    alpha: float,
+    n_predictors: int,
+    ks: Sequence[int],
+    force: bool,
+    own_test: bool,
+    cautious: bool,
 ) -> Fit:
-    """With `own_test`, only genes in which the test finds dropouts get a model. Otherwise all but the predictors do."""
+    """With `own_test`, only genes in which the test finds dropouts get a model. Otherwise all but the predictors do.
+
+    With `cautious`, a gene of UMI data must also vary with the state of the cell.
+    """
     test = fit_hypergeometric_detector(population, alpha, force)
     _check_applicable(test, force)
     cells, training = population.sample(LARGE), np.flatnonzero(test.classes == TRAINING)
     candidates = logged_columns(cells, training).toarray()
     subspaces = find_subspaces(candidates, ks, population.rng(), population.workers)
     status = _status(population, test, own_test)
+    if cautious and population.scale.umi:
+        genes = np.flatnonzero(status == IMPUTED)
+        status[genes[~follows_cell_state(cells, genes, training, population.rng())]] = "no evidence"
     genes = np.flatnonzero((status == IMPUTED) & population.wanted)
     targets = _cells_to_fit_on(cells, genes, test)
     enough = np.diff(targets.indptr) >= MIN_CELLS_TO_FIT
@@ -99,7 +113,8 @@ def _check_applicable(test: ZeroTest, force: bool) -> None:
         raise Declined(
             f"it needs over {least_training:,} training genes (whose zeros are all trustworthy) and over "
             f"{least_others} other tested genes, and found {n_training:,} and {n_others:,}. Use pp.impute, which suits "
-            "shallow droplet data, or force=True to run scISR regardless, which can blur cell types.",
+            "shallow droplet data, or force=True to run scISR regardless, "
+            "which can blur cell types and make false markers.",
             "too few training genes" if n_training <= least_training else "too few genes with dropouts",
         )
 
