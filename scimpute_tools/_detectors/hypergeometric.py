@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from .._engine.cells import Cells
-from .._engine.matrix import per_entry
 from .._engine.population import Population
+from .._jit import kernel
 from .hypergeometric_tails import p_values, thresholds
 
 ALPHA = 0.01
@@ -123,15 +123,34 @@ def _gene_totals(cells: Cells) -> tuple[int, np.ndarray, np.ndarray]:
 
 
 def _cell_zeros(compared: np.ndarray, cells: Cells) -> np.ndarray:
-    seen_so_far = np.r_[0, np.cumsum(compared[cells.counts.indices])]
-    return compared.sum() - np.diff(seen_so_far[cells.counts.indptr])
+    return compared.sum() - _detected_among(compared, cells.counts.indices, cells.counts.indptr)
 
 
 def _count_zeros_up_to(compared: np.ndarray, limits: tuple[np.ndarray, ...], cells: Cells) -> tuple[np.ndarray, ...]:
     """For each of `limits`, per gene: its zeros in cells that have at most so many zeros."""
-    cell_zeros, genes = _cell_zeros(compared, cells), cells.counts.indices
-    ordered, at_entry = np.sort(cell_zeros), per_entry(cells.counts, cell_zeros)
+    cell_zeros = _cell_zeros(compared, cells)
+    ordered, entries = np.sort(cell_zeros), (cells.counts.indices, cells.counts.indptr)
     return tuple(
-        np.searchsorted(ordered, limit, side="right") - np.bincount(genes[at_entry <= limit[genes]], None, len(limit))
+        np.searchsorted(ordered, limit, side="right") - _detections_up_to(limit, cell_zeros, *entries)
         for limit in limits
     )
+
+
+@kernel
+def _detected_among(genes: np.ndarray, indices: np.ndarray, indptr: np.ndarray) -> np.ndarray:
+    counts = np.zeros(len(indptr) - 1, np.int64)
+    for cell in range(len(counts)):
+        count = 0
+        for entry in range(indptr[cell], indptr[cell + 1]):
+            count += genes[indices[entry]]
+        counts[cell] = count
+    return counts
+
+
+@kernel
+def _detections_up_to(limit: np.ndarray, cell_zeros: np.ndarray, indices: np.ndarray, indptr: np.ndarray) -> np.ndarray:
+    counts = np.zeros(len(limit), np.int64)
+    for cell in range(len(cell_zeros)):
+        for entry in range(indptr[cell], indptr[cell + 1]):
+            counts[indices[entry]] += cell_zeros[cell] <= limit[indices[entry]]
+    return counts

@@ -10,12 +10,12 @@ import numpy as np
 import scipy.sparse as sp
 
 from ..._detectors.hypergeometric import IMPUTABLE, LARGE, TRAINING, UNDECIDED, ZeroTest, fit_hypergeometric_detector
+from ..._detectors.neighbors import fit_neighbor_detector
 from ..._engine.cells import Cells, unlogged
 from ..._engine.model import IMPUTED, Estimate, Fit
 from ..._engine.population import Population
 from ..._engine.workers import Workers, slices
 from ..._problems import Declined
-from .evidence import follows_cell_state
 from .regression import least_squares, top_predictors
 from .subspaces import Subspaces, find_subspaces
 
@@ -74,8 +74,8 @@ def fit_scisr(
     subspaces = find_subspaces(candidates, ks, population.rng(), population.workers)
     status = _status(population, test, own_test)
     if cautious and population.scale.umi:
-        genes = np.flatnonzero(status == IMPUTED)
-        status[genes[~follows_cell_state(cells, genes, training, population.rng())]] = "no evidence"
+        # Any fill differs a little between cell types, and would make a marker of a gene that is only noise.
+        status[(status == IMPUTED) & ~fit_neighbor_detector(population).has_evidence] = "no evidence"
     genes = np.flatnonzero((status == IMPUTED) & population.wanted)
     targets = _cells_to_fit_on(cells, genes, test)
     enough = np.diff(targets.indptr) >= MIN_CELLS_TO_FIT
