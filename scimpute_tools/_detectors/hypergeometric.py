@@ -107,8 +107,13 @@ def run_test(over_cells: Pass, alpha: float, force: bool, by_gene: bool = False)
     return ZeroTest(n_cells, compared, classes, n_zeros, n_imputable, imputable_up_to, trustworthy_from, by_gene)
 
 
+def working_size(n_cells: int) -> int:
+    """How many of `n_cells` scISR tests, and learns from."""
+    return n_cells if n_cells <= LARGE else 5_000 if n_cells <= 50_000 else 10_000
+
+
 def _deepest(population: Population) -> Cells:
-    size = 10_000 if len(population) > 50_000 else 5_000
+    size = working_size(len(population))
     return population.take(np.sort(population.rows[np.argsort(-population.genes_per_cell, kind="stable")[:size]]))
 
 

@@ -13,7 +13,7 @@ from .._boundary.imputation import run_method
 from .._detectors.guard import Calibrate, Dropouts, guarded
 from .._detectors.hypergeometric import check_alpha, fit_hypergeometric_detector
 from .._docs import documented
-from .._estimators.scisr import MAX_PREDICTORS, fit_scisr
+from .._estimators.scisr import MAX_PREDICTORS, bounded, fit_scisr
 from .._estimators.scisr.subspaces import ks_of
 
 
@@ -78,4 +78,5 @@ def scisr(
         own_test=own_test,
         cautious=cautious,
     )
-    return run_method(call, guarded(fitter, detector, calibrate), advice="Try pp.impute, or another `dropouts`.")
+    fit = guarded(fitter, detector, calibrate)
+    return run_method(call, lambda population: fit(bounded(population)), advice="Try pp.impute, or another `dropouts`.")

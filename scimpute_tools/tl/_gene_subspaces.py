@@ -12,7 +12,7 @@ from .._boundary.call import Call
 from .._detectors.hypergeometric import LARGE, TRAINING, check_alpha, fit_hypergeometric_detector
 from .._docs import documented
 from .._engine.population import Population
-from .._estimators.scisr import logged_columns, subspace_names
+from .._estimators.scisr import bounded, logged_columns, subspace_names
 from .._estimators.scisr.subspaces import Subspaces, find_subspaces, ks_of
 from .._problems import Declined
 
@@ -69,7 +69,7 @@ def gene_subspaces(
             chosen = fit_hypergeometric_detector(population, alpha).classes == TRAINING
         if len(genes := np.flatnonzero(chosen)) < ks[0]:
             raise Declined(f"too few genes to cluster ({len(genes)}). Choose others with mask_var.")
-        values = logged_columns(population.sample(LARGE), genes).toarray()
+        values = logged_columns(bounded(population).sample(LARGE), genes).toarray()
         return genes, find_subspaces(values, ks, population.rng(), population.workers, n_perturbations)
 
     (found,) = call.fit(cluster)

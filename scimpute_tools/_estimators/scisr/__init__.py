@@ -9,7 +9,15 @@ from functools import partial
 import numpy as np
 import scipy.sparse as sp
 
-from ..._detectors.hypergeometric import IMPUTABLE, LARGE, TRAINING, UNDECIDED, ZeroTest, fit_hypergeometric_detector
+from ..._detectors.hypergeometric import (
+    IMPUTABLE,
+    LARGE,
+    TRAINING,
+    UNDECIDED,
+    ZeroTest,
+    fit_hypergeometric_detector,
+    working_size,
+)
 from ..._detectors.neighbors import fit_neighbor_detector
 from ..._engine.cells import Cells, unlogged
 from ..._engine.model import IMPUTED, Estimate, Fit
@@ -51,6 +59,11 @@ def subspace_names(n_genes: int, *labelled: tuple[np.ndarray, np.ndarray]) -> np
     for genes, labels in labelled:
         names[genes] = labels.astype(str)
     return names
+
+
+def bounded(population: Population) -> Population:
+    """The population, with every sample as large as the test's at most. That includes the calibration's."""
+    return replace(population, max_sample=working_size(len(population)))
 
 
 def fit_scisr(
