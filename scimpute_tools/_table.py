@@ -16,6 +16,7 @@ class Method:
 METHODS = {
     "impute": Method("fill zeros where the data give evidence", "imputed"),
     "denoise": Method("the same model, estimating every entry", "denoised", fills_all=True),
+    "scisr": Method("scISR: a hypergeometric test, then regression within gene subspaces", "scisr"),
     "network": Method("ADImpute's Network: predict zeros through an attached gene network", "network"),
     "baseline": Method("ADImpute's Baseline: the mean of each gene's non-zero values", "baseline"),
 }

@@ -3,7 +3,7 @@
 from network_helpers import attach_ring
 
 #: Per method: options beyond the defaults.
-OPTIONS = {}
+OPTIONS = {"scisr": {"force": True}}
 
 #: Per method: a function that adds to an AnnData, in place, what the method needs (a network, say).
 PREPARE = {"network": attach_ring}

@@ -116,7 +116,7 @@ def combine(call: Call, found: Mapping[int, Mapping[str, Any]]) -> dict[str, Any
         first = next(iter(values.values()))
         if len(sizes) == 1:
             combined[keys.of(call.key, name)] = first
-        elif first.ndim == 1 and first.dtype.kind == "f":
+        elif first.ndim == 1 and first.dtype.kind == "f" and name != "intercept":  # which belongs to its weights
             scores = np.ma.masked_invalid(np.array(list(values.values())))
             mean = np.ma.average(scores, axis=0, weights=sizes[list(values)])
             combined[keys.of(call.key, name)] = np.ma.filled(mean, np.nan).astype(first.dtype)

@@ -10,6 +10,9 @@ NETWORK_TARGET = "gene_network_target"
 NETWORK_PREDICTORS = "gene_network_n_predictors"
 NETWORK_COPY_NUMBER = "gene_network_copy_number"
 
+#: The layer of a simulation that holds its values before dropout.
+TRUTH = "truth"
+
 
 def of(key_added: str, name: str) -> str:
     """The key of something that accompanies the result `key_added`."""

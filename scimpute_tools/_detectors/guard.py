@@ -15,6 +15,7 @@ from .._engine.matrix import Matrix
 from .._engine.model import Estimate, Fit, Fitter, Model
 from .._engine.population import Population
 from .._problems import check_choice
+from .hypergeometric import fit_hypergeometric_detector
 from .neighbors import NeighborDetector, fit_neighbor_detector
 
 Dropouts: TypeAlias = str | np.ndarray | sp.spmatrix | sp.sparray
@@ -28,6 +29,7 @@ class Detector(Protocol):
 
 DETECTORS: dict[str, Callable[[Population], Detector]] = {
     "neighbors": fit_neighbor_detector,
+    "hypergeometric": fit_hypergeometric_detector,
 }
 
 

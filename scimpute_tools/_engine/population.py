@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -35,6 +36,8 @@ class Population:
     seed: int
     #: Steps that several parts of one method need, such as the sample, are worked out once.
     memo: dict[Any, Any] = field(default_factory=dict)
+    #: A method may lower this, to bound the samples of all its parts.
+    max_sample: int = sys.maxsize
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -60,7 +63,7 @@ class Population:
 
     def sample(self, size: int = SAMPLE_SIZE) -> Cells:
         """All cells if there are at most `size`, and otherwise that many, among them those of rare types."""
-        size = min(size, len(self))
+        size = min(size, self.max_sample, len(self))
         if ("sample", size) not in self.memo:
             self.memo["sample", size] = self.take(self.rows if size == len(self) else draw_rows(self, size))
         return self.memo["sample", size]

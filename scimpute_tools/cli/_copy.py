@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import anndata as ad
+import h5py
 import numpy as np
 import zarr
 
 from .._engine.workers import slices
 from .._engine.writing import CHUNK, create_array
-from ._input import open_root
 
 _CONTAINERS = ("anndata", "dict", "raw", "csr_matrix", "csc_matrix")
 
@@ -38,18 +38,16 @@ class Copy(ExitStack):
 
     @cached_property
     def root(self) -> Any:
-        if self.source.is_dir() != self.as_zarr:
-            root = self.enter_context(open_root(self.draft, "w", self.as_zarr))
+        converting = self.source.is_dir() != self.as_zarr
+        if not converting:
+            _copy_files(self.source, self.draft)
+        if self.as_zarr:
+            root = zarr.open_group(self.draft, mode="a", use_consolidated=False)
+        else:
+            root = self.enter_context(_open_unbuffered(self.draft))
+        if converting:
             _convert(self.source_root, root)
-            return root
-        # File by file, without their modes: the input may well be read-only.
-        for folder, _, files in os.walk(self.source, followlinks=True) if self.as_zarr else []:
-            (target := self.draft / Path(folder).relative_to(self.source)).mkdir()
-            for name in files:
-                shutil.copyfile(Path(folder) / name, target / name)
-        if not self.as_zarr:
-            shutil.copyfile(self.source, self.draft)
-        return self.enter_context(open_root(self.draft, "r+"))
+        return root
 
     def slot(self, slot: str, name: str) -> Any:
         """The group of a slot such as "layers", with `name` free."""
@@ -69,6 +67,26 @@ class Copy(ExitStack):
                     ad.io.write_elem(group, name, value)
         if self.as_zarr:
             zarr.consolidate_metadata(self.draft)
+
+
+def _copy_files(source: Path, target: Path) -> None:
+    """Without their modes, since the input may well be read-only."""
+    if source.is_dir():
+        target.mkdir()
+        for entry in source.iterdir():
+            _copy_files(entry, target / entry.name)
+    else:
+        shutil.copyfile(source, target)
+
+
+def _open_unbuffered(path: Path) -> h5py.File:
+    """HDF5 writes its buffers when Python drops a dataset. A full disk would go unnoticed there, or crash."""
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    access.set_sieve_buf_size(0)
+    access.set_cache(0, 0, 0, 1.0)
+    if not path.exists():
+        h5py.File(path, "w").close()
+    return h5py.File(h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDWR, access))
 
 
 def _convert(source: Any, target: Any) -> None:

@@ -60,16 +60,16 @@ def opened(path: Path, scratch: Path) -> Iterator[tuple[Path, Any]]:
             with ad.settings.override(allow_write_nullable_strings=True):
                 _read_whole(path).write_h5ad(scratch / "input")
             path = scratch / "input"
-    with open_root(path, "r") as root:
+    with _open(path) as root:
         yield path, root
 
 
 @contextmanager
-def open_root(path: Path, mode: str, as_zarr: bool = False) -> Iterator[Any]:
-    if as_zarr or path.is_dir():
-        yield zarr.open_group(path.resolve(), mode=mode, use_consolidated=False)
+def _open(path: Path) -> Iterator[Any]:
+    if path.is_dir():
+        yield zarr.open_group(path.resolve(), mode="r", use_consolidated=False)
     else:
-        with h5py.File(path, mode) as file:
+        with h5py.File(path) as file:
             yield file
 
 
@@ -114,7 +114,7 @@ def _on_disk(element: Any) -> Any:
 def _is_current(path: Path) -> bool:
     if path.is_dir() and not is_zarr(path):
         return False
-    with open_root(path, "r") as root:
+    with _open(path) as root:
         return root.attrs.get("encoding-type") == "anndata"
 
 

@@ -2,5 +2,13 @@
 
 from ._adimpute import adimpute_network
 from ._pbmc import pbmc68k_counts
+from ._simulate import simulate_correlated_groups, simulate_counts, simulate_normal_dropout, simulate_uniform_dropout
 
-__all__ = ["adimpute_network", "pbmc68k_counts"]
+__all__ = [
+    "adimpute_network",
+    "pbmc68k_counts",
+    "simulate_correlated_groups",
+    "simulate_counts",
+    "simulate_normal_dropout",
+    "simulate_uniform_dropout",
+]

@@ -2,10 +2,12 @@
 
 from ._impute import denoise, impute
 from ._network import baseline, network
+from ._scisr import scisr
 
 __all__ = [
     "baseline",
     "denoise",
     "impute",
     "network",
+    "scisr",
 ]
