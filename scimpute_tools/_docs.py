@@ -22,6 +22,7 @@ _PARAGRAPHS = {
     "rng": "A seed or a NumPy generator.",
     "copy": "Return a copy of `adata` with the result, and leave `adata` as it is.",
     "use_rep": "A key of `obsm`: your own embedding (Harmony, scVI), in which to look for similar cells.",
+    "subspaces": "Add scISR's subspace regression to the predictors. It takes longer, and seldom adds anything.",
     "dropouts": """
         Which zeros to fill: `"neighbors"` (those of genes that are on among similar cells), `"hypergeometric"`
         (scISR's test), `"mixture"` (scImpute's model), `"all"`, or a boolean cells × genes mask.""",

@@ -1,5 +1,7 @@
 """The default method's parts, against scipy, scikit-learn and brute force."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -62,7 +64,7 @@ def test_pvalues_are_calibrated_without_structure(mean, dispersion):
 def placed(rng):
     size = rng.uniform(1, 3, 150).astype(np.float32)
     counts = sp.csr_matrix(rng.poisson(size[:, None], (150, 6)), dtype=np.float32)
-    return Placed(None, size, rng.normal(size=(150, 5)).astype(np.float32), counts, np.ones(150, bool))
+    return Placed(size, rng.normal(size=(150, 5)).astype(np.float32), counts, None, np.ones(150, bool), None)
 
 
 def evaluated(linear, sample):
@@ -85,7 +87,7 @@ def test_neighbors_do_not_see_the_cells_own_counts(rng):
     sample = placed(rng)
     landmarks, changed = fit_landmarks(sample.points, rng), sample.own.toarray()
     changed[0] += 50
-    other = Placed(None, sample.size, sample.points, sp.csr_matrix(changed), sample.in_sample)
+    other = replace(sample, own=sp.csr_matrix(changed))
     first, second = (
         np.array(
             [

@@ -2,6 +2,7 @@
 
 import anndata as ad
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse as sp
 from helpers import as_adata, cell_types, dense
@@ -151,3 +152,20 @@ def test_real_counts_on_every_scale(shared):
     full = expected.log1p()[:, ad.read_h5ad(shared / "data" / "pbmc3k.h5ad").var_names.get_indexer(markers)]
     zero = dense(adata[:, markers].X) == 0
     assert np.corrcoef(dense(adata[:, markers].layers["imputed"])[zero], dense(full)[zero])[0, 1] > 0.9
+
+
+@pytest.mark.parametrize("predictor", ["network", "subspace regression"])
+def test_a_predictor_from_single_genes_earns_weight_where_it_is_right(predictor):
+    """Hundreds of pairs of genes vary together, far more than the map has components for."""
+    rng = np.random.default_rng(0)
+    pairs = rng.lognormal(0, 0.8, (1000, 120)) * rng.lognormal(0, 0.5, (3, 120))[rng.integers(3, size=1000)]
+    truth = np.hstack([pairs * 0.4, pairs * 5])
+    adata = as_adata(sp.csr_matrix(rng.poisson(truth)))
+    plain = sit.pp.denoise(adata, copy=True)
+    if predictor == "network":
+        names = adata.var_names
+        sit.tl.add_network(adata, pd.DataFrame({"source": names[120:], "target": names[:120], "weight": 1.0}))
+    sit.pp.denoise(adata, subspaces=predictor != "network")
+    errors = [np.mean((np.sqrt(one.layers["denoised"]) - np.sqrt(truth))[:, :120] ** 2) for one in (plain, adata)]
+    assert predictor in adata.uns["denoised"]["predictors"]
+    assert errors[1] < 0.9 * errors[0]

@@ -7,7 +7,7 @@ the size of the data.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 import scipy.sparse as sp
@@ -38,14 +38,15 @@ class Fold:
 class Placed:
     """Cells on one fold's map."""
 
-    cells: Cells
     size: np.ndarray  # as `Signal.size`
     points: np.ndarray
     own: sp.csr_matrix  # their signal in the fold's genes
+    features: sp.csr_matrix  # of all genes
     in_sample: np.ndarray  # per cell: was it fitted on, so that its own values must be left out of its predictions
+    half: np.ndarray  # per cell, 0 or 1: splits the sample evenly
 
     def __getitem__(self, part: slice) -> Placed:
-        return Placed(self.cells[part], self.size[part], self.points[part], self.own[part], self.in_sample[part])
+        return Placed(*(getattr(self, field.name)[part] for field in fields(self)))
 
 
 @dataclass(frozen=True)
@@ -65,12 +66,11 @@ class Atlas:
         features = self.features(signal)
         found = np.searchsorted(self.sample_rows, cells.rows).clip(max=len(self.sample_rows) - 1)
         in_sample = self.sample_rows[found] == cells.rows
-        return [
-            Placed(
-                cells, signal.size, _points(fold.projection, features, cells), signal.values[:, fold.genes], in_sample
-            )
-            for fold in self.folds
-        ]
+        placed = []
+        for fold in self.folds:
+            points = np.asarray(cells.embedding) if fold.projection is None else fold.projection(features)
+            placed.append(Placed(signal.size, points, signal.values[:, fold.genes], features, in_sample, found % 2))
+        return placed
 
 
 def fit_atlas(population: Population) -> tuple[Atlas, Cells]:
@@ -105,7 +105,3 @@ def _fit(sample: Cells, population: Population) -> Atlas:
         return Fold(genes, projection if sample.embedding is None else None, fit_landmarks(maps[-1], rng))
 
     return Atlas(features, population.workers.map(fit_fold, range(N_FOLDS)), sample.rows, tested)
-
-
-def _points(projection: Projection | None, features: sp.csr_matrix, cells: Cells) -> np.ndarray:
-    return np.asarray(cells.embedding) if projection is None else projection(features)

@@ -1,4 +1,4 @@
-"""Products with a dense table, row by row.
+"""Matrix products, row by row.
 
 Unlike BLAS, a row's result does not depend on which other rows are in the block, not even in its last bit. So a value
 near a threshold falls on the same side however the cells are cut into blocks.
@@ -16,6 +16,13 @@ def product(weights: sp.csr_matrix | np.ndarray, table: np.ndarray) -> np.ndarra
     """`weights @ table`, in float32."""
     out = np.empty((weights.shape[0], table.shape[1]), np.float32)
     _product(*rows_of(weights), np.ascontiguousarray(table, np.float32), out)
+    return out
+
+
+def sparse_product(left: sp.csr_matrix, right: sp.csr_matrix) -> np.ndarray:
+    """`left @ right`, dense, in float32."""
+    out = np.zeros((left.shape[0], right.shape[1]), np.float32)
+    _sparse_product(*rows_of(left), *rows_of(right), out)
     return out
 
 
@@ -47,3 +54,21 @@ def _product(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, table: n
             a, p = data[last], indices[last]
             for column in range(len(total)):
                 total[column] += a * table[p, column]
+
+
+@kernel
+def _sparse_product(
+    data: np.ndarray,
+    indices: np.ndarray,
+    indptr: np.ndarray,
+    right_data: np.ndarray,
+    right_indices: np.ndarray,
+    right_indptr: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    for row in range(len(out)):
+        total = out[row]
+        for entry in range(indptr[row], indptr[row + 1]):
+            value, inner = data[entry], indices[entry]
+            for other in range(np.uint64(right_indptr[inner]), np.uint64(right_indptr[inner + 1])):
+                total[right_indices[other]] += value * right_data[other]

@@ -14,6 +14,7 @@ from ..._engine.matrix import per_entry, row_sums, with_data
 from ..._engine.model import IMPUTED, Fit
 from ..._engine.population import Population
 from ..._engine.workers import slices
+from .from_genes import fit_network_predictor, fit_subspace_predictor
 from .model import Blend, FoldBlend, predictions
 from .predictors import Family, LowRank, Neighbors
 from .weights import dispersions, mixture_weights
@@ -26,14 +27,22 @@ class _Fitted:
     reliability: np.ndarray
 
 
-def fit_blend(population: Population, *, denoise: bool, keep_off: bool) -> Fit:
+def fit_blend(
+    population: Population, *, denoise: bool, keep_off: bool, network: sp.csr_matrix | None, subspaces: bool
+) -> Fit:
     """With `denoise`, estimate all entries of all genes. With `keep_off`, estimate zero where a gene is off."""
     atlas, sample = fit_atlas(population)
 
     def fit_fold(pair: tuple[Fold, Placed]) -> _Fitted:
-        return _fit_fold(*pair, umi=population.scale.umi, keep_off=keep_off)
+        fold, placed = pair
+        further: list[Family] = []
+        if network is not None:
+            further.append(fit_network_predictor(network[fold.genes], placed))
+        if subspaces:
+            further.append(fit_subspace_predictor(fold.genes, placed, population.rng()))
+        return _fit_fold(fold, placed, further, population.scale.umi, keep_off)
 
-    fitted = population.workers.map(fit_fold, list(zip(atlas.folds, atlas.place(sample), strict=True)))
+    fitted = population.workers.map(fit_fold, list(zip(atlas.folds, atlas.place(sample), strict=True)), "Fitting")
     reliability = np.zeros(len(atlas.tested), np.float32)
     for fold, found in zip(atlas.folds, fitted, strict=True):
         reliability[fold.genes] = found.reliability
@@ -56,12 +65,12 @@ def fit_blend(population: Population, *, denoise: bool, keep_off: bool) -> Fit:
     return Fit(model, status, var={"reliability": reliability}, chosen=chosen)
 
 
-def _fit_fold(fold: Fold, sample: Placed, umi: bool, keep_off: bool) -> _Fitted:
+def _fit_fold(fold: Fold, sample: Placed, further: list[Family], umi: bool, keep_off: bool) -> _Fitted:
     order = with_data(sample.own, np.arange(sample.own.nnz, dtype=np.int32)).T.tocsr()
     by_gene = with_data(order, sample.own.data[order.data])
     totals, total_size = row_sums(by_gene), sample.size.sum(dtype=np.float64)
     mean = (totals / total_size).astype(np.float32)
-    families: list[Family] = [Neighbors.fit(fold.landmarks, sample, by_gene), LowRank.fit(sample, by_gene)]
+    families: list[Family] = [Neighbors.fit(fold.landmarks, sample, by_gene), LowRank.fit(sample, by_gene), *further]
 
     at_values, predicted_totals = _held_out(families, mean, sample)
     flat_share = (sample.size / total_size)[by_gene.indices].astype(np.float32)

@@ -12,8 +12,7 @@ import scipy.sparse as sp
 from ..._atlas import Placed
 from ..._atlas.landmarks import Landmarks
 from ..._engine.matrix import per_entry, row_sums, with_data
-from ..._engine.products import product, rows_of
-from ..._jit import kernel
+from ..._engine.products import product, sparse_product
 from .linear import Linear
 
 #: Landmarks that a cell adds its counts to, for a narrow, a middling and a wide neighbourhood.
@@ -45,7 +44,7 @@ class Neighbors:
     @classmethod
     def fit(cls, landmarks: Landmarks, sample: Placed, by_gene: sp.csr_matrix) -> Neighbors:
         pools = landmarks.memberships(sample.points, POOL_WIDTHS)
-        counts = [_pool(*rows_of(pool), *rows_of(by_gene), pool.shape[1]).T.copy() for pool in pools]
+        counts = [sparse_product(by_gene, pool).T.copy() for pool in pools]
         return cls(landmarks, counts, [pool.T @ sample.size for pool in pools])
 
     @property
@@ -98,24 +97,3 @@ class LowRank:
 
     def _basis(self, points: np.ndarray) -> np.ndarray:
         return product(np.c_[np.ones(len(points)), points - self.centre], self.whitening)
-
-
-@kernel
-def _pool(
-    shares: np.ndarray,
-    landmarks: np.ndarray,
-    share_indptr: np.ndarray,
-    data: np.ndarray,
-    cells: np.ndarray,
-    gene_indptr: np.ndarray,
-    n_landmarks: int,
-) -> np.ndarray:
-    """Genes × landmarks: the product of two sparse matrices, genes × cells and cells × landmarks."""
-    pooled = np.zeros((len(gene_indptr) - 1, n_landmarks), np.float32)
-    for gene in range(len(pooled)):
-        row = pooled[gene]
-        for entry in range(gene_indptr[gene], gene_indptr[gene + 1]):
-            value, cell = data[entry], cells[entry]
-            for share in range(np.uint64(share_indptr[cell]), np.uint64(share_indptr[cell + 1])):
-                row[landmarks[share]] += value * shares[share]
-    return pooled
