@@ -22,8 +22,9 @@ def rng(request):
     return np.random.default_rng(request.param)
 
 
-def test_product(rng):
-    left, table = sp.random(30, 50, density=0.1, format="csr", random_state=rng), rng.normal(size=(50, 7))
+@pytest.mark.parametrize("width", [0, 7, 32, 75])
+def test_product(rng, width):
+    left, table = sp.random(30, 50, density=0.1, format="csr", random_state=rng), rng.normal(size=(50, width))
     for form in (left, left.toarray()):
         np.testing.assert_allclose(product(form, table), left @ table, atol=1e-5)
 

@@ -6,17 +6,27 @@ near a threshold falls on the same side however the cells are cut into blocks.
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import scipy.sparse as sp
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
 
 from .._jit import kernel
+
+#: Columns that are summed at once, in registers.
+STRIP = 32
 
 
 def product(weights: sp.csr_matrix | np.ndarray, table: np.ndarray) -> np.ndarray:
     """`weights @ table`, in float32."""
-    out = np.empty((weights.shape[0], table.shape[1]), np.float32)
-    _product(*rows_of(weights), np.ascontiguousarray(table, np.float32), out)
-    return out
+    width = table.shape[1]
+    padded = np.pad(table, [(0, 0), (0, STRIP - width)]) if width < STRIP else table
+    out = np.empty((weights.shape[0], padded.shape[1]), np.float32)
+    _product(*rows_of(weights), np.ascontiguousarray(padded, np.float32), out)
+    return np.ascontiguousarray(out[:, :width])
 
 
 def sparse_product(left: sp.csr_matrix, right: sp.csr_matrix) -> np.ndarray:
@@ -33,27 +43,51 @@ def rows_of(matrix: sp.csr_matrix | np.ndarray) -> tuple[np.ndarray, np.ndarray,
         parts = matrix.ravel(), np.tile(np.arange(width, dtype=np.int32), n_rows), np.arange(n_rows + 1) * width
     else:
         parts = matrix.data, matrix.indices, matrix.indptr
-    return np.asarray(parts[0], np.float32), np.asarray(parts[1], np.int32).view(np.uint32), parts[2].astype(np.int64)
+    data, indices = np.ascontiguousarray(parts[0], np.float32), np.ascontiguousarray(parts[1], np.int32)
+    return data, indices.view(np.uint32), parts[2].astype(np.int64)
+
+
+@intrinsic
+def _strip(typing_context: Any, weights: Any, rows: Any, table: Any, column: Any, total: Any) -> Any:
+    """total[column : column + STRIP] = weights @ table[rows, column : column + STRIP], for contiguous arrays.
+
+    Written as vector instructions, since the compiler would keep the sum in memory and run several times slower.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        weights, rows, table, total = (
+            context.make_array(signature.args[place])(context, builder, arguments[place]) for place in (0, 1, 2, 4)
+        )
+        vector, column, width = (
+            ir.VectorType(ir.FloatType(), STRIP),
+            arguments[3],
+            builder.extract_value(table.shape, 1),
+        )
+        first_lane = ir.Constant(ir.VectorType(ir.IntType(32), STRIP), None)
+
+        def strip_at(array: Any, offset: Any) -> Any:
+            return builder.bitcast(builder.gep(array.data, [offset]), vector.as_pointer())
+
+        running = cgutils.alloca_once_value(builder, ir.Constant(vector, None))
+        with cgutils.for_range(builder, weights.nitems) as loop:
+            weight, row = (builder.load(builder.gep(array.data, [loop.index])) for array in (weights, rows))
+            lanes = builder.insert_element(ir.Constant(vector, None), weight, ir.IntType(32)(0))
+            offset = builder.add(builder.mul(builder.zext(row, width.type), width), column)
+            values = builder.load(strip_at(table, offset), align=4)
+            term = builder.fmul(builder.shuffle_vector(lanes, lanes, first_lane), values, flags=["contract"])
+            builder.store(builder.fadd(builder.load(running), term, flags=["contract"]), running)
+        builder.store(builder.load(running), strip_at(total, column), align=4)
+
+    return types.void(weights, rows, table, types.intp, total), generate
 
 
 @kernel
 def _product(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
+    width = table.shape[1]
     for row in range(len(out)):
-        total = out[row]
-        total[:] = 0
-        entry, end = indptr[row], indptr[row + 1]
-        while entry + 4 <= end:  # four rows of the table for each pass over the total
-            a, b, c, d = data[entry], data[entry + 1], data[entry + 2], data[entry + 3]
-            p, q, r, s = indices[entry], indices[entry + 1], indices[entry + 2], indices[entry + 3]
-            for column in range(len(total)):
-                total[column] += (
-                    a * table[p, column] + b * table[q, column] + c * table[r, column] + d * table[s, column]
-                )
-            entry += 4
-        for last in range(entry, end):
-            a, p = data[last], indices[last]
-            for column in range(len(total)):
-                total[column] += a * table[p, column]
+        weights, rows, total = data[indptr[row] : indptr[row + 1]], indices[indptr[row] : indptr[row + 1]], out[row]
+        for column in range(0, width, STRIP):
+            _strip(weights, rows, table, min(column, width - STRIP), total)  # the last strip overlaps
 
 
 @kernel
