@@ -1,0 +1,58 @@
+"""Checks of the methods' own options."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from .._problems import check_choice
+from .arguments import groups_of
+
+GeneValues: TypeAlias = str | Sequence[float] | np.ndarray | pd.Series
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_number(name: str, value: object, *, positive: bool = False, most: float = np.inf) -> None:
+    number = float(value) if isinstance(value, Real) else np.nan
+    if not (np.isfinite(number) and 0 <= number <= most) or (positive and number == 0):
+        limits = ("above 0" if positive else "of at least 0") + (f" and at most {most:g}" if most < np.inf else "")
+        raise ValueError(f"{name} must be a number {limits}, not {value!r}.")
+
+
+def mixture_labels(adata: AnnData, labels_key: str | None, n_clusters: int | None) -> np.ndarray | None:
+    """Each cell's label as a number, or None if the cells are to be clustered."""
+    if n_clusters is not None:
+        check_count("n_clusters", n_clusters)
+        if labels_key is not None:
+            raise ValueError("Give labels_key or n_clusters, not both.")
+    return None if labels_key is None else groups_of(adata, labels_key, "labels_key")[0]
+
+
+def gene_values(adata: AnnData, values: GeneValues, name: str) -> np.ndarray:
+    """A number per gene, or NaN: from a `var` column, a Series indexed by gene names, or an array."""
+    if isinstance(values, str):
+        check_choice(f"var column for {name}", values, adata.var.columns)
+        values = adata.var[values]
+    elif isinstance(values, pd.Series) and not values.index.equals(adata.var_names):
+        if not values.index.is_unique or not values.index.isin(adata.var_names).any():
+            raise ValueError(f"As a Series, {name} must be indexed by the data's gene names, each at most once.")
+        values = values.reindex(adata.var_names)
+    column = pd.Series(np.ravel(np.asarray(values))).infer_objects()
+    if len(column) != adata.n_vars:
+        raise ValueError(f"{name} has {len(column)} values, but there are {adata.n_vars} genes.")
+    try:
+        numbers = column.to_numpy(np.float64, na_value=np.nan)
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must hold numbers.") from None
+    if (bad := np.isinf(numbers) | (numbers < 0)).any():
+        raise ValueError(f"{name} is negative or infinite, first for gene {adata.var_names[bad.argmax()]!r}.")
+    return numbers

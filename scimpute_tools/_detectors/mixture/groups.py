@@ -1,0 +1,94 @@
+"""scImpute's embedding of cells, and its clusters in that embedding."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.sparse.linalg import LinearOperator, eigsh
+
+from ..._engine.matrix import keep_columns
+from ..._numerics.components import Components, principal_components
+from ..._numerics.donors import nearest, places_in
+from ..._numerics.hartigan import kmeans
+from .em import ZERO
+
+_MAX_COMPONENTS = 50
+_GRAPH_NEIGHBORS = 15
+
+
+@dataclass(frozen=True)
+class Embedding:
+    components: Components
+    points: np.ndarray  # of the cells that it was fitted on
+
+
+def embed(excess: sp.csr_matrix, at_least: int, rng: np.random.Generator) -> Embedding:
+    """The principal components that explain 40% of the variance of the strong, variable genes."""
+    chosen = keep_columns(excess, _variable_genes(excess))
+    components, scores = principal_components(chosen, max(at_least, _MAX_COMPONENTS), rng, n_iter=2)
+    sums = np.bincount(chosen.indices, chosen.data)
+    total = np.square(chosen.data, dtype=np.float64).sum() - sums @ sums / len(scores)
+    n_comps = max(at_least, np.searchsorted(np.cumsum((scores**2).sum(axis=0)), 0.4 * total, side="right") + 1)
+    kept = Components(np.ascontiguousarray(components.axes[:, :n_comps]), components.centre[:n_comps])
+    return Embedding(kept, scores[:, :n_comps])
+
+
+def _variable_genes(excess: sp.csr_matrix) -> np.ndarray:
+    """By the mean and the coefficient of variation of each gene's non-zero values."""
+    values = excess.data.astype(np.float64) + ZERO
+    n, sums, squares = (np.bincount(excess.indices, part, excess.shape[1]) for part in (None, values, values**2))
+    means = sums / np.maximum(n, 1)
+    variation = np.sqrt(np.maximum(squares - sums * means, 0) / np.maximum(n - 1, 1)) / np.maximum(means, ZERO)
+    chosen = (means >= 1) & (n > 1) & (variation >= np.quantile(variation[n > 0], 0.25))
+    return chosen if chosen.sum() >= 500 else np.ones_like(chosen)
+
+
+@dataclass(frozen=True)
+class Clusters:
+    embedding: Embedding
+    rows: np.ndarray
+    labels: np.ndarray  # -1 for outliers
+    outlier_distance: float
+
+    def __call__(self, excess: sp.csr_matrix, rows: np.ndarray) -> np.ndarray:
+        """A cell outside the sample joins the cluster of its nearest clustered cell, unless it is an outlier."""
+        places = places_in(self.rows, rows)
+        labels = self.labels[places]
+        if (unseen := places < 0).any():
+            points, known = self.embedding.components.scores(excess[unseen]), self.embedding.points[self.labels >= 0]
+            closest = nearest(points, known, 1)[:, 0]
+            is_near = np.linalg.norm(points - known[closest], axis=1) <= self.outlier_distance
+            labels[unseen] = np.where(is_near, self.labels[self.labels >= 0][closest], -1)
+        return labels
+
+
+def cluster(excess: sp.csr_matrix, rows: np.ndarray, n_clusters: int, rng: np.random.Generator) -> Clusters:
+    embedding = embed(excess, max(3, n_clusters), rng)
+    points = embedding.points
+    if n_clusters == 1:
+        return Clusters(embedding, rows, np.zeros(len(rows), np.int32), np.inf)
+    neighbors = nearest(points, points, min(_GRAPH_NEIGHBORS, len(points) - 1), own=np.arange(len(points)))
+    gaps = np.linalg.norm(points - points[neighbors[:, 0]], axis=1)
+    lower, upper = np.quantile(gaps, [0.25, 0.75])
+    limit = float(upper + 1.5 * (upper - lower))
+    parts = np.ones(neighbors.size), neighbors.ravel(), np.arange(len(points) + 1) * neighbors.shape[1]
+    graph, inside = sp.csr_matrix(parts, shape=(len(points), len(points))), gaps <= limit
+    labels = np.full(len(points), -1, np.int32)
+    labels[inside] = _spectral((graph + graph.T)[inside][:, inside], n_clusters, rng)
+    return Clusters(embedding, rows, labels, limit)
+
+
+def _spectral(graph: sp.csr_matrix, n_clusters: int, rng: np.random.Generator) -> np.ndarray:
+    """Ng, Jordan & Weiss. A faint link between all cells keeps islands from giving equal eigenvalues."""
+    n, faint = graph.shape[0], 0.1
+    scaling = 1 / np.sqrt(np.asarray(graph.sum(axis=1)).ravel() + faint)
+
+    def spread(vector: np.ndarray) -> np.ndarray:
+        vector = scaling * vector.ravel()
+        return scaling * (graph @ vector + faint * vector.mean())
+
+    operator = LinearOperator((n, n), spread, dtype=np.float64)
+    vectors = eigsh(operator, n_clusters, which="LA", v0=rng.standard_normal(n), ncv=min(n, 2 * n_clusters + 30))[1]
+    return kmeans(vectors / np.linalg.norm(vectors, axis=1, keepdims=True), n_clusters, 10, rng)

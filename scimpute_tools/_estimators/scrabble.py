@@ -1,0 +1,121 @@
+"""SCRABBLE (Peng et al. 2019): complete the matrix at a low nuclear norm, with gene totals held near a bulk profile."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._engine.cells import Cells
+from .._engine.matrix import per_entry, with_data
+from .._engine.model import Estimate, Fit, status_of
+from .._engine.population import Population
+from .._jit import kernel
+
+#: A bulk profile whose total is further than this factor from a cell's is taken to be in other units.
+SAME_UNITS = 5
+
+
+@dataclass(frozen=True)
+class Completed:
+    genes: np.ndarray
+    rows: np.ndarray
+    values: np.ndarray  # `rows` × `genes`
+
+    def predict(self, cells: Cells) -> Estimate:
+        return Estimate(self.values[np.searchsorted(self.rows, cells.rows)])
+
+
+def fit_scrabble(
+    population: Population,
+    bulk: np.ndarray | None,
+    alpha: float,
+    beta: float,
+    gamma: float,
+    n_iter: int,
+    max_cells: int,
+) -> Fit:
+    """An exact round costs cells² × genes, so the cells are dealt at random into parts, each completed on its own."""
+    genes, n_genes = np.flatnonzero(population.wanted), len(population.wanted)
+    missing, bulk_factor = (np.full(n_genes, np.nan), None) if bulk is None else _missing_cpm(population, bulk)
+    values = np.zeros((len(population), len(genes)), np.float32)
+
+    def complete_part(places: np.ndarray) -> None:
+        cells = population.take(population.rows[places])
+        used = np.flatnonzero((cells.counts.getnnz(axis=0) > 0) | (missing > 0))
+        measured = cells.counts[:, used].T.toarray(order="C")
+        to_cpm = (1e6 / cells.depth).astype(np.float32)
+        measured *= to_cpm
+        # With this weight, the bulk term pulls on each cell as hard as it would in the whole matrix.
+        weight = beta * len(population) / len(cells)
+        completed = complete(measured, missing[used] * len(cells), alpha, weight, gamma, n_iter)
+        kept = population.wanted[used]
+        values[np.ix_(places, np.searchsorted(genes, used[kept]))] = (completed[kept] / to_cpm).T
+
+    parts = np.array_split(population.rng().permutation(len(population)), -(-len(population) // max_cells))
+    population.workers.map(complete_part, [np.sort(part) for part in parts if len(genes)], "Completing")
+    chosen = {"n_parts": len(parts), "bulk_factor": bulk_factor}
+    return Fit(Completed(genes, population.rows, values), status_of(genes, n_genes, "not selected"), chosen=chosen)
+
+
+def _missing_cpm(population: Population, bulk: np.ndarray) -> tuple[np.ndarray, float]:
+    """How far each gene's mean CPM falls short of the bulk's, and the factor by which that was rescaled."""
+    cpm, total = (sum(parts) / len(population) for parts in zip(*population.map(_totals), strict=True))
+    bulk = np.where(population.cells_per_gene > 0, bulk, np.nan) * 1e6 / total
+    factor = float(np.sum(cpm, where=bulk >= 0) / np.nansum(bulk)) if np.nansum(bulk) > 0 else 1.0
+    factor = 1.0 if 1 / SAME_UNITS < factor < SAME_UNITS else factor
+    return bulk * factor - cpm, factor
+
+
+def _totals(cells: Cells) -> tuple[np.ndarray, float]:
+    cpm = with_data(cells.counts, cells.counts.data * per_entry(cells.counts, 1e6 / cells.depth))
+    return np.asarray(cpm.sum(axis=0)).ravel(), float(cells.depth @ cells.unit)
+
+
+def complete(
+    measured: np.ndarray, missing: np.ndarray, alpha: float, beta: float, gamma: float, n_iter: int
+) -> np.ndarray:
+    """ADMM on genes × cells. `missing` is what the bulk says each gene's total lacks, or NaN."""
+    completed, target, dual = np.empty_like(measured), measured.copy(), np.zeros_like(measured)
+    for remaining in range(n_iter - 1, -1, -1):
+        _update_entries(measured, missing, beta, gamma, target, dual, completed)
+        if remaining:
+            # Thresholding leaves target - dual, where dual is the target with its singular values capped.
+            squares, vectors = np.linalg.eigh(target.T @ target)
+            capped = np.minimum(1, alpha / gamma / np.sqrt(np.maximum(squares, 1e-12)))
+            np.matmul(target, ((vectors * capped) @ vectors.T).astype(np.float32, copy=False), out=dual)
+    return completed
+
+
+@kernel
+def _update_entries(
+    measured: np.ndarray,
+    missing: np.ndarray,
+    beta: float,
+    gamma: float,
+    target: np.ndarray,
+    dual: np.ndarray,
+    completed: np.ndarray,
+) -> None:
+    """The exact minimum over the entries, and the next matrix to threshold."""
+    share, zero = np.float32(gamma / (1 + gamma)), np.float32(0)
+    for gene in range(len(measured)):
+        given, pulled, step, out = measured[gene], target[gene], dual[gene], completed[gene]
+        for cell in range(len(given)):
+            pulled[cell] -= step[cell] + step[cell]
+        # The bulk term moves all of a gene's zeros by one shift. Newton's method finds it in a few steps.
+        shift = 0.0
+        for _ in range(30):
+            added = slope = zero
+            for cell in range(len(given)):
+                weight = share if given[cell] > 0 else np.float32(1)
+                change = weight * (pulled[cell] + np.float32(shift) - given[cell])
+                out[cell] = max(given[cell] + change, zero)
+                added += max(change, -given[cell])
+                slope += weight if change > -given[cell] else zero
+            move = (beta * (missing[gene] - added) - gamma * shift) / (gamma + beta * slope)
+            if not abs(move) > 1e-5 * (1 + abs(shift)):  # also ends at NaN, where there is no bulk value
+                break
+            shift += move
+        for cell in range(len(given)):
+            pulled[cell] = out[cell] + step[cell]

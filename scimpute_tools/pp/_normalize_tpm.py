@@ -1,0 +1,77 @@
+"""Length normalisation."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+import scipy.sparse as sp
+from anndata import AnnData
+
+from .._boundary.call import Call
+from .._boundary.options import GeneValues, check_number, gene_values
+from .._docs import documented
+from .._engine.cells import Reader
+from .._engine.matrix import keep_columns, per_entry, row_sums, with_data
+from .._problems import listing
+
+
+@documented
+def normalize_tpm(
+    adata: AnnData,
+    lengths: GeneValues = "length",
+    *,
+    layer: str | None = None,
+    scale: str = "auto",
+    target_sum: float = 1e6,
+    key_added: str = "tpm",
+    n_jobs: int | None = None,
+    copy: bool = False,
+) -> AnnData | None:
+    """Transcripts per million: divide by each gene's length, and then scale each cell to the same total.
+
+    It is for full-length protocols such as Smart-seq. UMI counts do not grow with a gene's length.
+
+    Parameters
+    ----------
+    {adata}
+    lengths
+        The genes' lengths, in any one unit: a column of `var`, a Series indexed by gene names, or an array.
+    {layer}
+    scale
+        What the values are: `"counts"`, `"linear"`, `"log"` or `"auto"`. The result is never logged.
+    target_sum
+        The total of each cell.
+    {key_added, n_jobs, copy}
+
+    Returns
+    -------
+    None, or a copy if `copy`. Sets `layers[key_added]` and `uns[key_added]`. Features other than genes pass through.
+    """
+    call = Call("normalize_tpm", locals())
+    check_number("target_sum", target_sum, positive=True)
+    per_gene = gene_values(adata, lengths, "lengths")
+    if (unknown := call.wanted[0] & ~(per_gene > 0)).any():
+        raise ValueError(
+            f"Detected genes lack a positive length: {listing(adata.var_names[unknown], 5)}. "
+            "Give them one, or remove them."
+        )
+    dense = not call.matrix.is_sparse
+    block = partial(_tpm, reader=call.reader, lengths=per_gene, total=target_sum, dtype=call.dtype, dense=dense)
+    return call.finish({}, layers={call.key: call.layer_from(block, call.dtype, dense)})
+
+
+def _tpm(
+    given: sp.csr_matrix,
+    rows: np.ndarray,
+    reader: Reader,
+    lengths: np.ndarray,
+    total: float,
+    dtype: np.dtype,
+    dense: bool,
+) -> sp.csr_matrix | np.ndarray:
+    genes = reader.scale.unlog(keep_columns(given, reader.is_expression))
+    rates = with_data(genes, genes.data / lengths[genes.indices])
+    values = given.data.astype(dtype)
+    values[reader.is_expression[given.indices]] = total * rates.data / per_entry(rates, row_sums(rates))
+    return with_data(given, values).toarray() if dense else with_data(given, values)

@@ -1,0 +1,65 @@
+"""scImpute's mixture model, on its own."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+from anndata import AnnData
+
+from .._boundary.arguments import GeneMask, Seed
+from .._boundary.call import Call
+from .._boundary.groupwise import groupwise_layer
+from .._boundary.imputation import per_group
+from .._boundary.options import check_number, mixture_labels
+from .._detectors.mixture import fit_mixture
+from .._docs import documented
+from .._problems import Declined
+
+
+@documented
+def dropout_probability(
+    adata: AnnData,
+    *,
+    layer: str | None = None,
+    scale: str = "auto",
+    batch_key: str | None = None,
+    mask_var: GeneMask = None,
+    key_added: str = "dropout_probability",
+    n_jobs: int | None = None,
+    rng: Seed = 0,
+    copy: bool = False,
+    umi: bool | None = None,
+    labels_key: str | None = None,
+    n_clusters: int | None = None,
+    threshold: float = 0.5,
+) -> AnnData | None:
+    """The probability that each value is a dropout, by scImpute's gamma-normal mixture (Li & Li 2018).
+
+    `adata.layers["dropout_probability"] >= 0.5` can serve any imputing function as `dropouts=`. On UMI counts, the
+    probability of a zero is nearly always 1 or undefined.
+
+    Parameters
+    ----------
+    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi}
+    labels_key
+        A column of `obs` with cell types. Without it, the cells are clustered.
+    n_clusters
+        The number of clusters. By default one for every 50 cells, and at most 10.
+    threshold
+        A value above the mean of the normal part gets 0 if its probability exceeds this.
+
+    Returns
+    -------
+    None, or a copy if `copy`. Sets `uns[key_added]` and the dense `layers[key_added]`, which is NaN for outlying
+    cells and wherever a gene has no valid mixture in the cell's group.
+    """
+    call = Call("dropout_probability", locals())
+    check_number("threshold", threshold, most=1)
+    labels = mixture_labels(adata, labels_key, n_clusters)
+    call.check_room(adata.n_obs * adata.n_vars * call.dtype.itemsize)
+    fits = call.fit(partial(fit_mixture, labels=labels, n_clusters=n_clusters))
+    mixtures = {group: fit for group, fit in enumerate(fits) if not isinstance(fit, Declined)}
+    functions = {group: partial(mixture.probabilities, threshold=threshold) for group, mixture in mixtures.items()}
+    chosen = {group: {"n_groups": len(mixture.fitted_groups)} for group, mixture in mixtures.items()}
+    return call.finish(per_group(call, chosen), layers={call.key: groupwise_layer(call, functions, np.nan)})
