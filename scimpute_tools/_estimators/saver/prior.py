@@ -12,6 +12,7 @@ from .lasso import N_FOLDS, cross_validate, fit_at
 
 _MIN_MEAN_COUNT = 0.1  # of a predictor
 _N_VALIDATED = 100
+_MIN_DETECTIONS = 2 * N_FOLDS  # a rarer gene correlates with some predictor by chance, and cannot be validated
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def fit_lassos(
     """
     if len(design.predictor_genes) < 2:
         return {}, {}
-    order = rng.permutation(np.flatnonzero(np.diff(design.counts.indptr)))
+    order = rng.permutation(np.flatnonzero(np.diff(design.counts.indptr) >= _MIN_DETECTIONS))
     folds = rng.permutation(len(design.sizes)) % N_FOLDS
     correlation, share, gain = np.full((3, len(wanted)), np.nan)
     rows: dict[int, sp.csr_matrix] = {}
@@ -105,7 +106,8 @@ def fit_lassos(
     intercept, slope = _line(correlation[above], np.log(share[above]) ** 2)
     rest = rest[wanted[rest]]
     rest = rest[(correlate(rest) > cutoff) & (intercept + slope * correlation[rest] > 0)]
-    share[rest] = np.exp(-np.sqrt(intercept + slope * correlation[rest]))
+    # The line is not followed below the penalties that any validated gene chose.
+    share[rest] = np.maximum(np.exp(-np.sqrt(intercept + slope * correlation[rest])), share[above].min(initial=1))
     workers.map(shortcut, _batches(rest, 96), "Fitting lassos")
     return rows, {"correlation_cutoff": cutoff, "penalty_intercept": intercept, "penalty_slope": slope}
 
