@@ -15,7 +15,8 @@ from .._boundary.call import Call
 from .._boundary.groupwise import groupwise_layer
 from .._boundary.imputation import run_method
 from .._boundary.options import GeneValues, check_count, check_number, gene_values, mixture_labels
-from .._detectors.guard import Calibrate, Dropouts, guarded
+from .._detectors.focus import focused, is_named
+from .._detectors.guard import Calibrate, Dropouts
 from .._detectors.mixture import fit_mixture_detector, mixture_threshold
 from .._docs import documented
 from .._engine.cells import Cells
@@ -78,11 +79,14 @@ def scimpute(
     check_number("threshold", threshold, most=1)
     check_count("max_donors", max_donors)
     model = {"labels": mixture_labels(adata, labels_key, n_clusters), "n_clusters": n_clusters, "threshold": threshold}
-    by_mixture = _is(dropouts, "mixture")
-    fitter = partial(fit_scimpute, **model, max_donors=max_donors, valid_only=by_mixture)
+    by_mixture = is_named(dropouts, "mixture")
+    calibrated = call.scale.umi if calibrate == "auto" else bool(calibrate)
+    fitter = partial(fit_scimpute, **model, max_donors=max_donors, valid_only=by_mixture, if_detected=calibrated)
     detector = partial(fit_mixture_detector, **model) if by_mixture else dropouts
     advice = "Try a lower threshold, or fewer clusters."
-    return run_method(call, guarded(fitter, detector, calibrate), keep_measured=keep_measured, advice=advice)
+    return run_method(
+        call, focused(fitter, detector, calibrate, keep_measured), keep_measured=keep_measured, advice=advice
+    )
 
 
 @documented
@@ -130,10 +134,10 @@ def drimpute(
     linear = call.scale.umi and call.scale.kind != "log" if calibrate == "auto" else bool(calibrate)
 
     def fitter(population: Population) -> Fit:
-        fit = guarded(partial(fit_drimpute, ks=ks, linear=linear), dropouts)(population)
+        fit = focused(partial(fit_drimpute, ks=ks, linear=linear), dropouts)(population)
         return replace(fit, chosen={**fit.chosen, "calibrated": linear})
 
-    return run_method(call, fitter, fills_all=_is(dropouts, "all"), advice=_ADVICE)
+    return run_method(call, fitter, fills_all=is_named(dropouts, "all"), advice=_ADVICE)
 
 
 @documented
@@ -180,9 +184,9 @@ def saver(
         call.check_room(adata.n_obs * adata.n_vars * call.dtype.itemsize)
     return run_method(
         call,
-        guarded(fitter, dropouts),
+        focused(fitter, dropouts, zeros_only=keep_measured and not standard_errors),
         keep_measured=keep_measured,
-        fills_all=_is(dropouts, "all"),
+        fills_all=is_named(dropouts, "all"),
         extra_layers={keys.STANDARD_ERRORS: lambda _: groupwise_layer(call, errors, 0)} if standard_errors else None,
         advice=_ADVICE,
     )
@@ -249,7 +253,9 @@ def scrabble(
     fitter = partial(
         fit_scrabble, bulk=profile, alpha=alpha, beta=beta, gamma=gamma, n_iter=n_iter, max_cells=max_cells
     )
-    return run_method(call, guarded(fitter, dropouts, calibrate), keep_measured=keep_measured, advice=_ADVICE)
+    return run_method(
+        call, focused(fitter, dropouts, calibrate, keep_measured), keep_measured=keep_measured, advice=_ADVICE
+    )
 
 
 @documented
@@ -294,9 +300,5 @@ def knn_smoothing(
     check_count("k", k)
     check_count("n_comps", n_comps)
     check_number("dither", dither)
-    fitter = guarded(partial(fit_knn_smoothing, k=k, n_comps=n_comps, dither=dither), dropouts)
+    fitter = focused(partial(fit_knn_smoothing, k=k, n_comps=n_comps, dither=dither), dropouts, False, keep_measured)
     return run_method(call, fitter, keep_measured=keep_measured, advice="Try a larger k, or dropouts='all'.")
-
-
-def _is(dropouts: Dropouts, name: str) -> bool:
-    return isinstance(dropouts, str) and dropouts == name

@@ -11,7 +11,7 @@ from ..._detectors.mixture import Mixture, fit_mixture, log_excess, mixture_samp
 from ..._detectors.mixture.em import PSEUDOCOUNT, ZERO
 from ..._detectors.mixture.groups import Clusters, Embedding, embed
 from ..._engine.cells import Cells
-from ..._engine.matrix import keep_columns, per_entry
+from ..._engine.matrix import keep_columns, per_entry, with_data
 from ..._engine.model import Estimate, Fit, status_of
 from ..._engine.population import Population
 from ..._numerics.donors import nearest, places_in, weighted_sums
@@ -38,6 +38,7 @@ class Regressions:
     groups: dict[int, _Group]
     threshold: float
     max_donors: int
+    if_detected: bool
 
     def predict(self, cells: Cells) -> Estimate:
         excess = log_excess(cells)
@@ -71,7 +72,11 @@ class Regressions:
         n_donors = np.where(n_mates >= np.minimum(self.max_donors, n_reliable), limit, n_mates).astype(np.int64)
         weights = donor_weights(excess.toarray(), reliable, group.valid, donors, n_donors)
         predicted = weighted_sums(group.wanted, donors, weights)
-        predicted += np.float32(ZERO) * (weights.sum(axis=1, keepdims=True) - 1)
+        if self.if_detected:
+            detected = with_data(group.wanted, np.ones_like(group.wanted.data))
+            predicted /= np.maximum(weighted_sums(detected, donors, weights), np.float32(1e-20))
+        else:
+            predicted += np.float32(ZERO) * (weights.sum(axis=1, keepdims=True) - 1)
         return np.clip(predicted, 0, group.ceiling, out=predicted)
 
 
@@ -82,8 +87,13 @@ def fit_scimpute(
     threshold: float,
     max_donors: int,
     valid_only: bool,
+    if_detected: bool,
 ) -> Fit:
-    """With `valid_only`, genes that have no mixture in any group are left alone."""
+    """With `valid_only`, genes that have no mixture in any group are left alone.
+
+    With `if_detected`, the estimate is what the gene would read had it been detected, as calibration expects: the mean
+    over the donors that detect it. The published sum of logarithms counts the donors' zeros, and is too low already.
+    """
     mixture = fit_mixture(population, labels, n_clusters)
     sample = mixture_sample(population, labels)
     excess, is_valid = log_excess(sample), np.isfinite(mixture.at_zero)
@@ -103,4 +113,8 @@ def fit_scimpute(
     usable = mixture.fitted_groups
     groups = dict(zip(usable, population.workers.map(describe, usable), strict=True))
     status = status_of(genes, len(population.wanted), "no mixture")
-    return Fit(Regressions(genes, mixture, groups, threshold, max_donors), status, chosen={"n_groups": len(groups)})
+    return Fit(
+        Regressions(genes, mixture, groups, threshold, max_donors, if_detected),
+        status,
+        chosen={"n_groups": len(groups)},
+    )
