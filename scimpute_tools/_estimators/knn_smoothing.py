@@ -70,9 +70,10 @@ def fit_knn_smoothing(population: Population, k: int, n_comps: int, dither: floa
 
 def _pool(counts: sp.csr_matrix, donors: sp.csr_matrix, neighbors: np.ndarray) -> sp.csr_matrix:
     n, n_others = neighbors.shape
-    members = np.column_stack([donors.shape[0] + np.arange(n), neighbors]).ravel()
-    parts = np.ones(len(members), np.float32), members, np.arange(n + 1) * (n_others + 1)
-    return sp.csr_matrix(parts, shape=(n, donors.shape[0] + n)) @ sp.vstack([donors, counts], format="csr")
+    if not n_others:
+        return counts
+    parts = np.ones(neighbors.size, np.float32), neighbors.ravel(), np.arange(n + 1) * n_others
+    return counts + sp.csr_matrix(parts, shape=(n, donors.shape[0])) @ donors
 
 
 def _freeman_tukey(pooled: sp.csr_matrix, total: float) -> sp.csr_matrix:

@@ -40,7 +40,7 @@ def _smallest(products: np.ndarray, half_norms: np.ndarray, own: np.ndarray, fou
                 _replace_top(distances, heap, k, distance, donor)
         for size in range(k - 1, 0, -1):
             farthest = heap[0]
-            _replace_top(distances, heap, size, distances[size], np.int64(heap[size]))
+            _replace_top(distances, heap, size, distances[size], int(heap[size]))
             heap[size] = farthest
 
 
@@ -49,7 +49,7 @@ def _replace_top(distances: np.ndarray, heap: np.ndarray, size: int, distance: f
     at = 0
     while 2 * at + 1 < size:
         left = 2 * at + 1
-        child = left + np.int64(distances[min(left + 1, size - 1)] > distances[left])
+        child = left + int(distances[min(left + 1, size - 1)] > distances[left])
         if distances[child] <= distance:
             break
         distances[at], heap[at] = distances[child], heap[child]

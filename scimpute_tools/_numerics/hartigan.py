@@ -50,7 +50,7 @@ def _transfer(points: np.ndarray, labels: np.ndarray, k: int) -> float:
             _shift(centres, sizes, target, points, point, 1.0)
             labels[point] = target
             changed[source] = changed[target] = last_move = step
-    scatter = 0.0
+    scatter = np.float64(0)
     for point in range(n):
         scatter += _distance(points, point, centres, labels[point])
     return scatter

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from anndata import AnnData
@@ -78,7 +79,8 @@ def scimpute(
         dropouts, threshold = "mixture", mixture_threshold(dropouts)
     check_number("threshold", threshold, most=1)
     check_count("max_donors", max_donors)
-    model = {"labels": mixture_labels(adata, labels_key, n_clusters), "n_clusters": n_clusters, "threshold": threshold}
+    labels = mixture_labels(adata, labels_key, n_clusters)
+    model: dict[str, Any] = {"labels": labels, "n_clusters": n_clusters, "threshold": threshold}
     by_mixture = is_named(dropouts, "mixture")
     calibrated = call.scale.umi if calibrate == "auto" else bool(calibrate)
     fitter = partial(fit_scimpute, **model, max_donors=max_donors, valid_only=by_mixture, if_detected=calibrated)
@@ -249,6 +251,8 @@ def scrabble(
     check_count("n_iter", n_iter)
     check_count("max_cells", max_cells, 10)
     profile = None if bulk is None else gene_values(adata, bulk, "bulk")
+    if profile is not None and not (profile > 0).any():
+        raise ValueError("bulk has no positive value.")
     call.check_room(4 * int(np.bincount(call.group_of) @ call.wanted.sum(axis=1)) * 2)  # the estimate and the result
     fitter = partial(
         fit_scrabble, bulk=profile, alpha=alpha, beta=beta, gamma=gamma, n_iter=n_iter, max_cells=max_cells

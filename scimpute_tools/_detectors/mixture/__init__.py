@@ -92,7 +92,7 @@ def fit_mixture(population: Population, labels: np.ndarray | None = None, n_clus
 
 def mixture_sample(population: Population, labels: np.ndarray | None) -> Cells:
     if labels is None or len(population) <= SAMPLE_SIZE:
-        return population.sample()
+        return population.sample(SAMPLE_SIZE)
     rng, own, drawn = population.rng(), labels[population.rows], []
     for label, size in zip(*np.unique(own, return_counts=True), strict=True):
         quota = max(_CELLS_PER_LABEL, size * SAMPLE_SIZE // len(population))

@@ -97,7 +97,7 @@ def fit_lassos(
         if np.sqrt(gain[first]).sum() > len(first) / 2
         else 1.0
     )
-    n_above = np.count_nonzero(correlation[first] > cutoff)
+    n_above = int(np.count_nonzero(correlation[first] > cutoff))
     second, rest = np.split(rest, [int(np.ceil(_N_VALIDATED**2 / max(n_above, 1)))])
     second = second[correlate(second) > cutoff]
     workers.map(validate, _batches(second, 16), "Cross-validating")
