@@ -182,6 +182,9 @@ def saver(
         fit, errors[call.group_of[population.rows[0]]] = fit_saver(population)
         return fit
 
+    def error_layer(key: str, fits: object) -> dict[str, Any]:
+        return {key: groupwise_layer(call, errors, 0)}
+
     if standard_errors:
         call.check_room(adata.n_obs * adata.n_vars * call.dtype.itemsize)
     return run_method(
@@ -189,7 +192,7 @@ def saver(
         focused(fitter, dropouts, zeros_only=keep_measured and not standard_errors),
         keep_measured=keep_measured,
         fills_all=is_named(dropouts, "all"),
-        extra_layers={keys.STANDARD_ERRORS: lambda _: groupwise_layer(call, errors, 0)} if standard_errors else None,
+        extra_layers={keys.STANDARD_ERRORS: error_layer} if standard_errors else None,
         advice=_ADVICE,
     )
 
