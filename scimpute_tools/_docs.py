@@ -25,7 +25,8 @@ _PARAGRAPHS = {
     "subspaces": "Add scISR's subspace regression to the predictors. It takes longer, and seldom adds anything.",
     "dropouts": """
         Which zeros to fill: `"neighbors"` (those of genes that are on among similar cells), `"hypergeometric"`
-        (scISR's test), `"mixture"` (scImpute's model), `"all"`, or a boolean cells × genes mask.""",
+        (scISR's test), `"mixture"` (a probability of at least 0.5 by scImpute's model; `"mixture:0.2"` sets another
+        threshold), `"all"`, or a boolean cells × genes mask.""",
     "calibrate": """
         Multiply the estimate by the gene's detection rate among similar cells. Without this it is 10 to 25 times too
         high on UMI data, which is where `"auto"` applies it. False gives the published behaviour.""",

@@ -19,4 +19,9 @@ METHODS = {
     "scisr": Method("scISR: a hypergeometric test, then regression within gene subspaces", "scisr"),
     "network": Method("ADImpute's Network: predict zeros through an attached gene network", "network"),
     "baseline": Method("ADImpute's Baseline: the mean of each gene's non-zero values", "baseline"),
+    "scimpute": Method("scImpute: regression on similar cells, with a mixture model of dropouts", "scimpute"),
+    "drimpute": Method("DrImpute: cluster means, averaged over many clusterings", "drimpute"),
+    "saver": Method("SAVER: a Poisson-gamma posterior, with a prior from other genes", "saver"),
+    "scrabble": Method("SCRABBLE: low-rank completion, with an optional bulk profile", "scrabble", whole_matrix=True),
+    "knn_smoothing": Method("kNN-smoothing: counts pooled with the nearest cells", "knn_smoothing"),
 }

@@ -13,6 +13,9 @@ NETWORK_COPY_NUMBER = "gene_network_copy_number"
 #: The layer of a simulation that holds its values before dropout.
 TRUTH = "truth"
 
+#: Accompanies `pp.saver`'s result, as a layer.
+STANDARD_ERRORS = "se"
+
 
 def of(key_added: str, name: str) -> str:
     """The key of something that accompanies the result `key_added`."""

@@ -16,6 +16,7 @@ from .._engine.model import Estimate, Fit, Fitter, Model
 from .._engine.population import Population
 from .._problems import check_choice
 from .hypergeometric import fit_hypergeometric_detector
+from .mixture import fit_mixture_detector, mixture_threshold
 from .neighbors import NeighborDetector, fit_neighbor_detector
 
 Dropouts: TypeAlias = str | np.ndarray | sp.spmatrix | sp.sparray
@@ -30,6 +31,7 @@ class Detector(Protocol):
 DETECTORS: dict[str, Callable[[Population], Detector]] = {
     "neighbors": fit_neighbor_detector,
     "hypergeometric": fit_hypergeometric_detector,
+    "mixture": fit_mixture_detector,
 }
 
 
@@ -43,7 +45,10 @@ def guarded(
     """
     if calibrate not in (True, False, "auto"):
         raise ValueError(f"calibrate must be 'auto', True or False, not {calibrate!r}.")
-    if isinstance(dropouts, str):
+    fit_detector: Callable[[Population], Detector] | None
+    if isinstance(dropouts, str) and dropouts.startswith("mixture:"):
+        fit_detector = partial(fit_mixture_detector, threshold=mixture_threshold(dropouts))
+    elif isinstance(dropouts, str):
         check_choice("dropouts", dropouts, [*DETECTORS, "all"])
         fit_detector = DETECTORS.get(dropouts)
     else:
