@@ -13,6 +13,7 @@ import pytest
 import scipy.sparse as sp
 from contract_setup import OPTIONS, PREPARE
 from helpers import as_adata, cell_types, dense
+from scipy import stats
 from threadpoolctl import threadpool_info
 
 import scimpute_tools as sit
@@ -255,6 +256,17 @@ def test_status_tells_which_genes_changed(run):
     status = adata.var[f"{run.key}_status"]
     assert set(status[changed]) <= ({"imputed"} if run.keeps_measured else {"imputed", "flat"})
     assert not status.isna().any()
+
+
+def test_defaults_make_no_markers_of_noise(run):
+    planted = cell_types((150, 150, 100), n_genes=200)
+    adata = run.data(planted.X)
+    with warnings.catch_warnings(action="ignore", category=sit.ImputationWarning):  # scISR declines
+        getattr(sit.pp, run.name)(adata)
+    noise = (dense(adata.layers[run.key]) / dense(adata.X).sum(1, keepdims=True))[:, planted.var["marker_of"] < 0]
+    noise = noise[:, noise.std(0) > 0.01 * noise.mean(0)]
+    pvalues = stats.kruskal(*(noise[planted.obs["label"] == label] for label in "012")).pvalue
+    assert (pvalues < 1e-4).sum() <= 1
 
 
 def test_mask_var_gives_the_columns_of_a_full_run(run):

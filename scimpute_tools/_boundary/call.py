@@ -111,6 +111,8 @@ class Call:
         """A matrix of the input's shape, from `function(block of the input, its rows)`. Lazy if the input is."""
         if self.is_lazy:
             return self.matrix.map_lazily(function, dtype, dense)  # type: ignore[attr-defined]
+        if self.destination and dense:  # such layers are not streamed
+            check_memory(self.matrix.shape[0] * self.matrix.shape[1] * dtype.itemsize)
         with serial_libraries():
             return self.gather(self.blocks(function), dtype, self.plan(function, dtype, dense))
 

@@ -129,14 +129,11 @@ def _status(call: Call, fits: Sequence[Fit | Declined], keep_measured: bool) -> 
     """Per gene: IMPUTED if any group imputed it, or else the reason of the largest group that detects it."""
     sizes = np.bincount(call.group_of[call.survey.genes_per_cell > 0], minlength=len(fits))
     status = np.full(call.adata.n_vars, "not detected", dtype=object)
-    for group in np.argsort(sizes, kind="stable"):
+    for group in np.argsort(sizes, kind="stable").tolist():
         detections = call.survey.cells_per_gene[group]
-        fit = fits[group]
-        own = np.asarray(fit.status, object)
-        if keep_measured and isinstance(fit, Fit):
+        own = np.asarray(fits[group].status, object)
+        if keep_measured and isinstance(fits[group], Fit):
             own = np.where(detections == sizes[group], "no zeros", own)
-            if fit.no_evidence is not None:
-                own[fit.no_evidence & (own == IMPUTED)] = "no evidence"
         status = np.where((detections > 0) & (status != IMPUTED), own, status)
     status[~call.selected] = "not selected"
     status[~call.is_expression] = "not gene expression"

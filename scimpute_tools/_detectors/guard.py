@@ -35,16 +35,32 @@ DETECTORS: dict[str, Callable[[Population], Detector]] = {
 }
 
 
+def is_named(dropouts: object, name: str) -> bool:
+    return isinstance(dropouts, str) and dropouts == name
+
+
+def is_calibrated(calibrate: Calibrate, by_default: bool) -> bool:
+    if calibrate not in (True, False, "auto"):
+        raise ValueError(f"calibrate must be 'auto', True or False, not {calibrate!r}.")
+    return by_default if calibrate == "auto" else bool(calibrate)
+
+
 def guarded(
-    fitter: Fitter, dropouts: Dropouts | Callable[[Population], Detector], calibrate: Calibrate = False
+    fitter: Fitter,
+    dropouts: Dropouts | Callable[[Population], Detector],
+    calibrate: Calibrate = False,
+    zeros_only: bool = True,
+    needs_evidence: bool = False,
 ) -> Fitter:
     """The method `fitter`, filling only the zeros that `dropouts` finds.
 
     `calibrate` is for methods that estimate what a gene would read had it been detected. In UMI data a zero is a low
     count, not a lost one, so there the estimate is multiplied by the gene's detection rate among similar cells.
+
+    The "neighbors" detector keeps all zeros of a gene without evidence, and `needs_evidence` makes any other do so.
+    A method that changes `zeros_only` is then spared those genes.
     """
-    if calibrate not in (True, False, "auto"):
-        raise ValueError(f"calibrate must be 'auto', True or False, not {calibrate!r}.")
+    is_calibrated(calibrate, False)
     fit_detector: Callable[[Population], Detector] | None
     if isinstance(dropouts, str) and dropouts.startswith("mixture:"):
         fit_detector = partial(fit_mixture_detector, threshold=mixture_threshold(dropouts))
@@ -56,11 +72,18 @@ def guarded(
 
     def fit(population: Population) -> Fit:
         detector = fit_detector(population) if fit_detector else None
-        calibrated = population.scale.umi if calibrate == "auto" else bool(calibrate)
-        inner = fitter(population)
-        model = _Guarded(inner.model, detector, fit_neighbor_detector(population) if calibrated else None)
-        no_evidence = ~detector.has_evidence if isinstance(detector, NeighborDetector) else None
-        return replace(inner, model=model, chosen={**inner.chosen, "calibrated": calibrated}, no_evidence=no_evidence)
+        calibrated = is_calibrated(calibrate, population.scale.umi)
+        allowed = np.ones(len(population.wanted), bool)
+        if needs_evidence or isinstance(detector, NeighborDetector):
+            allowed = fit_neighbor_detector(population).has_evidence
+        inner = fitter(replace(population, wanted=population.wanted & allowed) if zeros_only else population)
+        calibration = fit_neighbor_detector(population) if calibrated else None
+        return replace(
+            inner,
+            model=_Guarded(inner.model, detector, calibration, allowed[inner.model.genes]),
+            status=np.where(allowed | (not zeros_only), inner.status, "no evidence"),
+            chosen={**inner.chosen, "calibrated": calibrated},
+        )
 
     return fit
 
@@ -70,6 +93,7 @@ class _Guarded:
     inner: Model
     detector: Detector | None
     calibration: NeighborDetector | None
+    allowed: np.ndarray  # for each of `genes`
 
     @property
     def genes(self) -> np.ndarray:
@@ -88,6 +112,8 @@ class _Guarded:
             estimate.values *= rate
         if self.detector is not None and self.detector is not self.calibration:
             estimate.values *= self.detector.dropouts(cells, self.genes)
+        if not self.allowed.all():
+            estimate.values *= self.allowed
         estimate.values[measured] = at_measured
         return estimate
 

@@ -47,8 +47,6 @@ class Fit:
     varp: dict[str, sp.csr_matrix] = field(default_factory=dict)
     #: What was chosen on the way, stored in `uns`.
     chosen: dict[str, Any] = field(default_factory=dict)
-    #: Per gene: the detector found no evidence, and so takes none of its zeros for a dropout.
-    no_evidence: np.ndarray | None = None
 
 
 #: A method. It may raise `Declined`.

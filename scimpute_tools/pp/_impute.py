@@ -10,7 +10,7 @@ from .._boundary.arguments import GeneMask, Seed
 from .._boundary.call import Call
 from .._boundary.imputation import run_method
 from .._boundary.network import attached_weights
-from .._detectors.guard import Dropouts, guarded
+from .._detectors.guard import Dropouts, guarded, is_named
 from .._docs import documented
 from .._estimators.blend import fit_blend
 
@@ -50,7 +50,7 @@ def impute(
     `var[f"{key_added}_reliability"]`: the share of the gene's deviance that its held-out predictions explain.
     """
     call = Call("impute", locals())
-    own_detector = isinstance(dropouts, str) and dropouts == "neighbors"  # the blend knows best where a gene is off
+    own_detector = is_named(dropouts, "neighbors")  # the blend knows best where a gene is off
     fitter = partial(
         fit_blend, denoise=False, keep_off=own_detector, network=attached_weights(adata), subspaces=subspaces
     )

@@ -16,8 +16,7 @@ from .._boundary.call import Call
 from .._boundary.groupwise import groupwise_layer
 from .._boundary.imputation import run_method
 from .._boundary.options import GeneValues, check_count, check_number, gene_values, mixture_labels
-from .._detectors.focus import focused, is_named
-from .._detectors.guard import Calibrate, Dropouts
+from .._detectors.guard import Calibrate, Dropouts, guarded, is_calibrated, is_named
 from .._detectors.mixture import fit_mixture_detector, mixture_threshold
 from .._docs import documented
 from .._engine.cells import Cells
@@ -82,13 +81,12 @@ def scimpute(
     labels = mixture_labels(adata, labels_key, n_clusters)
     model: dict[str, Any] = {"labels": labels, "n_clusters": n_clusters, "threshold": threshold}
     by_mixture = is_named(dropouts, "mixture")
-    calibrated = call.scale.umi if calibrate == "auto" else bool(calibrate)
+    calibrated = is_calibrated(calibrate, call.scale.umi)
     fitter = partial(fit_scimpute, **model, max_donors=max_donors, valid_only=by_mixture, if_detected=calibrated)
     detector = partial(fit_mixture_detector, **model) if by_mixture else dropouts
-    advice = "Try a lower threshold, or fewer clusters."
-    return run_method(
-        call, focused(fitter, detector, calibrate, keep_measured), keep_measured=keep_measured, advice=advice
-    )
+    # The mixture takes nearly every zero for a dropout, and filling them would make markers of genes that are noise.
+    safe = guarded(fitter, detector, calibrate, keep_measured, needs_evidence=by_mixture and bool(calibrate))
+    return run_method(call, safe, keep_measured=keep_measured, advice="Try a lower threshold, or fewer clusters.")
 
 
 @documented
@@ -131,12 +129,10 @@ def drimpute(
         raise ValueError(f"ks must list one or more numbers of clusters, not {ks!r}.")
     for k in ks:
         check_count("Each of ks", k)
-    if calibrate not in (True, False, "auto"):
-        raise ValueError(f"calibrate must be 'auto', True or False, not {calibrate!r}.")
-    linear = call.scale.umi and call.scale.kind != "log" if calibrate == "auto" else bool(calibrate)
+    linear = is_calibrated(calibrate, call.scale.umi and call.scale.kind != "log")
 
     def fitter(population: Population) -> Fit:
-        fit = focused(partial(fit_drimpute, ks=ks, linear=linear), dropouts)(population)
+        fit = guarded(partial(fit_drimpute, ks=ks, linear=linear), dropouts)(population)
         return replace(fit, chosen={**fit.chosen, "calibrated": linear})
 
     return run_method(call, fitter, fills_all=is_named(dropouts, "all"), advice=_ADVICE)
@@ -189,7 +185,7 @@ def saver(
         call.check_room(adata.n_obs * adata.n_vars * call.dtype.itemsize)
     return run_method(
         call,
-        focused(fitter, dropouts, zeros_only=keep_measured and not standard_errors),
+        guarded(fitter, dropouts, zeros_only=keep_measured and not standard_errors),
         keep_measured=keep_measured,
         fills_all=is_named(dropouts, "all"),
         extra_layers={keys.STANDARD_ERRORS: error_layer} if standard_errors else None,
@@ -261,7 +257,7 @@ def scrabble(
         fit_scrabble, bulk=profile, alpha=alpha, beta=beta, gamma=gamma, n_iter=n_iter, max_cells=max_cells
     )
     return run_method(
-        call, focused(fitter, dropouts, calibrate, keep_measured), keep_measured=keep_measured, advice=_ADVICE
+        call, guarded(fitter, dropouts, calibrate, keep_measured), keep_measured=keep_measured, advice=_ADVICE
     )
 
 
@@ -307,5 +303,5 @@ def knn_smoothing(
     check_count("k", k)
     check_count("n_comps", n_comps)
     check_number("dither", dither)
-    fitter = focused(partial(fit_knn_smoothing, k=k, n_comps=n_comps, dither=dither), dropouts, False, keep_measured)
+    fitter = guarded(partial(fit_knn_smoothing, k=k, n_comps=n_comps, dither=dither), dropouts, False, keep_measured)
     return run_method(call, fitter, keep_measured=keep_measured, advice="Try a larger k, or dropouts='all'.")

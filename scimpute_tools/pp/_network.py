@@ -10,7 +10,7 @@ from .._boundary.arguments import GeneMask, Seed
 from .._boundary.call import Call
 from .._boundary.imputation import run_method
 from .._boundary.network import attached_network
-from .._detectors.guard import Calibrate, Dropouts, guarded
+from .._detectors.guard import Calibrate, Dropouts, guarded, is_named
 from .._docs import documented
 from .._estimators.baseline import fit_baseline
 from .._estimators.network import SOLVERS, fit_network
@@ -61,7 +61,7 @@ def network(
     if not max_iter >= 1:
         raise ValueError(f"max_iter must be at least 1, not {max_iter!r}.")
     fitter = partial(fit_network, network=attached_network(adata), solver=solver, max_iter=max_iter)
-    result = run_method(call, guarded(fitter, dropouts, calibrate), fills_all=_fills_all(dropouts), advice=_ADVICE)
+    result = run_method(call, guarded(fitter, dropouts, calibrate), fills_all=is_named(dropouts, "all"), advice=_ADVICE)
     if n_diverged := (adata if result is None else result).uns[call.key].get("n_diverged"):
         warn(
             f"The iteration diverged in {n_diverged} of {adata.n_obs} cells. There, the genes that did not settle were "
@@ -103,8 +103,4 @@ def baseline(
     """
     call = Call("baseline", locals())
     fitter = partial(fit_baseline, cell_offset=cell_offset)
-    return run_method(call, guarded(fitter, dropouts, calibrate), fills_all=_fills_all(dropouts), advice=_ADVICE)
-
-
-def _fills_all(dropouts: Dropouts) -> bool:
-    return isinstance(dropouts, str) and dropouts == "all"
+    return run_method(call, guarded(fitter, dropouts, calibrate), fills_all=is_named(dropouts, "all"), advice=_ADVICE)

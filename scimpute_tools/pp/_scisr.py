@@ -10,7 +10,7 @@ from anndata import AnnData
 from .._boundary.arguments import GeneMask, Seed
 from .._boundary.call import Call
 from .._boundary.imputation import run_method
-from .._detectors.guard import Calibrate, Dropouts, guarded
+from .._detectors.guard import Calibrate, Dropouts, guarded, is_named
 from .._detectors.hypergeometric import check_alpha, fit_hypergeometric_detector
 from .._docs import documented
 from .._estimators.scisr import MAX_PREDICTORS, bounded, fit_scisr
@@ -66,7 +66,7 @@ def scisr(
     check_alpha(alpha)
     if not isinstance(n_predictors, Integral) or not 1 <= n_predictors <= MAX_PREDICTORS:
         raise ValueError(f"n_predictors must be a whole number from 1 to {MAX_PREDICTORS}, not {n_predictors!r}.")
-    own_test = isinstance(dropouts, str) and dropouts == "hypergeometric"
+    own_test = is_named(dropouts, "hypergeometric")
     detector = partial(fit_hypergeometric_detector, alpha=alpha, force=force) if own_test else dropouts
     cautious = own_test and bool(calibrate) and not force
     fitter = partial(
