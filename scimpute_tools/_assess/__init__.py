@@ -1,0 +1,1 @@
+"""Judging a method by what it does with hidden values, and with genes that are pure noise."""

@@ -1,0 +1,92 @@
+"""Groups of cells, and the tests for signal that are run on them."""
+
+from __future__ import annotations
+
+import warnings
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.cluster.vq import kmeans2
+from scipy.special import chdtrc
+
+from .._engine.matrix import per_entry, with_data
+from .trial import Trial
+
+MIN_GROUP = 5
+N_VARIABLE = 1200
+N_COMPONENTS = 15
+
+
+class Clusters:
+    """k-means on the trial's real genes, which owes nothing to any method. Worked out on first use."""
+
+    def __init__(self, trial: Trial, seed: int) -> None:
+        self.trial, self.seed = trial, seed
+
+    @cached_property
+    def _genes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The log values of the variable genes: those to cluster on, and every fourth, kept aside as a witness."""
+        trial, values = self.trial, self.trial.seen
+        if trial.molecules:
+            values = with_data(values, np.log1p(values.data * per_entry(values, np.median(trial.depth) / trial.depth)))
+        chosen = values[:, _most_variable(values)].toarray()
+        aside = np.arange(chosen.shape[1]) % 4 == 1
+        return chosen.compress(~aside, axis=1), chosen.compress(aside, axis=1)
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        rng = np.random.default_rng(self.seed)
+        values = standardised(self._genes[0], self.trial.batch)
+        values = values.clip(max=6 / np.sqrt(len(values)))
+        basis = rng.standard_normal((values.shape[1], N_COMPONENTS), np.float32)
+        for _ in range(4):
+            basis = np.linalg.qr(values.T @ (values @ basis))[0]
+        points = values @ basis
+        starts = points[rng.choice(len(points), np.clip(len(points) // 20, 2, 10), replace=False)]
+        with warnings.catch_warnings(action="ignore"):  # an empty cluster does no harm
+            return np.unique(kmeans2(points, starts, iter=20, minit="matrix")[1], return_inverse=True)[1]
+
+    @cached_property
+    def are_real(self) -> bool:
+        """Do genes that had no part in the clustering differ between the clusters, among cells of equal depth."""
+        witnesses = self._genes[1]
+        excess, p = rank_test(witnesses, self.labels, self.trial.depth_bands(15, 100))
+        return bool(np.count_nonzero((p < 0.01 / len(p)) & (excess > 0.02)) >= 2)
+
+
+def _most_variable(values: sp.csr_matrix) -> np.ndarray:
+    """Genes by falling variance, relative to genes of a similar mean."""
+    mean, square = (np.bincount(values.indices, values.data**k, values.shape[1]) / values.shape[0] for k in (1, 2))
+    variance = square - mean**2
+    for similar in np.array_split(np.argsort(mean), max(1, len(mean) // 100)):
+        variance[similar] /= max(np.median(variance[similar]), 1e-12)
+    return np.argsort(-variance, kind="stable")[:N_VARIABLE]
+
+
+def members(groups: np.ndarray) -> sp.csr_matrix:
+    """Groups × cells, one where the cell belongs."""
+    return sp.csr_matrix((np.ones(len(groups), np.float32), (groups, np.arange(len(groups)))))
+
+
+def standardised(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+    """Columns centred within each block, and of unit length."""
+    # Summed in float64, or the rounding error of a constant column would be scaled up into a signal.
+    means = members(blocks) @ values.astype(np.float64) / np.bincount(blocks).clip(1)[:, None]
+    centred = values - means.astype(values.dtype)[blocks]
+    return centred / np.linalg.norm(centred, axis=0).clip(1e-3)
+
+
+def rank_test(values: np.ndarray, groups: np.ndarray, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Kruskal and Wallis's test of each column, with ranks taken within blocks: the share explained, and p."""
+    from scipy.stats import rankdata
+
+    ranks = np.empty(values.shape, np.float32)
+    for block in np.unique(blocks):
+        cells = blocks == block
+        ranks[cells] = rankdata(np.ascontiguousarray(values[cells].T), axis=1).T / cells.sum()
+    sizes = np.bincount(groups)
+    usable = sizes >= MIN_GROUP
+    explained = ((members(groups) @ standardised(ranks, blocks))[usable] ** 2 / sizes[usable, None]).sum(axis=0)
+    freedom, spare = max(usable.sum() - usable.all(), 1), max(len(values) - len(np.unique(blocks)), 1)
+    return explained - freedom / spare, chdtrc(freedom, spare * explained)

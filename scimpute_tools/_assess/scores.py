@@ -1,0 +1,160 @@
+"""Scoring one method's answer to a trial."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._engine.matrix import block_rows, with_data
+from .._engine.workers import Workers, slices
+from .groups import members, rank_test, standardised
+from .trial import Trial
+
+#: The share of every prediction that is spread evenly, so that one hidden molecule at a kept zero is no catastrophe.
+HEDGE = 0.1
+#: A zero counts as kept while it stays under this share of the marker's level in the group that it marks.
+FAINT = 0.2
+
+
+@dataclass(frozen=True)
+class Scores:
+    recovery: float
+    bias: float
+    false_markers: float
+    false_correlations: float
+    marker_zeros_kept: float
+    zeros_filled: float
+    certainty: float  # of the recovery, in standard errors
+    gene_recovery: np.ndarray  # NaN where the gain could be chance
+
+
+@dataclass(frozen=True)
+class Markers:
+    """Genes that are on in one group of cells and off in another."""
+
+    genes: np.ndarray
+    limits: np.ndarray  # groups × `genes`: where the gene is off, the signal per size that is no longer faint; or NaN
+    highest: np.ndarray  # for every real gene, the group in which it is highest
+
+    @classmethod
+    def find(cls, trial: Trial, groups: np.ndarray) -> Markers:
+        whole, member, n_cells = trial.seen + trial.hidden, members(groups), np.bincount(groups)[:, None]
+        detected = (member @ with_data(whole, np.ones_like(whole.data))).toarray() / n_cells.clip(1)
+        exposure = (member @ trial.size)[:, None] * (2 if trial.molecules else 1)
+        level = (member @ whole).toarray() / exposure.clip(1e-9)
+        on = (detected >= 0.2) & (n_cells >= 10)
+        peak, peak_detected = (level * on).max(axis=0), (detected * on).max(axis=0)
+        # A small or shallow group can lack a gene by chance.
+        would_show = (peak_detected * n_cells >= 10) & (peak * exposure >= 10)
+        off = (detected <= 0.01) & (level <= 0.05 * peak) & would_show
+        genes = np.flatnonzero(off.any(axis=0))
+        return cls(genes, np.where(off, FAINT * peak, np.nan)[:, genes], (level * (n_cells >= 5)).argmax(axis=0))
+
+
+class Examiner:
+    """Holds what the scores of all methods have in common.
+
+    Recovery asks where, among a gene's zeros in cells of one batch and of similar depth, the hidden signal lies. So a
+    method earns nothing for knowing a gene's mean or a cell's depth, and loses nothing for its scale, which is bias.
+    """
+
+    def __init__(self, trial: Trial, groups: np.ndarray, workers: Workers) -> None:
+        self.trial, self.groups, self.workers = trial, groups, workers
+        self.markers = Markers.find(trial, groups)
+        band = trial.depth_bands(40, 8)
+        step = block_rows(4 * trial.given.shape[1])
+        bands = [np.flatnonzero(band == number) for number in range(band.max() + 1)]
+        self.blocks = [cells[part] for cells in bands for part in slices(len(cells), step)]
+        self.block_bands = members(band[[cells[0] for cells in self.blocks]])
+
+        measured = with_data(trial.seen, np.ones_like(trial.seen.data))
+        self.behind_zeros = trial.hidden - trial.hidden.multiply(measured)
+        order = np.concatenate(self.blocks)
+        entries = self.behind_zeros[order].tocoo()
+        self.hidden, self.gene, cell = entries.data.astype(np.float64), entries.col, order[entries.row]
+        self.place, self.size = band[cell] * trial.n_real + self.gene, trial.size[cell]
+        sizes = members(band) @ sp.diags(trial.size.astype(np.float64))
+        #: Bands × genes: the sizes of the cells with a zero, summed.
+        self.exposure = (np.asarray(sizes.sum(axis=1)) - (sizes @ measured).toarray()).clip(1e-9)
+        self.flat = self.size / self.exposure.take(self.place)
+        perfect = self.hidden / np.bincount(self.place, self.hidden)[self.place]
+        self.possible = np.bincount(self.gene, self.hidden * np.log(perfect / self.flat), trial.n_real)
+
+        self.decoys = trial.signal(trial.given[:, trial.n_real :].toarray(), slice(None))
+        self.are_markers = self._are_markers(self._as_tested(self.decoys))
+        detections = (members(groups) @ measured[:, self.markers.genes]).toarray()
+        self.n_off_zeros = (np.bincount(groups)[:, None] - detections)[np.isfinite(self.markers.limits)].sum()
+
+    def score(self, answer: np.ndarray | sp.csr_matrix | None) -> Scores:
+        """`answer` is on the user's scale, in the shape of `Trial.given`. None is doing nothing."""
+        trial = self.trial
+        fills, totals, decoys = np.zeros_like(self.hidden), np.zeros_like(self.exposure), self.decoys.copy()
+        n_filled = n_spoilt = 0
+        if answer is not None:
+            read = list(zip(*self.workers.map(partial(self._read, answer), self.blocks), strict=True))
+            fills, totals = np.concatenate(read[0]).astype(np.float64), self.block_bands @ np.array(read[1])
+            decoys[np.concatenate(self.blocks)] = np.vstack(read[2])
+            n_filled, n_spoilt = sum(read[3]), sum(read[4])
+        gains = self._gains(fills, totals)
+        gain, square = (np.bincount(self.gene, gains**power, trial.n_real) for power in (1, 2))
+        # A hidden entry is a detection, so the many zeros with nothing behind them say nothing about its level.
+        filled, found = totals.sum() if trial.molecules else fills.sum(), self.hidden[fills > 0].sum()
+        tested, are_markers = self._as_tested(decoys), self.are_markers.copy()
+        if (changed := ~np.isclose(decoys, self.decoys).all(axis=0)).any():
+            are_markers[changed] = self._are_markers(tested[:, changed])
+        return Scores(
+            recovery=gain.sum() / max(self.possible.sum(), 1e-9),
+            bias=filled / max(found, 1) if max(filled, found) >= 50 else np.nan,
+            false_markers=are_markers.mean(),
+            false_correlations=_correlated_share(standardised(tested, trial.batch)),
+            marker_zeros_kept=1 - n_spoilt / self.n_off_zeros if self.n_off_zeros else np.nan,
+            zeros_filled=n_filled / max(len(trial.rows) * trial.n_real - trial.seen.nnz, 1),
+            certainty=gain.sum() / np.sqrt(square.sum() + 1),
+            gene_recovery=np.where(gain > 4 * np.sqrt(square + 1), gain / self.possible.clip(1e-9), np.nan),
+        )
+
+    def _read(
+        self, answer: np.ndarray | sp.csr_matrix, cells: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, int]:
+        """In some cells: the fills over hidden values, their sum per gene, the decoys, zeros filled, zeros spoilt."""
+        trial = self.trial
+        block = answer[cells]
+        values = np.asarray(block.toarray() if sp.issparse(block) else block, np.float32)
+        values = trial.signal(np.maximum(values, 0, out=values), cells)
+        fills = values[:, : trial.n_real]
+        fills[trial.seen[cells].nonzero()] = 0
+        limits = self.markers.limits[self.groups[cells]] * trial.size[cells, None]
+        return (
+            fills[self.behind_zeros[cells].nonzero()],
+            fills.sum(axis=0).astype(np.float64),
+            values[:, trial.n_real :].copy(),
+            int(np.count_nonzero(fills > 0)),
+            int(np.count_nonzero(fills[:, self.markers.genes] > limits)),
+        )
+
+    def _gains(self, fills: np.ndarray, totals: np.ndarray) -> np.ndarray:
+        """Per hidden value, how much likelier the fills make it than an even spread does, in log units."""
+        even = HEDGE / (1 - HEDGE) * totals.sum(axis=0) / self.exposure.sum(axis=0)
+        even[even == 0] = 1  # a gene that was left alone
+        predicted = (fills + even[self.gene] * self.size) / (totals + even * self.exposure).take(self.place)
+        return np.where(totals.take(self.place) > 0, self.hidden * np.log(predicted / self.flat), 0)
+
+    def _as_tested(self, decoys: np.ndarray) -> np.ndarray:
+        """Log-normalised, and without variation too slight to see, which ranks and correlations would magnify."""
+        logged = self.trial.logged(decoys).round(3)
+        for batch in np.unique(self.trial.batch):
+            own = logged[self.trial.batch == batch]
+            logged[self.trial.batch == batch] = own * (own.std(axis=0) > 0.02 * own.mean(axis=0))
+        return logged
+
+    def _are_markers(self, tested: np.ndarray) -> np.ndarray:
+        return rank_test(tested, self.groups, self.trial.batch)[1] < 0.05 / self.decoys.shape[1]
+
+
+def _correlated_share(columns: np.ndarray) -> float:
+    """Of the pairs of standardised columns. With few cells, it takes more than 0.2 to stand out from chance."""
+    correlations = (columns.T @ columns)[np.triu_indices(columns.shape[1], 1)]
+    return float(np.mean(np.abs(correlations) > max(0.2, 4.5 / np.sqrt(len(columns)))))

@@ -1,0 +1,120 @@
+"""The methods under assessment, ours or the user's: what they are given, and where their answer is found."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from anndata import AnnData
+
+from .._assess.trial import Trial
+from .._problems import ImputationWarning, check_choice, listing
+from .._table import METHODS
+from . import keys
+from .arguments import layer_names
+from .call import Call
+from .network import attached_weights
+
+Candidate: TypeAlias = str | Callable[..., Any]
+Candidates: TypeAlias = Candidate | Sequence[Candidate] | Mapping[str, Candidate]
+
+_ANSWER = "answer"
+
+
+def named(methods: Candidates, ours: Mapping[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
+    """Each method's function, under its name in the results. `ours` are the functions of `pp`."""
+    if isinstance(methods, Mapping):
+        pairs = [(str(name), method) for name, method in methods.items()]
+    else:
+        listed = list(methods) if pd.api.types.is_list_like(methods) else [methods]  # type: ignore[arg-type]
+        pairs = [(_name_of(method), method) for method in listed]
+    names = [name for name, _ in pairs]
+    if not names:
+        raise ValueError(f"methods is empty. Available: {listing(ours)}.")
+    if len({*names, keys.NOTHING}) <= len(names):
+        raise ValueError(
+            f"Methods need different names, other than {keys.NOTHING!r}, not {listing(names)}. Pass a dict to name them."
+        )
+    for _, method in pairs:
+        if not callable(method):
+            check_choice("method", method, ours)
+    return {name: method if callable(method) else ours[method] for name, method in pairs}
+
+
+def _name_of(method: Any) -> str:
+    if isinstance(method, partial):
+        return _name_of(method.func)
+    return method if isinstance(method, str) else getattr(method, "__name__", type(method).__name__)
+
+
+def trial_data(call: Call, trial: Trial) -> AnnData:
+    """The trial as an AnnData. It has no layers and no `obsm`, which would give the hidden values away."""
+    adata, n_decoys = call.adata, len(trial.columns) - trial.n_real
+    obs, var = adata.obs.iloc[trial.rows].copy(), adata.var.iloc[trial.columns].copy()
+    var.index = pd.Index([*var.index[: trial.n_real], *(f"decoy-{number}" for number in range(n_decoys))])
+    with warnings.catch_warnings(action="ignore"):  # about duplicate names, which the user has heard of
+        data = AnnData(trial.given, obs=obs, var=var)
+    if trial.scale.kind == "log":
+        data.uns["log1p"] = {"base": None if trial.scale.base == np.e else trial.scale.base}
+    if (weights := attached_weights(adata)) is not None:
+        # A decoy gets the predictors of the gene it is modelled on, or a network method could never touch it.
+        predictors = weights[trial.columns][:, trial.columns[: trial.n_real]]
+        data.varp[keys.NETWORK] = sp.hstack([predictors, sp.csr_matrix((len(var), n_decoys))], "csr", np.float32)
+    return data
+
+
+def answer_of(
+    name: str, function: Callable[..., Any], data: AnnData, call: Call
+) -> tuple[np.ndarray | sp.csr_matrix, str]:
+    """Run a method on a copy of `data`. Returns its matrix, and what it warned of."""
+    with warnings.catch_warnings(action="ignore"):
+        own = data.copy()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ImputationWarning)
+        try:
+            result = function(own, **_options(function, call))
+        except Exception as error:
+            error.add_note(f"tl.assess ran {name!r} on a sample with decoy genes, and without layers, obsm or obsp.")
+            raise
+    notes = [str(warning.message) for warning in caught if warning.category is ImputationWarning]
+    for other in (warning for warning in caught if warning.category is not ImputationWarning):
+        warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
+    result = own if result is None else result
+    answer = _changed_matrix(name, result, data) if isinstance(result, AnnData) else result
+    answer = sp.csr_matrix(answer) if sp.issparse(answer) else np.asarray(answer)
+    if answer.shape != data.shape:
+        raise ValueError(f"{name!r} must keep all cells and genes: it was given {data.shape}, and gave {answer.shape}.")
+    if not np.isfinite(answer.data if sp.issparse(answer) else answer).all():
+        raise ValueError(f"{name!r} gave NaN or infinity, which cannot be scored.")
+    return answer, " ".join(notes)
+
+
+def _options(function: Callable[..., Any], call: Call) -> dict[str, Any]:
+    """For one of our functions, or a `partial` of one, the common arguments that the user has not fixed."""
+    inner, fixed = (function.func, function.keywords) if isinstance(function, partial) else (function, {})
+    is_ours = getattr(inner, "__module__", "").startswith("scimpute_tools.pp.") and _name_of(inner) in METHODS
+    if not is_ours:
+        return {}
+    common = {"scale": call.scale.kind, "umi": call.scale.umi, "batch_key": call.params["batch_key"]}
+    common |= {"n_jobs": call.workers.count, "rng": call.seed}
+    return {name: value for name, value in common.items() if name not in fixed} | {"layer": None, "key_added": _ANSWER}
+
+
+def _changed_matrix(name: str, result: AnnData, given: AnnData) -> Any:
+    layers = layer_names(result)
+    if len(recorded := [layer for layer in layers if layer in result.uns]) == 1:
+        return result.layers[recorded[0]]
+    matrices = {"X": result.X} | {f"layers[{layer!r}]": result.layers[layer] for layer in layers}
+    changed = [
+        slot
+        for slot, matrix in matrices.items()
+        if matrix is not None and (matrix.shape != given.shape or (sp.csr_matrix(matrix) != given.X).nnz)
+    ]
+    if len(changed) > 1:
+        raise ValueError(f"{name!r} changed {' and '.join(changed)}. Have it return the matrix that is its answer.")
+    return matrices[changed[0]] if changed else given.X
