@@ -23,9 +23,12 @@ def split_molecules(
     return _parts(counts, hidden)
 
 
-def split_entries(values: sp.csr_matrix, share: float, rng: np.random.Generator) -> tuple[sp.csr_matrix, sp.csr_matrix]:
-    """Hide each non-zero entry with probability `share`: for reads and TPM, whose units are not independent."""
-    return _parts(values, values.data * (rng.random(values.nnz) < share))
+def split_entries(
+    values: sp.csr_matrix, share: float | np.ndarray, rng: np.random.Generator
+) -> tuple[sp.csr_matrix, sp.csr_matrix]:
+    """Hide each non-zero entry with probability `share`, which may be per gene: for reads and TPM."""
+    chance = np.broadcast_to(share, values.shape[1])[values.indices]
+    return _parts(values, values.data * (rng.random(values.nnz) < chance))
 
 
 def _parts(values: sp.csr_matrix, hidden: np.ndarray) -> tuple[sp.csr_matrix, sp.csr_matrix]:

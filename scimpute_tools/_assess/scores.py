@@ -51,7 +51,8 @@ class Markers:
         would_show = (peak_detected * n_cells >= 10) & (peak * exposure >= 10)
         off = (detected <= 0.01) & (level <= 0.05 * peak) & would_show
         genes = np.flatnonzero(off.any(axis=0))
-        return cls(genes, np.where(off, FAINT * peak, np.nan)[:, genes], (level * (n_cells >= 5)).argmax(axis=0))
+        at_least = level * (1 - 2 / np.sqrt((detected * n_cells).clip(4)))  # so that a few cells cannot win by chance
+        return cls(genes, np.where(off, FAINT * peak, np.nan)[:, genes], at_least.argmax(axis=0))
 
 
 class Examiner:

@@ -69,8 +69,12 @@ class Trial:
 
 def set_trial(cells: Cells, batch: np.ndarray, rng: np.random.Generator) -> Trial:
     scale, molecules = cells.scale, _holds_molecules(cells)
-    split, share = (split_molecules, HIDDEN_MOLECULES) if molecules else (split_entries, HIDDEN_ENTRIES)
-    seen, hidden = split(cells.counts, share, rng)
+    if molecules:
+        seen, hidden = split_molecules(cells.counts, HIDDEN_MOLECULES, rng)
+    else:
+        # Zeros in a gene that has few would be unlike any real dropout, and mislead methods that trust such genes.
+        zeros = 1 - cells.counts.getnnz(axis=0) / len(cells)
+        seen, hidden = split_entries(cells.counts, np.minimum(zeros / 4, HIDDEN_ENTRIES), rng)
     genes = np.flatnonzero(seen.getnnz(axis=0) >= np.clip(len(cells) // 100, 3, 10))
     seen, hidden = seen[:, genes], hidden[:, genes]
     if not (kept := np.diff(seen.indptr) > 0).all():
@@ -87,7 +91,7 @@ def set_trial(cells: Cells, batch: np.ndarray, rng: np.random.Generator) -> Tria
     unit = cells.unit
     if molecules:
         # Genes that were dropped after normalising still count towards the depth.
-        depth = row_sums(seen) + (cells.depth - row_sums(cells.counts)).clip(0) * (1 - share)
+        depth = row_sums(seen) + (cells.depth - row_sums(cells.counts)).clip(0) * (1 - HIDDEN_MOLECULES)
         decoys = _drawn_decoys(totals[models], depth, rng)
         depth += decoys.sum(axis=1)
         if scale.target is not None:

@@ -65,7 +65,7 @@ SCORES = {
 def as_text(score: str, value: float) -> str:
     if np.isnan(value):
         return "n/a"
-    return f"{value:,.{2 if value < 10 else 0}f}×" if score == "bias" else f"{value:z.1%}"
+    return f"{value:,.{2 if value < 10 else 0}f}×" if score == "bias" else f"{value:z.1%}".replace("-", "−")
 
 
 @dataclass(frozen=True)
@@ -92,12 +92,13 @@ def is_outside(value: float, ends: Sequence[float] | None) -> bool:
 def judge(scores: Scores, nothing: Scores, molecules: bool, has_structure: Callable[[], bool]) -> Verdict:
     fails = {name for name, ends in limits(nothing, molecules).items() if is_outside(getattr(scores, name), ends)}
     faults = {}
-    if fails & {"false_markers", "false_correlations"}:
-        faults[FALSE_SIGNAL] = (
-            f"It invents signal: of genes that are pure noise, {scores.false_markers:.0%} become markers "
-            f"({nothing.false_markers:.0%} before) and {scores.false_correlations:.1%} of pairs become correlated "
-            f"({nothing.false_correlations:.1%} before)."
-        )
+    invented = [
+        f"{getattr(scores, name):.0%} {words} ({getattr(nothing, name):.0%} before)"
+        for name, words in [("false_markers", "become markers"), ("false_correlations", "of pairs become correlated")]
+        if name in fails
+    ]
+    if invented:
+        faults[FALSE_SIGNAL] = f"It invents signal: of genes that are pure noise, {' and '.join(invented)}."
     if "bias" in fails:
         faults[BIASED] = f"What it fills in is {as_text('bias', scores.bias)} what was hidden there."
     if "marker_zeros_kept" in fails:

@@ -46,7 +46,7 @@ def assess(
 ) -> pd.DataFrame:
     """Test whether imputation helps on these data, and whether it invents anything.
 
-    Half of the molecules are hidden (of reads or TPM, a tenth of the non-zero entries), and decoy genes of pure noise
+    Half of the molecules are hidden (of reads or TPM, up to a tenth of the non-zeros), and decoy genes of pure noise
     are added. Each method imputes that, and is scored on the hidden values and the decoys.
 
     Parameters

@@ -1,0 +1,9 @@
+"""Plots. As in scanpy, each draws on `ax` if given one, and returns its axes if `show` is False."""
+
+from ._assessment import assessment
+from ._genes import genes
+from ._methods import methods_compared
+from ._network import network
+from ._scisr import dropout_test, subspace_stability
+
+__all__ = ["assessment", "dropout_test", "genes", "methods_compared", "network", "subspace_stability"]

@@ -1,0 +1,102 @@
+"""What the plots share: axes, colours, showing, and finding what is to be drawn."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from .._problems import check_choice, listing
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Panels: TypeAlias = "Sequence[Axes] | np.ndarray"
+Palette: TypeAlias = str | Sequence[str] | None
+
+GREY = "#b8b8b8"
+#: For users' names, in which a dollar sign is no formula.
+AS_TEXT: dict[str, Any] = {"parse_math": False}
+
+
+def panels(ax: Axes | Panels | None, shape: tuple[int, int], size: tuple[float, float], **options: Any) -> np.ndarray:
+    """The user's axes in this shape, or those of a new figure of `size` inches."""
+    if ax is None:
+        import matplotlib.pyplot as plt
+
+        ax = plt.subplots(*shape, figsize=size, layout="constrained", **options)[1]
+    axes = np.array(ax, dtype=object)
+    if axes.size != shape[0] * shape[1]:
+        raise ValueError(f"This plot has {shape[0]} × {shape[1]} panels, but ax holds {axes.size}.")
+    for panel in axes.flat:
+        panel.grid(False)
+        panel.spines[["top", "right"]].set_visible(False)
+    return axes.reshape(shape)
+
+
+def finish(axes: Any, show: bool | None, given: object) -> Any:
+    """Show the figure or return its axes. By default scanpy's setting decides, unless the user has `given` the axes."""
+    if show is None:
+        import scanpy as sc
+
+        show = given is None and sc.settings.autoshow
+    if not show:
+        return axes
+    import matplotlib.pyplot as plt
+
+    plt.show()
+    return None
+
+
+def colors(n: int, palette: Palette) -> list[Any]:
+    """From a list or a colour map's name. By default as in scanpy: the colour cycle, or a longer palette."""
+    import matplotlib as mpl
+
+    if isinstance(palette, str):
+        chart = mpl.colormaps[palette]
+        return list(chart(np.arange(n) % chart.N if chart.N <= 20 else np.linspace(0, 1, n)))
+    chosen = list(mpl.rcParams["axes.prop_cycle"].by_key()["color"] if palette is None else palette)
+    if palette is None and n > len(chosen):
+        from scanpy.plotting import palettes
+
+        chosen = palettes.default_20 if n <= 20 else palettes.default_102
+    return [chosen[number % len(chosen)] for number in range(n)]
+
+
+def stored(adata: AnnData, key: str, needs: str, made_by: str) -> Mapping[str, Any]:
+    """The record `uns[key]`, if it has the entry `needs`."""
+    record = adata.uns.get(key)
+    if not isinstance(record, Mapping) or needs not in record:
+        raise ValueError(f"uns[{key!r}] holds no result of {made_by}. Run that first, or give its key_added as key.")
+    return record
+
+
+def of_batch(record: Mapping[str, Any], batch: str | None) -> tuple[Mapping[str, Any], int | None]:
+    """What a result stored for one group of its `batch_key`, and that group's number; or all, if it had none."""
+    if "groups" not in record:
+        if batch is not None:
+            raise ValueError("This result was made without batch_key, so there is no batch to choose.")
+        return record, None
+    names = list(record["groups"])
+    if batch is None and len(names) > 1:
+        raise ValueError(f"This result was made per batch. Choose one with batch=: {listing(names)}.")
+    name = names[0] if batch is None else str(batch)
+    check_choice("batch", name, names)
+    return record["by_group"].get(str(names.index(name)), {}), names.index(name)
+
+
+def gene_names(adata: AnnData, gene_symbols: str | None) -> pd.Index:
+    if gene_symbols is None:
+        return adata.var_names
+    check_choice("var column for gene_symbols", gene_symbols, adata.var.columns)
+    return pd.Index(adata.var[gene_symbols].astype(str))
+
+
+def gene_columns(names: pd.Index, wanted: Sequence[str]) -> list[int]:
+    """Of genes with the same name, the first counts."""
+    if unknown := [name for name in wanted if name not in names]:
+        raise ValueError(f"Unknown genes: {listing(unknown)}. The data's names are like {listing(names[:3])}.")
+    return [int(np.argmax(names == name)) for name in wanted]
