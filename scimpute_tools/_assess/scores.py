@@ -40,7 +40,8 @@ class Markers:
     highest: np.ndarray  # for every real gene, the group in which it is highest
 
     @classmethod
-    def find(cls, trial: Trial, groups: np.ndarray) -> Markers:
+    def find(cls, trial: Trial, groups: np.ndarray, are_real: bool) -> Markers:
+        """Clusters that are not real have no markers, only the genes whose chance zeros they were drawn around."""
         whole, member, n_cells = trial.seen + trial.hidden, members(groups), np.bincount(groups)[:, None]
         detected = (member @ with_data(whole, np.ones_like(whole.data))).toarray() / n_cells.clip(1)
         exposure = (member @ trial.size)[:, None] * (2 if trial.molecules else 1)
@@ -50,7 +51,7 @@ class Markers:
         # A small or shallow group can lack a gene by chance.
         would_show = (peak_detected * n_cells >= 10) & (peak * exposure >= 10)
         off = (detected <= 0.01) & (level <= 0.05 * peak) & would_show
-        genes = np.flatnonzero(off.any(axis=0))
+        genes = np.flatnonzero(off.any(axis=0) & are_real)
         at_least = level * (1 - 2 / np.sqrt((detected * n_cells).clip(4)))  # so that a few cells cannot win by chance
         return cls(genes, np.where(off, FAINT * peak, np.nan)[:, genes], at_least.argmax(axis=0))
 
@@ -62,9 +63,8 @@ class Examiner:
     method earns nothing for knowing a gene's mean or a cell's depth, and loses nothing for its scale, which is bias.
     """
 
-    def __init__(self, trial: Trial, groups: np.ndarray, workers: Workers) -> None:
-        self.trial, self.groups, self.workers = trial, groups, workers
-        self.markers = Markers.find(trial, groups)
+    def __init__(self, trial: Trial, groups: np.ndarray, markers: Markers, workers: Workers) -> None:
+        self.trial, self.groups, self.markers, self.workers = trial, groups, markers, workers
         band = trial.depth_bands(40, 8)
         step = block_rows(4 * trial.given.shape[1])
         bands = [np.flatnonzero(band == number) for number in range(band.max() + 1)]
@@ -85,7 +85,7 @@ class Examiner:
         self.possible = np.bincount(self.gene, self.hidden * np.log(perfect / self.flat), trial.n_real)
 
         self.decoys = trial.signal(trial.given[:, trial.n_real :].toarray(), slice(None))
-        self.are_markers = self._are_markers(self._as_tested(self.decoys))
+        self.p_overall, self.p_at_depth = self._marker_tests(self._as_tested(self.decoys))
         detections = (members(groups) @ measured[:, self.markers.genes]).toarray()
         self.n_off_zeros = (np.bincount(groups)[:, None] - detections)[np.isfinite(self.markers.limits)].sum()
 
@@ -103,13 +103,11 @@ class Examiner:
         gain, square = (np.bincount(self.gene, gains**power, trial.n_real) for power in (1, 2))
         # A hidden entry is a detection, so the many zeros with nothing behind them say nothing about its level.
         filled, found = totals.sum() if trial.molecules else fills.sum(), self.hidden[fills > 0].sum()
-        tested, are_markers = self._as_tested(decoys), self.are_markers.copy()
-        if (changed := ~np.isclose(decoys, self.decoys).all(axis=0)).any():
-            are_markers[changed] = self._are_markers(tested[:, changed])
+        tested = self._as_tested(decoys)
         return Scores(
             recovery=gain.sum() / max(self.possible.sum(), 1e-9),
             bias=filled / max(found, 1) if max(filled, found) >= 50 else np.nan,
-            false_markers=are_markers.mean(),
+            false_markers=self._marker_share(tested, changed=~np.isclose(decoys, self.decoys).all(axis=0)),
             false_correlations=_correlated_share(standardised(tested, trial.batch)),
             marker_zeros_kept=1 - n_spoilt / self.n_off_zeros if self.n_off_zeros else np.nan,
             zeros_filled=n_filled / max(len(trial.rows) * trial.n_real - trial.seen.nnz, 1),
@@ -151,8 +149,18 @@ class Examiner:
             logged[self.trial.batch == batch] = own * (own.std(axis=0) > 0.02 * own.mean(axis=0))
         return logged
 
-    def _are_markers(self, tested: np.ndarray) -> np.ndarray:
-        return rank_test(tested, self.groups, self.trial.batch)[1] < 0.05 / self.decoys.shape[1]
+    def _marker_tests(self, tested: np.ndarray) -> np.ndarray:
+        """Two p-values for each decoy: from ranks within each batch, and among cells of similar depth."""
+        blocks = self.trial.batch, self.trial.depth_bands(40, 25)
+        return np.array([rank_test(tested, self.groups, own)[1] for own in blocks])
+
+    def _marker_share(self, tested: np.ndarray, changed: np.ndarray) -> float:
+        """Groups that differ in depth make markers of untouched decoys. Counting those would hide a method's own."""
+        overall, at_depth = p = np.array([self.p_overall, self.p_at_depth])
+        if changed.any():
+            p[:, changed] = self._marker_tests(tested[:, changed])
+        limit = 0.05 / len(changed)
+        return float(np.mean((at_depth < limit) | ((overall < limit) & (self.p_overall > 0.01))))
 
 
 def _correlated_share(columns: np.ndarray) -> float:

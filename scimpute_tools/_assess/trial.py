@@ -61,9 +61,9 @@ class Trial:
         for batch in np.unique(self.batch):
             cells = np.flatnonzero(self.batch == batch)
             n_bands = np.clip(len(cells) // n_cells, 1, most)
-            band[cells[np.argsort(self.depth[cells], kind="stable")]] = (
-                int(batch) * most + np.arange(len(cells)) * n_bands // len(cells)
-            )
+            band[cells[np.argsort(self.depth[cells], kind="stable")]] = int(batch) * most + np.arange(
+                len(cells)
+            ) * n_bands // len(cells)
         return np.unique(band, return_inverse=True)[1]
 
 

@@ -21,8 +21,8 @@ MORE_MARKERS = 0.05
 MORE_CORRELATIONS = 0.01
 MIN_ZEROS_KEPT = 0.8
 MOLECULE_BIAS = (0.5, 2.0)
-#: On logarithms. Lower is no fault: a method cannot know that a zero hides a detection, and may allow for true zeros.
-ENTRY_BIAS = (0.0, 1.25)
+#: On logarithms. Well under 1 is no fault: a method cannot know that a zero hides a detection.
+ENTRY_BIAS = (0.1, 1.25)
 MIN_CERTAINTY = 4.0
 #: A smaller recovery could come from depth alone, and counts only in data that show structure.
 CLEAR_RECOVERY = 0.02
@@ -48,7 +48,8 @@ SCORES = {
     "false_markers": Wording(
         "False markers",
         "lower is better",
-        "The share of decoy genes that a rank test calls different between the groups of cells.",
+        "The share of decoy genes that a rank test calls different between the groups of cells, other than those "
+        "that depth alone made so.",
     ),
     "false_correlations": Wording(
         "False correlations", "lower is better", "The share of pairs of decoy genes that are clearly correlated."

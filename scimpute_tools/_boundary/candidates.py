@@ -31,14 +31,14 @@ def named(methods: Candidates, ours: Mapping[str, Callable[..., Any]]) -> dict[s
     if isinstance(methods, Mapping):
         pairs = [(str(name), method) for name, method in methods.items()]
     else:
-        listed = list(methods) if pd.api.types.is_list_like(methods) else [methods]  # type: ignore[arg-type]
+        listed: Any = methods if pd.api.types.is_list_like(methods) else [methods]
         pairs = [(_name_of(method), method) for method in listed]
     names = [name for name, _ in pairs]
     if not names:
         raise ValueError(f"methods is empty. Available: {listing(ours)}.")
     if len({*names, keys.NOTHING}) <= len(names):
         raise ValueError(
-            f"Methods need different names, other than {keys.NOTHING!r}, not {listing(names)}. Pass a dict to name them."
+            f"Methods need different names, other than {keys.NOTHING!r}, not {listing(names)}. Name them in a dict."
         )
     for _, method in pairs:
         if not callable(method):

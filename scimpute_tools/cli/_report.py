@@ -100,7 +100,10 @@ def _genes(record: Mapping[str, Any]) -> str:
         f"<section><h3>{escape(method)}</h3>"
         + _table(
             ["Gene", "Highest in", "Recovery"],
-            ([escape(row.gene), escape(row.highest_in), as_text("recovery", row.recovery)] for row in genes.itertuples()),
+            (
+                [escape(row.gene), escape(row.highest_in), as_text("recovery", row.recovery)]
+                for row in genes.itertuples()
+            ),
         )
         + "</section>"
         for method, genes in record["genes"].groupby("method", sort=False, observed=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from anndata import AnnData
@@ -71,8 +71,8 @@ def _draw_score(panel: Axes, name: str, values: np.ndarray, limits: Sequence[flo
         panel.set_xlim(left, right * (right / left) ** 0.35)
     else:
         left, right = min(drawn.min(), 0), max(drawn.max(), 0.01 if limits is None else min(1.5 * limits[1], 1))
-        ticks = MaxNLocator(3, steps=[1, 2, 5, 10]).tick_values(left, right)
-        panel.set_xticks(ticks[ticks <= min(1.2 * right, 1)])
+        steps = MaxNLocator(3, steps=[1, 2, 5, 10]).tick_values(left, right)
+        panel.set_xticks([tick for tick in steps if tick <= min(1.2 * right, 1)])
         panel.xaxis.set_major_formatter(PercentFormatter(1, decimals=0 if right - left > 0.015 else 1))
         panel.set_xlim(1.05 * left, right + 0.35 * (right - left))
     if limits is not None:
@@ -83,7 +83,7 @@ def _draw_score(panel: Axes, name: str, values: np.ndarray, limits: Sequence[flo
     panel.axvline(start, color="black", linewidth=0.8)
     panel.spines["left"].set_visible(False)
     for row, value in enumerate(values):
-        look = {"color": _FAILS, "fontweight": "bold"} if fails[row] else {}
+        look: dict[str, Any] = {"color": _FAILS, "fontweight": "bold"} if fails[row] else {}
         place = max(drawn[row], start), row
         panel.annotate(as_text(name, value), place, (3, 0), textcoords="offset points", va="center", size=9, **look)
     panel.set_title(SCORES[name].title, fontsize=11)

@@ -100,7 +100,9 @@ def _points(adata: AnnData, basis: str) -> np.ndarray:
     return points[:, :2]
 
 
-def _shown_values(adata: AnnData, layer: str | None, scale: str, results: list[str], columns: list[int]) -> tuple[np.ndarray, str]:
+def _shown_values(
+    adata: AnnData, layer: str | None, scale: str, results: list[str], columns: list[int]
+) -> tuple[np.ndarray, str]:
     """Layers × cells × genes, the measured first, and what the values are."""
     records = [adata.uns.get(name, {}) for name in results]
     layer = layer or records[0].get("params", {}).get("layer")

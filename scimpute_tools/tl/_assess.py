@@ -12,7 +12,7 @@ from anndata import AnnData
 
 from .. import pp
 from .._assess.groups import MIN_GROUP, Clusters
-from .._assess.scores import Examiner, Scores
+from .._assess.scores import Examiner, Markers, Scores
 from .._assess.trial import MIN_CELLS, Trial, set_trial
 from .._assess.verdict import SCORES, conclude, judge, limits
 from .._boundary import candidates, keys
@@ -86,7 +86,8 @@ def assess(
             label_names = [f"cluster {number + 1}" for number in range(groups.max() + 1)]
         elif np.count_nonzero(np.bincount(groups) >= MIN_GROUP) < 2:
             raise ValueError(f"obs[{groupby!r}] needs two groups of {MIN_GROUP} cells or more. Or leave groupby out.")
-        examiner = Examiner(trial, groups, call.workers)
+        markers = Markers.find(trial, groups, are_real=groupby is not None or clusters.are_real)
+        examiner = Examiner(trial, groups, markers, call.workers)
         nothing = examiner.score(None)
 
     def has_structure() -> bool:
@@ -109,7 +110,7 @@ def assess(
     )
     conclusion = conclude(verdicts, scores, has_structure)
     logger.info("assess: %s", conclusion)
-    highest = np.array(label_names, object)[examiner.markers.highest]
+    highest = np.array(label_names, object)[markers.highest]
     details = {
         "verdict": conclusion,
         "scores": table.copy(),
