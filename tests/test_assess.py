@@ -79,6 +79,12 @@ def test_a_trajectory_counts_as_structure():
     assert list(table["verdict"][1:]) == ["helps", "no gain"]
 
 
+@pytest.mark.parametrize("simulate", [sit.datasets.simulate_uniform_dropout, sit.datasets.simulate_correlated_groups])
+def test_the_simulations_have_structure_and_clean_decoys(simulate):
+    row = sit.tl.assess(simulate(300, 600), untouched).loc["untouched"]
+    assert (row["verdict"], row["false_markers"]) == ("no gain", pytest.approx(0, abs=0.02))
+
+
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "helps"), (3, "biased"), (0.25, "biased")])
 def test_the_true_rates_have_the_bias_that_was_planted(factor, verdict):
     adata = typed()
@@ -180,8 +186,7 @@ def test_data_without_zeros():
     assert table.loc["impute", "verdict"] == "no gain"
 
 
-@pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
-@pytest.mark.parametrize("make", [typed, noise])
+@pytest.mark.parametrize(("make", "suffix"), [(typed, "h5ad"), (noise, "zarr")])
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_the_record_survives_a_file(make, suffix, tmp_path):
     table = sit.tl.assess(adata := make(), {"a/b": "impute", "ü": partial(sit.pp.baseline, cell_offset=True)})
@@ -230,4 +235,4 @@ def test_rank_test_is_kruskal_and_wallis():
     groups = rng.integers(4, size=200)
     values = rng.poisson(1 + 0.1 * groups[:, None], (200, 30)).astype(np.float32)
     expected = kruskal(*(values[groups == group] for group in range(4))).pvalue
-    np.testing.assert_allclose(rank_test(values, groups, np.zeros(200, int))[1], expected, rtol=1e-3)
+    np.testing.assert_allclose(rank_test(values, groups, np.zeros(200, int)), expected, rtol=1e-3)

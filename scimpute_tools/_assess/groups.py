@@ -14,8 +14,7 @@ from .._engine.matrix import per_entry, with_data
 from .trial import Trial
 
 MIN_GROUP = 5
-N_VARIABLE = 1200
-N_COMPONENTS = 15
+N_VARIABLE = 2000
 
 
 class Clusters:
@@ -25,34 +24,48 @@ class Clusters:
         self.trial, self.seed = trial, seed
 
     @cached_property
-    def _genes(self) -> tuple[np.ndarray, np.ndarray]:
-        """The log values of the variable genes: those to cluster on, and every fourth, kept aside as a witness."""
+    def _variable(self) -> np.ndarray:
+        """The log values of the variable genes."""
         trial, values = self.trial, self.trial.seen
         if trial.molecules:
             values = with_data(values, np.log1p(values.data * per_entry(values, np.median(trial.depth) / trial.depth)))
-        chosen = values[:, _most_variable(values)].toarray()
-        aside = np.arange(chosen.shape[1]) % 4 == 1
-        return chosen.compress(~aside, axis=1), chosen.compress(aside, axis=1)
+        return values[:, _most_variable(values)].toarray()
 
     @cached_property
     def labels(self) -> np.ndarray:
         rng = np.random.default_rng(self.seed)
-        values = standardised(self._genes[0], self.trial.batch)
-        values = values.clip(max=6 / np.sqrt(len(values)))
-        basis = rng.standard_normal((values.shape[1], N_COMPONENTS), np.float32)
-        for _ in range(4):
-            basis = np.linalg.qr(values.T @ (values @ basis))[0]
-        points = values @ basis
+        points = _components(_clipped(self._variable, self.trial.batch), 15, rng)
         starts = points[rng.choice(len(points), np.clip(len(points) // 20, 2, 10), replace=False)]
         with warnings.catch_warnings(action="ignore"):  # an empty cluster does no harm
             return np.unique(kmeans2(points, starts, iter=20, minit="matrix")[1], return_inverse=True)[1]
 
     @cached_property
     def are_real(self) -> bool:
-        """Do genes that had no part in the clustering differ between the clusters, among cells of equal depth."""
-        witnesses = self._genes[1]
-        excess, p = rank_test(witnesses, self.labels, self.trial.depth_bands(15, 100))
-        return bool(np.count_nonzero((p < 0.01 / len(p)) & (excess > 0.02)) >= 2)
+        """Do two halves of the genes agree on some way in which cells of equal depth differ."""
+        rng = np.random.default_rng(self.seed)
+        values = _clipped(self._variable, self.trial.depth_bands(15, 100))
+        if self.trial.is_relative:
+            # An error in a cell's total moves all its genes at once, the abundant ones most.
+            shifts = np.linalg.qr(np.c_[values.sum(axis=1), values @ self._variable.mean(axis=0)])[0]
+            values -= shifts @ (shifts.T @ values)
+        n = min(4, values.shape[1] // 4)
+        halves = (_components(np.ascontiguousarray(values[:, half::2]), 10, rng)[:, :n] for half in (0, 1))
+        first, second = (np.linalg.qr(points)[0] for points in halves)
+        return bool(np.linalg.norm(first.T @ second, 2) > max(0.3, 3.2 * np.sqrt(n / len(values))))
+
+
+def _clipped(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+    """Standardised, and cut off at six standard deviations."""
+    return standardised(values, blocks).clip(max=6 / len(values) ** 0.5)
+
+
+def _components(values: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
+    """The cells on about the first `n` principal components, by subspace iteration."""
+    basis = rng.standard_normal((values.shape[1], n), np.float32)
+    for _ in range(5):
+        basis = np.linalg.qr(((values @ basis).T @ values).T)[0]
+    points, strengths, _ = np.linalg.svd(values @ basis, full_matrices=False)
+    return points * strengths
 
 
 def _most_variable(values: sp.csr_matrix) -> np.ndarray:
@@ -77,8 +90,8 @@ def standardised(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:
     return centred / np.linalg.norm(centred, axis=0).clip(1e-3)
 
 
-def rank_test(values: np.ndarray, groups: np.ndarray, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Kruskal and Wallis's test of each column, with ranks taken within blocks: the share explained, and p."""
+def rank_test(values: np.ndarray, groups: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+    """Each column's p-value in Kruskal and Wallis's test, with ranks taken within blocks."""
     from scipy.stats import rankdata
 
     ranks = np.empty(values.shape, np.float32)
@@ -89,4 +102,4 @@ def rank_test(values: np.ndarray, groups: np.ndarray, blocks: np.ndarray) -> tup
     usable = sizes >= MIN_GROUP
     explained = ((members(groups) @ standardised(ranks, blocks))[usable] ** 2 / sizes[usable, None]).sum(axis=0)
     freedom, spare = max(usable.sum() - usable.all(), 1), max(len(values) - len(np.unique(blocks)), 1)
-    return explained - freedom / spare, chdtrc(freedom, spare * explained)
+    return chdtrc(freedom, spare * explained)

@@ -17,6 +17,8 @@ from .trial import Trial
 HEDGE = 0.1
 #: A zero counts as kept while it stays under this share of the marker's level in the group that it marks.
 FAINT = 0.2
+#: Among thousands of genes, a few look like markers by chance.
+MIN_MARKERS = 5
 
 
 @dataclass(frozen=True)
@@ -49,9 +51,10 @@ class Markers:
         on = (detected >= 0.2) & (n_cells >= 10)
         peak, peak_detected = (level * on).max(axis=0), (detected * on).max(axis=0)
         # A small or shallow group can lack a gene by chance.
-        would_show = (peak_detected * n_cells >= 10) & (peak * exposure >= 10)
+        would_show = (peak_detected * n_cells >= 15) & (peak * exposure >= 15)
         off = (detected <= 0.01) & (level <= 0.05 * peak) & would_show
-        genes = np.flatnonzero(off.any(axis=0) & are_real)
+        genes = np.flatnonzero(off.any(axis=0))
+        genes = genes if are_real and len(genes) >= MIN_MARKERS else genes[:0]
         at_least = level * (1 - 2 / np.sqrt((detected * n_cells).clip(4)))  # so that a few cells cannot win by chance
         return cls(genes, np.where(off, FAINT * peak, np.nan)[:, genes], at_least.argmax(axis=0))
 
@@ -152,7 +155,7 @@ class Examiner:
     def _marker_tests(self, tested: np.ndarray) -> np.ndarray:
         """Two p-values for each decoy: from ranks within each batch, and among cells of similar depth."""
         blocks = self.trial.batch, self.trial.depth_bands(40, 25)
-        return np.array([rank_test(tested, self.groups, own)[1] for own in blocks])
+        return np.array([rank_test(tested, self.groups, own) for own in blocks])
 
     def _marker_share(self, tested: np.ndarray, changed: np.ndarray) -> float:
         """Groups that differ in depth make markers of untouched decoys. Counting those would hide a method's own."""

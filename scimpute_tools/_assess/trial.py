@@ -33,6 +33,7 @@ class Trial:
     factor: np.ndarray  # per cell, from the user's unlogged values to counts, or to the values that are logged
     scale: Scale
     molecules: bool
+    is_relative: bool  # to each cell's total, rather than logarithms that someone else has put on a common scale
 
     @property
     def n_real(self) -> int:
@@ -99,6 +100,10 @@ def set_trial(cells: Cells, batch: np.ndarray, rng: np.random.Generator) -> Tria
         factor = 1 / unit
     else:
         decoys = _shuffled_decoys(seen, models, cells, rng)
+        if _has_equal_totals(cells) and not scale.recovered:
+            # Were the totals to differ by what was hidden, a method that reads them would make markers of the decoys.
+            refill = (cells.depth - decoys.sum(axis=1)).clip(cells.depth / 10) / row_sums(seen)
+            seen, hidden = _scaled(seen, refill), _scaled(hidden, refill)
         depth = np.diff(seen.indptr)
         factor = np.ones(len(cells)) if scale.kind == "log" else 1e6 / (unit * (row_sums(seen) + decoys.sum(axis=1)))
     given = _scaled(sp.hstack([seen, sp.csr_matrix(decoys, dtype=np.float32)], format="csr"), unit)
@@ -108,14 +113,22 @@ def set_trial(cells: Cells, batch: np.ndarray, rng: np.random.Generator) -> Tria
         seen, hidden = (_scaled(part, unit * factor).log1p() for part in (seen, hidden))
     columns = np.r_[genes, genes[models]]
     depth, factor = depth.astype(np.float32), factor.astype(np.float32)
-    return Trial(given, seen, hidden, cells.rows, columns, batch, depth, factor, scale, molecules)
+    return Trial(given, seen, hidden, cells.rows, columns, batch, depth, factor, scale, molecules, _is_relative(cells))
 
 
 def _holds_molecules(cells: Cells) -> bool:
     """Fractional UMI counts can be split, but not once they were normalised beyond recovery."""
     scale = cells.scale
-    unnormalised = scale.kind == "linear" and cells.depth.std() > 0.01 * cells.depth.mean()
+    unnormalised = scale.kind == "linear" and not _has_equal_totals(cells)
     return bool(scale.umi and (scale.kind == "counts" or scale.recovered or unnormalised))
+
+
+def _is_relative(cells: Cells) -> bool:
+    return cells.scale.kind != "log" or cells.scale.recovered or _has_equal_totals(cells)
+
+
+def _has_equal_totals(cells: Cells) -> bool:
+    return cells.scale.kind != "counts" and bool(cells.depth.std() < 0.01 * cells.depth.mean())
 
 
 def _drawn_decoys(totals: np.ndarray, depth: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -130,8 +143,9 @@ def _shuffled_decoys(seen: sp.csr_matrix, models: np.ndarray, cells: Cells, rng:
     """Real genes' normalised values, dealt to other cells. They are as overdispersed as those genes."""
     size = (1 / cells.unit if cells.scale.kind == "log" else cells.depth)[:, None]
     decoys = rng.permuted(seen[:, models].toarray() / size, axis=0) * size
-    # A value that the cell could not have measured would mislead a method about the cell's scale.
-    decoys = np.where(decoys > 0, np.maximum(decoys, row_minima(seen)[:, None]), 0)
+    if _is_relative(cells):
+        # A value that the cell could not have measured would mislead a method about the cell's depth.
+        decoys = np.where(decoys > 0, np.maximum(decoys, row_minima(seen)[:, None]), 0)
     return decoys if (seen.data % 1).any() else decoys.round()
 
 
