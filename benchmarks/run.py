@@ -4,7 +4,7 @@ import importlib
 
 from common import Folder
 
-BENCHMARKS = ("default", "scisr", "network", "members", "ensemble", "assessment", "studies", "large")
+BENCHMARKS = ("default", "scisr", "network", "members", "ensemble", "assess", "studies", "large")
 
 if __name__ == "__main__":
     folder = Folder.from_command_line()

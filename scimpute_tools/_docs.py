@@ -31,6 +31,11 @@ _PARAGRAPHS = {
         Multiply the estimate by the gene's detection rate among similar cells. Without this it is 10 to 25 times too
         high on UMI data, which is where `"auto"` applies it. False gives the published behaviour.""",
     "keep_measured": "Keep the non-zero values as they are. False gives the published behaviour.",
+    "gene_symbols": "A column of `var` to name genes by, instead of `var_names`.",
+    "batch": "If the result was made with `batch_key`, the group to show.",
+    "palette": "A list of colours, or the name of a colour map. By default, scanpy's.",
+    "ax": "The axes to draw on, one for each panel.",
+    "show": "Show the figure, or with False return its axes. By default as in scanpy, unless `ax` is given.",
 }
 
 

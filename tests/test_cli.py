@@ -200,6 +200,20 @@ def test_a_full_disk_is_foreseen(source, monkeypatch, capsys):
     assert "GB free" in error_of(capsys)
 
 
+@pytest.mark.parametrize("form", [sp.csr_matrix, sp.csc_matrix])
+def test_assess(form, tmp_path, capsys):
+    adata = cell_types((200, 150, 100), n_genes=300)
+    adata.X = form(adata.X)
+    source, report = write(adata, tmp_path / "<b>.h5ad"), tmp_path / "report.html"
+    assert command("assess", source, "--report", report, "--methods", "impute", "baseline", "--groupby", "label") == 0
+    sit.tl.assess(adata, ["impute", "baseline"], groupby="label")
+    assert adata.uns["assessment"]["verdict"] in capsys.readouterr().out
+    assert "&lt;b&gt;.h5ad" in report.read_text(encoding="utf-8")
+    assert set(tmp_path.iterdir()) == {source, report}
+    assert command("assess", source, "--report", report) == 1
+    assert command("assess", source) == 0
+
+
 def test_demo(tmp_path):
     assert command("demo", tmp_path) == 0
     assert read(tmp_path / "scimpute_demo.h5ad").uns["imputed"]["n_filled"] > 100_000

@@ -57,3 +57,10 @@ def test_a_wrong_claim_of_logarithms_is_refused():
 def test_real_data(name, kind, umi, shared):
     found = scale_of(ad.read_h5ad(shared / "data" / f"{name}.h5ad").X[:300])
     assert (found.kind, found.umi) == (kind, umi)
+
+
+def test_logarithms_saved_with_three_decimals():
+    import scanpy as sc
+
+    found = scale_of(sc.datasets.pbmc68k_reduced().raw.X)
+    assert (found.kind, found.recovered, found.umi, round(found.base, 2)) == ("log", True, True, 2.72)

@@ -15,6 +15,12 @@ TRUTH = "truth"
 
 #: Accompanies `pp.saver`'s result, as a layer.
 STANDARD_ERRORS = "se"
+#: The default key of an assessment in `uns`, and its row for the untouched data.
+ASSESSMENT = "assessment"
+NOTHING = "doing nothing"
+
+#: The default key of the best method per gene, in `var` and `uns`.
+BEST_METHOD = "best_method"
 
 
 def of(key_added: str, name: str) -> str:

@@ -142,7 +142,8 @@ def _find_units(data: np.ndarray, indptr: np.ndarray) -> tuple[np.ndarray, np.nd
             misfits = 0
             for entry in range(indptr[cell], indptr[cell + 1]):
                 count = data[entry] * molecules / smallest
-                misfits += abs(count - np.rint(count)) > 0.01 + 2e-5 * count  # float32 rounding, through a logarithm
+                # Room for logarithms that were saved with three decimals, and for float32 in very large counts.
+                misfits += abs(count - np.rint(count)) > min(0.01 + 2e-3 * count, 0.25) + 2e-5 * count
             if misfits == 0:
                 unit[cell], whole[cell] = smallest / molecules, True
                 break

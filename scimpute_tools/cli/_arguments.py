@@ -52,6 +52,15 @@ def build_parser() -> argparse.ArgumentParser:
     _add_genes(learn)
     _add_common(learn)
 
+    assess = command("assess", "test whether imputation helps on these data, and whether it invents anything")
+    assess.add_argument("input", metavar="IN", type=_path, help=_INPUT)
+    assess.add_argument("--report", metavar="HTML", type=_path, help="write the verdict, tables and plots as one page")
+    summary = "methods of the impute command (default: impute)"
+    assess.add_argument("--methods", nargs="+", choices=METHODS, metavar="NAME", help=summary)
+    assess.add_argument("--groupby", metavar="COLUMN", help="a column of obs with cell types (default: clusters)")
+    _add_network(assess)
+    _add_common(assess)
+
     demo = command("demo", "impute 700 real blood cells, and draw genes before and after")
     demo.add_argument("folder", nargs="?", type=_path, default=Path(), help="where to write (default: here)")
     demo.add_argument("--force", action="store_true", help="replace the files of an earlier run")

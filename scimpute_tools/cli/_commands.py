@@ -9,6 +9,8 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from anndata import AnnData
@@ -26,18 +28,13 @@ from ._genes import chosen_genes
 from ._input import check_input, opened, skeleton
 from ._output import check_output, drafting, is_zarr
 
-_FLAGS = ("layer", "scale", "batch_key", "n_jobs", "rng", "key_added", "use_rep")
+_FLAGS = ("layer", "scale", "batch_key", "n_jobs", "rng", "key_added", "use_rep", "methods", "groupby")
 _SLOTS = ("layers", "varm", "varp", "uns")
 
 
 def run(arguments: Namespace) -> None:
     Workers.progress_delay = 0.5
-    if arguments.command == "demo":
-        from ._demo import demo
-
-        demo(arguments.folder, arguments.force)
-    else:
-        {"impute": _impute, "learn-network": _learn_network}[arguments.command](arguments)
+    {"impute": _impute, "learn-network": _learn_network, "assess": _assess, "demo": _demo}[arguments.command](arguments)
 
 
 def _impute(arguments: Namespace) -> None:
@@ -52,7 +49,7 @@ def _impute(arguments: Namespace) -> None:
         _attach_network(adata, arguments)
         _say(f"Running {arguments.method} on {adata.n_obs:,} cells × {adata.n_vars:,} genes")
         function(adata, **options)
-    print(summary(adata, key))
+    print(_summary(adata, key))
     print(f"Wrote {arguments.output}, layer {key!r}, in {time.perf_counter() - started:.1f} s.")
 
 
@@ -65,7 +62,34 @@ def _learn_network(arguments: Namespace) -> None:
     print(f"Wrote {arguments.output}: {record['n_edges']:,} edges for {record['n_targets']:,} genes.")
 
 
-def summary(adata: AnnData, key: str) -> str:
+def _assess(arguments: Namespace) -> None:
+    from ._report import report_html
+
+    options = _options(arguments, tl.assess)
+    check_input(arguments.input)
+    with ExitStack() as stack:
+        if arguments.report:
+            check_output(arguments.report, (".html", ".htm"), arguments.force, arguments.input)
+            draft = stack.enter_context(drafting(arguments.report, arguments.force))
+        scratch = draft.parent if arguments.report else Path(stack.enter_context(TemporaryDirectory()))
+        adata = skeleton(*stack.enter_context(opened(arguments.input, scratch)), options, "")
+        adata.destination = Destination(scratch, lambda name: None, 0)  # an assessment writes no layer
+        _attach_network(adata, arguments)
+        table = tl.assess(adata, **options)
+        if arguments.report:
+            draft.write_text(report_html(adata, arguments.input.name), encoding="utf-8")
+    print(table.to_string(na_rep=""), adata.uns[keys.ASSESSMENT]["verdict"], sep="\n\n")
+
+
+def _demo(arguments: Namespace) -> None:
+    _say("Imputing 700 blood cells. The first run also compiles the kernels, which takes some seconds.")
+    from ._demo import demo
+
+    print(_summary(demo(arguments.folder, arguments.force), "imputed"))
+    print(f"Wrote scimpute_demo.h5ad and scimpute_demo.png in {arguments.folder.resolve()}.")
+
+
+def _summary(adata: AnnData, key: str) -> str:
     record = adata.uns[key]
     counts = adata.var[keys.status(key)].value_counts()
     return (

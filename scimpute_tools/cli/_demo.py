@@ -5,18 +5,26 @@ from __future__ import annotations
 from pathlib import Path
 
 import anndata as ad
+import matplotlib
 
-from .. import datasets, pp
-from ._commands import summary
+from .. import datasets, pl, pp
 from ._output import check_output, drafting
 
+GENES = ["CD79B", "CD3D", "GNLY", "FCGR3A"]  # of B cells, T cells, NK cells and some monocytes
 
-def demo(folder: Path, force: bool) -> None:
-    data = folder / "scimpute_demo.h5ad"
+
+def demo(folder: Path, force: bool) -> ad.AnnData:
+    data, picture = folder / "scimpute_demo.h5ad", folder / "scimpute_demo.png"
     folder.mkdir(parents=True, exist_ok=True)
-    check_output(data, (".h5ad",), force)
+    for path in (data, picture):
+        check_output(path, (path.suffix,), force)
+    matplotlib.use("agg")
     adata = datasets.pbmc68k_counts()
     pp.impute(adata)
     with drafting(data, force) as draft, ad.settings.override(allow_write_nullable_strings=True):
         adata.write_h5ad(draft)
-    print(summary(adata, "imputed"))
+    with drafting(picture, force) as draft:
+        panels = pl.genes(adata, GENES, show=False)
+        assert panels is not None
+        panels.flat[0].figure.savefig(draft, format="png", dpi=100)
+    return adata

@@ -16,7 +16,7 @@ from .._boundary import keys
 from .._boundary.streamed import StreamedData
 from ._output import is_zarr
 
-_OBS_ARGUMENTS = ("batch_key", "groupby", "labels")
+_OBS_ARGUMENTS = ("batch_key", "groupby", "labels_key")
 _OBSM_ARGUMENTS = ("use_rep", "copy_number")
 
 _CONVERT = {

@@ -1,8 +1,17 @@
 """Analyses that write to `var`, `varp` or `uns`."""
 
+from ._assess import assess
 from ._dropout_probability import dropout_probability
 from ._dropout_test import dropout_test
 from ._gene_subspaces import gene_subspaces
 from ._network import add_network, learn_network, score_network
 
-__all__ = ["add_network", "dropout_probability", "dropout_test", "gene_subspaces", "learn_network", "score_network"]
+__all__ = [
+    "add_network",
+    "assess",
+    "dropout_probability",
+    "dropout_test",
+    "gene_subspaces",
+    "learn_network",
+    "score_network",
+]
