@@ -13,7 +13,8 @@ import numpy as np
 import scipy.sparse as sp
 from common import peak_memory
 
-counts = sp.csr_matrix(sp.coo_matrix(ad.read_h5ad(sys.argv[1]).X), dtype=np.float32)
+stored = sp.csr_matrix(ad.read_h5ad(sys.argv[1]).X, dtype=np.float32)
+counts = sp.csr_matrix((stored.data, stored.indices, stored.indptr), stored.shape)  # with one index type
 detected = counts.getnnz(axis=0) > 0
 depth = np.asarray(counts.sum(axis=1))
 factor = np.median(depth) / depth

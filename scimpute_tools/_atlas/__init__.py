@@ -13,6 +13,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._engine.cells import Cells
+from .._engine.matrix import row_sums
 from .._engine.population import SAMPLE_SIZE, Population
 from .embedding import Features, Projection, fit_features, fit_projection
 from .evidence import with_evidence
@@ -55,6 +56,7 @@ class Atlas:
     folds: list[Fold]
     sample_rows: np.ndarray
     tested: np.ndarray  # per gene: detected often enough to be tested
+    means: np.ndarray  # per gene, its rate in the whole sample
 
     @property
     def genes(self) -> np.ndarray:
@@ -73,17 +75,16 @@ class Atlas:
         return placed
 
 
-def fit_atlas(population: Population) -> tuple[Atlas, Cells]:
-    """The atlas of a population, and the sample that it was fitted on."""
+def fit_atlas(population: Population) -> tuple[Atlas, list[Placed]]:
+    """The atlas of a population, and the sample that it was fitted on, placed on each fold's map."""
     population.require(MIN_CELLS, MIN_GENES)
     if "atlas" not in population.memo:
         size = np.clip(SAMPLE_ENTRIES / population.genes_per_cell.mean(), 2000, SAMPLE_SIZE)
-        sample = population.sample(int(size))
-        population.memo["atlas"] = _fit(sample, population), sample
+        population.memo["atlas"] = _fit(population.sample(int(size)), population)
     return population.memo["atlas"]
 
 
-def _fit(sample: Cells, population: Population) -> Atlas:
+def _fit(sample: Cells, population: Population) -> tuple[Atlas, list[Placed]]:
     signal = Signal.of(sample)
     by_gene = signal.values.T.tocsr()
     detections = np.diff(by_gene.indptr)
@@ -92,9 +93,9 @@ def _fit(sample: Cells, population: Population) -> Atlas:
     fold_of[np.flatnonzero(tested)[np.argsort(detections[tested], kind="stable")]] = np.arange(tested.sum()) % N_FOLDS
     features = fit_features(signal, by_gene)
     values = features(signal)
-    values_by_gene = values.T.tocsr()
+    values_by_gene = values.T.tocsr() if signal.umi else by_gene
 
-    def fit_fold(fold: int) -> Fold:
+    def fit_fold(fold: int) -> tuple[Fold, Placed]:
         rng = np.random.default_rng([population.seed, fold])
         projection = fit_projection(values, values_by_gene, tested & (fold_of != fold), rng)
         genes = np.flatnonzero(fold_of == fold)
@@ -102,6 +103,10 @@ def _fit(sample: Cells, population: Population) -> Atlas:
         maps = [projection(values)] if sample.embedding is None else [projection(values), sample.embedding]
         for points in maps:
             genes = with_evidence(genes, by_gene, signal, points)
-        return Fold(genes, projection if sample.embedding is None else None, fit_landmarks(maps[-1], rng))
+        own, order = by_gene[genes].T.tocsr(), np.arange(len(sample))
+        placed = Placed(signal.size, maps[-1], own, values, np.ones(len(sample), bool), order % 2)
+        return Fold(genes, projection if sample.embedding is None else None, fit_landmarks(maps[-1], rng)), placed
 
-    return Atlas(features, population.workers.map(fit_fold, range(N_FOLDS)), sample.rows, tested)
+    folds, placed = zip(*population.workers.map(fit_fold, range(N_FOLDS), "Mapping"), strict=True)
+    means = row_sums(by_gene) / signal.size.sum(dtype=np.float64)
+    return Atlas(features, list(folds), sample.rows, tested, means.astype(np.float32)), list(placed)

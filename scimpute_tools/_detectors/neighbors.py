@@ -51,7 +51,7 @@ def fit_neighbor_detector(population: Population) -> NeighborDetector:
         atlas, sample = fit_atlas(population)
         limit = np.full(len(atlas.tested), np.inf, np.float32)
         tables = []
-        for fold, placed in zip(atlas.folds, atlas.place(sample), strict=True):
+        for fold, placed in zip(atlas.folds, sample, strict=True):
             table, sums = _landmark_rates(fold, placed)
             tables.append(table)
             limit[fold.genes] = off_below(sums, population.scale.umi)

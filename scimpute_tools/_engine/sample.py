@@ -1,6 +1,6 @@
 """Choosing the cells to fit on: a uniform draw, topped up so that rare types are not lost.
 
-The draw is sorted into a few expression profiles, and one pass matches every cell to them. Profiles that the draw
+Part of the draw is sorted into expression profiles, and one pass matches every cell to them. Profiles that the draw
 holds few cells of get more, and so do cells that no profile explains.
 """
 
@@ -19,6 +19,7 @@ from .products import product
 if TYPE_CHECKING:
     from .population import Population
 
+PILOT_CELLS = 3000
 N_PROFILES = 24
 #: Of the sample: the least that a profile gets, and the most that unexplained cells get.
 PROFILE_SHARE, UNEXPLAINED_SHARE = 0.01, 0.1
@@ -30,7 +31,7 @@ def draw_rows(population: Population, size: int) -> np.ndarray:
     """Exactly `size` of the population's rows, rising."""
     rng = population.rng()
     order = rng.permutation(len(population))
-    profiles = _fit_profiles(population.take(population.rows[np.sort(order[:size])]), rng)
+    profiles = _fit_profiles(population.take(population.rows[np.sort(order[: min(size, PILOT_CELLS)])]), rng)
     profile, surprise = (
         np.concatenate(parts) for parts in zip(*population.map(profiles.match, "Sampling"), strict=True)
     )

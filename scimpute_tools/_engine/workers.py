@@ -45,7 +45,7 @@ class Workers:
         try:
             for item in items:
                 pending.append(pool.submit(function, item))
-                if len(pending) > self.count + 1:
+                if len(pending) > self.count:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()

@@ -9,7 +9,6 @@ import scipy.sparse as sp
 
 from ..._atlas import Fold, Placed, fit_atlas
 from ..._atlas.off import off_below
-from ..._atlas.signal import Signal
 from ..._engine.matrix import per_entry, row_sums, with_data
 from ..._engine.model import IMPUTED, Fit
 from ..._engine.population import Population
@@ -42,22 +41,20 @@ def fit_blend(
             further.append(fit_subspace_predictor(fold.genes, placed, population.rng()))
         return _fit_fold(fold, placed, further, population.scale.umi, keep_off)
 
-    fitted = population.workers.map(fit_fold, list(zip(atlas.folds, atlas.place(sample), strict=True)), "Fitting")
+    fitted = population.workers.map(fit_fold, list(zip(atlas.folds, sample, strict=True)), "Fitting")
     reliability = np.zeros(len(atlas.tested), np.float32)
     for fold, found in zip(atlas.folds, fitted, strict=True):
         reliability[fold.genes] = found.reliability
     status = np.where(atlas.tested, "no evidence", "too rare").astype(object)
     genes, flat = atlas.genes, None
     if denoise:
-        signal = Signal.of(sample)
-        totals = np.bincount(signal.values.indices, signal.values.data, len(status))
-        genes = np.flatnonzero(totals)
-        flat = (totals[genes] / signal.size.sum(dtype=np.float64)).astype(np.float32)
+        genes = np.flatnonzero(atlas.means)
+        flat = atlas.means[genes]
         status[genes] = "flat"
     status[atlas.genes] = IMPUTED
     weights = np.hstack([found.weights for found in fitted])
     chosen = {
-        "n_cells_fitted": len(sample),
+        "n_cells_fitted": len(atlas.sample_rows),
         "predictors": [name for family in fitted[0].blend.families for name in family.names] + ["gene mean"],
         "mean_weights": weights.sum(axis=1) / max(weights.shape[1], 1),
     }
@@ -72,10 +69,10 @@ def _fit_fold(fold: Fold, sample: Placed, further: list[Family], umi: bool, keep
     mean = (totals / total_size).astype(np.float32)
     families: list[Family] = [Neighbors.fit(fold.landmarks, sample, by_gene), LowRank.fit(sample, by_gene), *further]
 
-    at_values, predicted_totals = _held_out(families, mean, sample)
-    flat_share = (sample.size / total_size)[by_gene.indices].astype(np.float32)
-    shares = np.vstack([at_values.take(order.data, axis=1), flat_share])
-    shares[:-1] /= predicted_totals.repeat(np.diff(by_gene.indptr), axis=1)
+    shares, predicted_totals = _held_out(families, mean, sample)
+    for row, predicted in zip(shares, predicted_totals, strict=False):
+        row[:] = row[order.data] / per_entry(by_gene, predicted)
+    shares[-1] = flat_share = (sample.size / total_size).astype(np.float32)[by_gene.indices]
     weights, blended = mixture_weights(shares, by_gene.data, by_gene.indptr)
     scaled = (weights * np.vstack([totals / predicted_totals, np.ones_like(totals)])).astype(np.float32)
 
@@ -88,9 +85,12 @@ def _fit_fold(fold: Fold, sample: Placed, further: list[Family], umi: bool, keep
 
 
 def _held_out(families: list[Family], mean: np.ndarray, sample: Placed) -> tuple[np.ndarray, np.ndarray]:
-    """What each predictor expects at the sample's non-zeros, and in total for each gene."""
+    """What each predictor expects at the sample's non-zeros, and in total for each gene.
+
+    The first array has a spare row, for the gene's mean.
+    """
     n_predictors = sum(len(family.names) for family in families)
-    at_values, totals = np.empty((n_predictors, sample.own.nnz), np.float32), np.zeros((n_predictors, len(mean)))
+    at_values, totals = np.empty((n_predictors + 1, sample.own.nnz), np.float32), np.zeros((n_predictors, len(mean)))
     for part in slices(len(sample.size), 2048):
         block = sample[part]
         entries = slice(sample.own.indptr[part.start], sample.own.indptr[part.stop])
