@@ -1,0 +1,124 @@
+"""The choice of a method for each gene, as it is stored. All that is per gene is in `var` and `varm`, and so subsets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from .._ensemble.scores import best_of, top_performers
+from . import keys, store
+from .call import Call
+from .evaluation import Plan
+from .members import Members
+
+
+@dataclass(frozen=True)
+class Choice:
+    best: np.ndarray  # per gene, a member's name, or None
+    scores: pd.DataFrame  # genes × members
+    criterion: str
+
+    @classmethod
+    def by(cls, scores: pd.DataFrame, criterion: str) -> Choice:
+        scores = scores.drop(columns=keys.CONTROL, errors="ignore")
+        best = best_of(scores.to_numpy(), criterion) if scores.shape[1] else np.full(len(scores), -1)
+        return cls(np.array([*scores.columns, None], object)[best], scores, criterion)
+
+    def without(self, name: str) -> Choice:
+        """That member's genes go to the next best."""
+        rest = Choice.by(self.scores.drop(columns=name, errors="ignore"), self.criterion)
+        return Choice(np.where(self.best == name, rest.best, self.best), rest.scores, self.criterion)
+
+
+def record_of(adata: AnnData, key: str) -> Mapping[str, Any]:
+    """The evaluation's entry in `uns`. A column that the user wrote has none."""
+    record = adata.uns.get(key)
+    return record if isinstance(record, Mapping) and record.get("method") == "evaluate_methods" else {}
+
+
+def check_choice_key(adata: AnnData, key: str) -> None:
+    """Refuse a name whose use would destroy something other than an earlier evaluation."""
+    store.check_key(adata, key, None)
+    if not record_of(adata, key) and (key in adata.var or key in adata.uns):
+        raise ValueError(f"{key!r} exists in var or uns, and is not an evaluation. Choose another name, or delete it.")
+
+
+def stored_choices(call: Call, key: str) -> list[Choice]:
+    """For each group of the call: its own choice if it was evaluated as a group, and otherwise the overall one."""
+    adata, record = call.adata, record_of(call.adata, key)
+    params = record.get("params", {})
+    evaluated = list(record.get("groups", ())) if params.get("batch_key") == call.params["batch_key"] else []
+
+    def read(group: str) -> Choice:
+        own = keys.of(key, str(evaluated.index(group))) if group in evaluated else key
+        own = own if own in adata.var else key
+        column = adata.var[own].astype(object)
+        scores = adata.varm.get(keys.scores(own), pd.DataFrame(index=adata.var_names))
+        return Choice(np.where(column.isna(), None, column), scores, params.get("criterion", Plan.criterion))
+
+    return [read(group) for group in call.group_names]
+
+
+def as_table(scores: np.ndarray, members: Members) -> pd.DataFrame:
+    return pd.DataFrame(scores, members.call.adata.var_names, [*members.functions, keys.CONTROL])
+
+
+def _slots(members: Members, key: str, plan: Plan, scores: Mapping[int, np.ndarray]) -> dict[str, Any]:
+    """`var` and `varm` entries, from the scores of each group that was evaluated."""
+    call, names = members.call, list(members.functions)
+    overall = np.full((call.adata.n_vars, len(names) + 1), np.nan, np.float32)
+    if scores:
+        overall[:] = _overall(np.array(list(scores.values())), np.bincount(call.group_of)[list(scores)])
+    tables = {key: overall}
+    if call.params["batch_key"] is not None:
+        tables |= {keys.of(key, str(group)): own for group, own in scores.items()}
+    var = {at: pd.Categorical.from_codes(best_of(own[:, :-1], plan.criterion), names) for at, own in tables.items()}
+    varm = {keys.scores(at): as_table(own, members) for at, own in tables.items()}
+    top = top_performers(overall[:, :-1], plan.criterion)
+    return {"var": var, "varm": varm | {keys.top_performers(key): pd.DataFrame(top, call.adata.var_names, names)}}
+
+
+def store_choice(
+    adata: AnnData,
+    copy: bool,
+    members: Members,
+    key: str,
+    plan: Plan,
+    scores: Mapping[int, np.ndarray],
+) -> AnnData | None:
+    """Replace the evaluation under `key`, with its columns for groups."""
+    call, slots = members.call, _slots(members, key, plan, scores)
+    shared = ("layer", "scale", "umi", "batch_key", "rng", "calibrate")
+    params = {name: call.params[name] for name in shared} | asdict(plan) | {"methods": list(members.functions)}
+    params["dropouts"] = members.dropouts
+    details: dict[str, Any] = {
+        "scale": call.scale.kind,
+        "umi": call.scale.umi,
+        "functions": [name for name in members.functions if not members.is_own(name)],
+        "problems": members.problem_table(),
+    }
+    if call.params["batch_key"] is not None:
+        details["groups"] = call.group_names
+    earlier: Sequence[str] = record_of(adata, key).get("groups", ())
+    result = store.store(adata, copy, **slots, uns={key: store.record("evaluate_methods", params, **details)})
+    target = adata if result is None else result
+    for stale in {keys.of(key, str(group)) for group in range(len(earlier))} - slots["var"].keys():
+        target.var.drop(columns=stale, errors="ignore", inplace=True)
+        target.varm.pop(keys.scores(stale), None)
+    return result
+
+
+def _overall(scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The mean of groups × genes × members, by size. A member counts only if it is scored wherever another is."""
+    decided = ~np.isnan(scores[..., :-1]).all(axis=2)
+    counted = np.where(decided.any(axis=0), decided, ~np.isnan(scores[..., -1]))
+    weights = (counted * sizes[:, None])[..., None]
+    with np.errstate(invalid="ignore"):
+        complete = np.where(weights > 0, scores * weights, 0).sum(axis=0) / weights.sum(axis=0)
+    partial = np.ma.average(np.ma.masked_invalid(scores), axis=0, weights=sizes).filled(np.nan)
+    return np.where(np.isnan(complete[:, :-1]).all(axis=1, keepdims=True), partial, complete)

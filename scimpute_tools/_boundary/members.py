@@ -1,0 +1,113 @@
+"""The ensemble's members: who they are, how they are run, and what went wrong with them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextvars import copy_context
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from anndata import AnnData
+
+from .._detectors.guard import Dropouts
+from .._problems import listing, warn
+from .._table import METHODS
+from . import candidates, keys
+from .call import SHARED_MEMO, Call
+
+Functions = Mapping[str, Callable[..., Any]]
+
+
+def own_members() -> Functions:
+    from .. import pp  # which imports this module
+
+    return {name: getattr(pp, name) for name in METHODS if name != "ensemble"}
+
+
+def members_of(methods: candidates.Candidates | None, adata: AnnData) -> Functions:
+    ours = own_members()
+    if methods is None:
+        methods = [name for name in ours if METHODS[name].fast and (name != "network" or keys.NETWORK in adata.varp)]
+    functions = candidates.named(methods, ours)
+    if unfit := [name for name in functions if name in (keys.CONTROL, "", ".", "..", "_index") or set(name) & {*"/\\"}]:
+        raise ValueError(f"A member cannot be named {listing(unfit)}. Pass a dict with other names, without slashes.")
+    return functions
+
+
+class Members:
+    """Runs members for one call, and collects their problems, so that each is reported once."""
+
+    def __init__(self, call: Call, functions: Functions) -> None:
+        self.call, self.functions = call, functions
+        self.columns = np.flatnonzero(call.is_expression)  # the user's columns that members are given
+        self.problems: dict[str, str] = {}
+        self._error: Exception | None = None
+        self._any_ran = False
+        dropouts, rng = call.params["dropouts"], call.params["rng"]
+        #: What members are told. A mask is applied to their answers instead.
+        self.dropouts: str | None = dropouts if dropouts is None or isinstance(dropouts, str) else "all"
+        self._options = {
+            "calibrate": call.params["calibrate"],
+            "rng": rng if isinstance(rng, Integral) else call.seed,
+        }
+
+    def is_own(self, name: str) -> bool:
+        """Is it the function of that name in `pp`, with no options, so that the name is enough to find it again."""
+        return self.functions[name] is own_members().get(name)
+
+    def guard_for(self, name: str) -> Dropouts:
+        """The detector that a member's answer must still pass, since it did not apply one itself."""
+        dropouts = self.call.params["dropouts"]
+        if dropouts is self.dropouts and "dropouts" in _parameters(self.functions[name]):
+            return "all"
+        return "neighbors" if dropouts is None else dropouts
+
+    def answer(
+        self, name: str, data: AnnData, genes: np.ndarray, memo: dict[Any, Any]
+    ) -> np.ndarray | sp.csr_matrix | None:
+        """The member's result, of which only the columns `genes` are needed. None if it fails or declines.
+
+        `memo` belongs to `data`. The fast members keep their map of similar cells there, which is half of their work.
+        """
+        function = self.functions[name]
+        options = self._options | {"dropouts": self.dropouts, "mask_var": np.isin(np.arange(data.n_vars), genes)}
+        free = _parameters(function) - set(function.keywords if isinstance(function, partial) else ())
+        bound = partial(function, **{key: value for key, value in options.items() if key in free and value is not None})
+        context = copy_context()
+        if self.is_own(name) and METHODS[name].fast:
+            context.run(SHARED_MEMO.set, memo)
+        try:
+            answer, notes = context.run(candidates.answer_of, name, bound, data, self.call)
+        except Exception as error:
+            self._error = self._error or error
+            self.problems.setdefault(name, f"failed with {type(error).__name__}: {error}")
+            return None
+        self._any_ran = True
+        if "through unchanged: " in notes:
+            self.problems.setdefault(name, f"declined: {notes.partition('through unchanged: ')[2]}")
+            return None
+        return answer
+
+    def require_one(self) -> None:
+        """If every member raised an error, the cause is in the call, and there is no result to store."""
+        if self._error and not self._any_ran:
+            raise ValueError(f"No member could run. {self._told()}") from self._error
+
+    def report(self) -> None:
+        if self.problems:
+            warn(f"{self.call.name} went on without some members. {self._told()}")
+
+    def problem_table(self) -> pd.DataFrame:
+        return pd.DataFrame({"problem": pd.Categorical(list(self.problems.values()))}, pd.Index(self.problems, object))
+
+    def _told(self) -> str:
+        return " ".join(f"{name!r} {problem.rstrip('.')}." for name, problem in self.problems.items())
+
+
+def _parameters(function: Callable[..., Any]) -> set[str]:
+    return set(inspect.signature(function).parameters)

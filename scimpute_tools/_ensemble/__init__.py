@@ -1,0 +1,1 @@
+"""Choosing a method for each gene, on values that the methods did not see."""

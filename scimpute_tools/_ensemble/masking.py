@@ -1,0 +1,60 @@
+"""The three ways of hiding values from the members."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._assess.trial import Trial
+from .._engine.cells import Cells
+from .._engine.matrix import per_entry, row_sums, with_data
+from .._engine.scale import Scale
+from .._holdout import split_entries, split_molecules
+
+MASKINGS = ("auto", "molecules", "uniform", "expression")
+
+#: The default share to hide. With more, the members would be judged on data much shallower than those they impute.
+SHARES = {"molecules": 0.2, "uniform": 0.1}
+
+
+def holds_molecules(scale: Scale) -> bool:
+    return scale.umi and (scale.kind != "log" or scale.recovered)
+
+
+def hide(cells: Cells, columns: np.ndarray, masking: str, share: float | None, rng: np.random.Generator) -> Trial:
+    """The `columns` of `cells` with values hidden. The trial's `hidden` holds only what lies behind a zero."""
+    scale, counts, molecules = cells.scale, cells.counts[:, columns], masking == "molecules"
+    chance = _dropout_rates(cells)[columns] if share is None else share
+    seen, hidden = split_molecules(counts, float(chance), rng) if molecules else split_entries(counts, chance, rng)
+    depth = np.maximum(cells.depth - row_sums(hidden), 1e-3 * cells.depth)
+    # Whoever had only the seen molecules would have normalised those.
+    unit = scale.target / depth if molecules and scale.target is not None else cells.unit
+    given = _times(seen, unit)
+    if scale.kind == "log":
+        given.data = np.log1p(given.data) / np.float32(np.log(scale.base))
+    if molecules:
+        factor = 1 / unit
+        hidden = (hidden - hidden.multiply(seen > 0)) * np.float32((1 - chance) / chance)
+    else:
+        to_logged = replace(cells, depth=depth).factor(cpm=True)
+        factor = to_logged / unit
+        seen, hidden = (_times(part, to_logged).log1p() for part in (seen, hidden))
+    batch = np.zeros(len(cells), np.int32)
+    depth, factor = depth.astype(np.float32), factor.astype(np.float32)
+    return Trial(given, seen, hidden, cells.rows, columns, batch, depth, factor, scale, molecules)
+
+
+def _dropout_rates(cells: Cells) -> np.ndarray:
+    """Per gene, the share of zeros that is usual at its mean: a cubic spline with knots at the deciles."""
+    logged = cells.logged(cells.factor(cpm=True))
+    means = np.bincount(logged.indices, logged.data, logged.shape[1]) / len(cells)
+    zeros, detected = 1 - logged.getnnz(axis=0) / len(cells), means > 0
+    knots = np.quantile(means[detected], np.arange(1, 10) / 10)
+    basis = np.hstack([np.vander(means, 4), np.maximum(means[:, None] - knots, 0) ** 3])
+    return np.clip(basis @ np.linalg.lstsq(basis[detected], zeros[detected])[0], 0, 1)
+
+
+def _times(values: sp.csr_matrix, per_cell: np.ndarray) -> sp.csr_matrix:
+    return with_data(values, values.data * per_entry(values, per_cell.astype(np.float32)))

@@ -1,0 +1,149 @@
+"""Scoring answers gene by gene, and telling real differences between members from noise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._assess.trial import Trial
+from .._engine.matrix import row_sums, with_data
+from .._engine.workers import Workers
+
+CRITERIA = ("error", "correlation")
+
+#: Cells are dealt into this many parts, and leaving out one part at a time gives the standard errors.
+N_PARTS = 20
+#: Genes are compared with others of similar expression, in at most this many bands of at least this many genes.
+N_BANDS, BAND_GENES = 8, 200
+#: The paper's top performers: within this of the best correlation, or this share of the gene's range of errors.
+TOP_CORRELATION, TOP_ERROR = 0.1, 0.05
+
+
+class Scorer:
+    """Reduces answers to sums, which add up over rounds: sums × parts × `genes`, in the order that `scores_of` reads.
+
+    Molecules are compared at every zero, whether or not something is hidden there. Masked entries are compared alone.
+    """
+
+    def __init__(self, trial: Trial, genes: np.ndarray, part_of: np.ndarray, workers: Workers) -> None:
+        self.trial, self.genes, self.workers = trial, genes, workers
+        self.parts = [np.flatnonzero(part_of == part) for part in range(N_PARTS)]
+        self.seen, self.hidden = trial.seen[:, genes], trial.hidden[:, genes]
+
+    def answer(self, values: np.ndarray | sp.csr_matrix) -> np.ndarray:
+        """`values` is a member's result, on the user's scale."""
+
+        def predict(cells: np.ndarray) -> np.ndarray:
+            block = values[cells][:, self.genes]
+            block = block.toarray() if sp.issparse(block) else block
+            return self.trial.signal(np.maximum(block, 0, dtype=np.float32, order="C"), cells)
+
+        return self._sums(predict)
+
+    def control(self) -> np.ndarray:
+        """The gene's mean plus the cell's offset, in logarithms. For molecules, that is mean times depth."""
+        seen, depth = self.trial.seen, self.trial.depth
+        totals = np.bincount(seen.indices, seen.data, seen.shape[1])
+        if self.trial.molecules:
+            rates = (totals[self.genes] / depth.sum(dtype=np.float64)).astype(np.float32)
+            return self._sums(lambda cells: np.outer(depth[cells], rates))
+        means = totals / seen.getnnz(axis=0).clip(1)
+        offsets = row_sums(with_data(seen, seen.data - means[seen.indices])) / seen.getnnz(axis=1).clip(1)
+        return self._sums(lambda cells: np.maximum(offsets[cells, None] + means[self.genes], 0))
+
+    def _sums(self, predict: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        def of_part(cells: np.ndarray) -> np.ndarray:
+            guess, hidden = predict(cells), self.hidden[cells].tocoo()
+            x, y = guess[hidden.row, hidden.col].astype(np.float64), hidden.data.astype(np.float64)
+            terms = np.ones_like(y), x > 0, x, x * x, y, y * y, x * y
+            n_hidden, *sums = (np.bincount(hidden.col, term, len(self.genes)) for term in terms)
+            n_compared = n_hidden
+            if self.trial.molecules:
+                seen = self.seen[cells]
+                guess[seen.nonzero()] = 0
+                n_compared = len(cells) - seen.getnnz(axis=0)
+                sums[:3] = (term.sum(axis=0, dtype=np.float64) for term in (guess > 0, guess, guess * guess))
+            return np.array([n_hidden, n_compared, *sums])
+
+        return np.stack(self.workers.map(of_part, self.parts), axis=1)
+
+
+def scores_of(
+    sums: np.ndarray, criterion: str, min_entries: int, shrink: float, level: np.ndarray, fillable: np.ndarray
+) -> np.ndarray:
+    """Genes × members, NaN where unscored. `sums` is sums × parts × genes × members; the last member is the control.
+
+    A score is trusted if `min_entries` values were hidden, and as many filled. Without `shrink` the others are dropped.
+    With it, all lean on genes of similar `level`, whose leader also gets the `fillable` genes that no member filled.
+    """
+    total = sums.sum(axis=1)
+    scores = _score(total[1], *total[3:], criterion)
+    trusted = (total[0] >= min_entries) & (total[2] >= min_entries)
+    scored = np.isfinite(scores) & (total[2] > 0 if shrink else trusted)
+    if not (shrink and (decided := scored[:, :-1].any(axis=1)).any()):
+        return np.where(scored, scores, np.nan)
+    rest = total[:, None] - sums
+    merits, left_out = (np.nan_to_num(merit(x, criterion)) for x in (scores, _score(rest[1], *rest[3:], criterion)))
+    # Errors grow with expression, so genes are comparable only relative to their own.
+    unit = np.maximum(-merits.mean(axis=1), 1e-12) if criterion == "error" else np.ones(len(merits))
+    n_bands = np.clip(decided.sum() // BAND_GENES, 1, N_BANDS)
+    band_of = np.searchsorted(np.quantile(level[decided], np.arange(1, n_bands) / n_bands), level)
+    for band in np.unique(band_of[decided]):
+        own = decided & (band_of == band)
+        leader = (merits[own, :-1] / unit[own, None]).sum(axis=0).argmax()
+        gaps = (merits[own] - merits[own, leader, None]) / unit[own, None]
+        noise = (N_PARTS - 1) * (left_out[:, own] - left_out[:, own, leader, None]).var(axis=0) / unit[own, None] ** 2
+        paired, sure = (flags[own] & flags[own, leader, None] for flags in (scored, scored & trusted))
+        merits[own] += unit[own, None] * _shifts(gaps, noise, total[0, own], paired, sure, shrink)
+        scored[fillable & ~decided & (band_of == band) & (total[1, :, leader] > 0), leader] = True
+    return np.where(scored, np.maximum(-merits, 0) if criterion == "error" else merits.clip(-1, 1), np.nan)
+
+
+def merit(scores: np.ndarray, criterion: str) -> np.ndarray:
+    """Scores such that higher is better."""
+    return -scores if criterion == "error" else scores
+
+
+def best_of(scores: np.ndarray, criterion: str) -> np.ndarray:
+    """Per gene, the column of the best score, or -1 if there is none. A tie goes to the earlier member."""
+    best = np.nan_to_num(merit(scores, criterion), nan=-np.inf).argmax(axis=1)
+    return np.where(np.isnan(scores).all(axis=1), -1, best)
+
+
+def top_performers(scores: np.ndarray, criterion: str) -> np.ndarray:
+    merits = merit(scores, criterion)
+    best, worst = np.fmax.reduce(merits, axis=1, keepdims=True), np.fmin.reduce(merits, axis=1, keepdims=True)
+    return merits >= best - (TOP_ERROR * (best - worst) if criterion == "error" else TOP_CORRELATION)
+
+
+def _score(
+    n: np.ndarray, x: np.ndarray, xx: np.ndarray, y: np.ndarray, yy: np.ndarray, xy: np.ndarray, criterion: str
+) -> np.ndarray:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        if criterion == "error":
+            return np.maximum(xx - 2 * xy + yy, 0) / n
+        spread_x, spread_y = xx - x * x / n, yy - y * y / n
+        varied = (spread_x > 1e-9 * xx) & (spread_y > 1e-9 * yy)  # beyond rounding
+        return np.where(varied, (xy - x * y / n) / np.sqrt(spread_x * spread_y), np.nan).clip(-1, 1)
+
+
+def _shifts(
+    gaps: np.ndarray, noise: np.ndarray, n_hidden: np.ndarray, paired: np.ndarray, sure: np.ndarray, most: float
+) -> np.ndarray:
+    """How far each gene's gap between a member and the leader should move towards the usual gap.
+
+    The best of several noisy scores is often a worse member that was lucky. So this is empirical Bayes, with each move
+    limited to `most` standard errors (Efron & Morris), lest the few genes that truly differ be pulled in with the rest.
+    """
+
+    def mean(values: np.ndarray, among: np.ndarray) -> np.ndarray:
+        return (values * among).sum(axis=0) / among.sum(axis=0).clip(1)
+
+    to_usual = mean(gaps, paired) - gaps
+    # Counts have long tails: a few genes would inflate a mean, and most have not met the outlier that shows their noise.
+    spread = np.ma.median(np.ma.array(to_usual**2 - noise, mask=~sure), axis=0).filled(0).clip(0)
+    noise = np.maximum(noise, mean(noise * n_hidden, sure) / n_hidden.clip(1))
+    limit = np.where(sure, most * np.sqrt(noise), np.inf)
+    return np.clip(to_usual * (1 - spread / np.maximum(spread + noise, 1e-30)), -limit, limit) * paired

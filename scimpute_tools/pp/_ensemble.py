@@ -1,0 +1,67 @@
+"""ADImpute's ensemble."""
+
+from __future__ import annotations
+
+from anndata import AnnData
+
+from .._boundary import keys
+from .._boundary.arguments import GeneMask, Seed
+from .._boundary.call import Call
+from .._boundary.candidates import Candidates
+from .._boundary.ensemble import run_ensemble
+from .._detectors.guard import Calibrate, Dropouts
+from .._docs import documented
+from .._problems import check_choice
+
+
+@documented
+def ensemble(
+    adata: AnnData,
+    *,
+    layer: str | None = None,
+    scale: str = "auto",
+    batch_key: str | None = None,
+    mask_var: GeneMask = None,
+    key_added: str = "ensemble",
+    n_jobs: int | None = None,
+    rng: Seed = 0,
+    copy: bool = False,
+    umi: bool | None = None,
+    dropouts: Dropouts | None = None,
+    calibrate: Calibrate = "auto",
+    methods: Candidates | None = None,
+    undecided: str = "keep",
+    choice_key: str = keys.BEST_METHOD,
+) -> AnnData | None:
+    """Fill each gene's zeros by the method that is best for it (ADImpute; Leote, Wu & Beyer 2022).
+
+    It follows the choice of :func:`~scimpute_tools.tl.evaluate_methods`, and makes one first if none is stored. A
+    member is run only for the genes that it won. If it fails or declines, they go to the next best, with a warning.
+    It needs the whole matrix in memory.
+
+    Parameters
+    ----------
+    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi}
+    dropouts
+        Which zeros to fill, as in :func:`baseline`, for all members. By default each has its own detector, and your own
+        functions get `"neighbors"`.
+    calibrate
+        Passed to the members that take it.
+    methods
+        The members, as in :func:`~scimpute_tools.tl.evaluate_methods`. By default those of the stored choice, or else
+        the fast ones. Your own functions are not stored, so pass them again. Other members are evaluated anew.
+    undecided
+        For genes without a best method: `"keep"` leaves them alone, and `"baseline"` gives them to Baseline, as
+        published.
+    choice_key
+        The column of `var` that holds the choice, or will hold it.
+
+    Returns
+    -------
+    None, or a copy if `copy`. Sets `layers[key_added]`, `var[f"{key_added}_status"]`, `var[f"{key_added}_method"]` (the
+    member that each gene came from) and `uns[key_added]`, with the members' `problems`. If it evaluates, it also sets
+    what :func:`~scimpute_tools.tl.evaluate_methods` sets.
+    """
+    call = Call("ensemble", locals())
+    check_choice("undecided", undecided, ("keep", "baseline"))
+    return run_ensemble(call, methods, choice_key, undecided)

@@ -1,0 +1,107 @@
+"""The best method for each gene."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+from anndata import AnnData
+
+from .._boundary import keys
+from .._boundary.arguments import GeneMask, Seed
+from .._boundary.call import Call
+from .._boundary.candidates import Candidates
+from .._boundary.choice import check_choice_key, store_choice
+from .._boundary.evaluation import Plan, evaluate
+from .._boundary.members import Members, members_of
+from .._detectors.guard import Calibrate
+from .._docs import documented
+from .._problems import Declined, warn
+
+
+@documented
+def evaluate_methods(
+    adata: AnnData,
+    methods: Candidates | None = None,
+    *,
+    layer: str | None = None,
+    scale: str = "auto",
+    batch_key: str | None = None,
+    mask_var: GeneMask = None,
+    key_added: str = keys.BEST_METHOD,
+    n_jobs: int | None = None,
+    rng: Seed = 0,
+    copy: bool = False,
+    umi: bool | None = None,
+    dropouts: str | None = None,
+    calibrate: Calibrate = "auto",
+    criterion: str = Plan.criterion,
+    masking: str = Plan.masking,
+    share: float | None = Plan.share,
+    min_entries: int = Plan.min_entries,
+    shrink: float = Plan.shrink,
+    n_cells: int = Plan.n_cells,
+    n_rounds: int = Plan.n_rounds,
+) -> AnnData | None:
+    """Hide some values, let each method impute them, and choose the best for each gene (Leote, Wu & Beyer 2022).
+
+    :func:`~scimpute_tools.pp.ensemble` then follows that choice. A control that knows only each gene's mean and each
+    cell's depth is scored too, and is never chosen. A method that fails or declines is reported, and the others go on.
+
+    Parameters
+    ----------
+    {adata}
+    methods
+        The members: names of functions of `pp`, your own functions, or a dict that names them, as in :func:`assess`.
+        By default the fast ones: `impute`, `baseline`, `drimpute`, `knn_smoothing`, and `network` if one is attached.
+    {layer, scale}
+    batch_key
+        A column of `obs`. Each of its groups is evaluated on its own.
+    mask_var
+        The genes to score: a boolean column of `var`, a boolean array, or a list of names.
+    {key_added, n_jobs, rng, copy, umi}
+    dropouts
+        The name of a detector, or `"all"`. It is passed to the members that take it. By default each has its own.
+    calibrate
+        Passed to the members that take it.
+    criterion
+        `"error"` (the lowest mean squared error, as in ADImpute's package) or `"correlation"` (as in its paper).
+    masking
+        `"molecules"` hides single molecules of UMI counts. `"uniform"` hides non-zero entries. `"expression"` hides
+        them as often as genes of that mean are zero. `"auto"` is `"molecules"` for UMIs, and otherwise `"uniform"`.
+    share
+        The share to hide. By default 0.2 of the molecules, or 0.1 of the entries.
+    min_entries
+        A gene detected in fewer cells is undecided. A score that rests on fewer hidden or filled values leans
+        further on similar genes, or with `shrink=0` is dropped.
+    shrink
+        Against lucky winners, a member's score moves by up to this many standard errors towards its usual standing
+        among genes of similar expression. 0 gives the plain scores, as published.
+    n_cells
+        Larger groups are sampled down to this many cells.
+    n_rounds
+        How often to hide values anew. More rounds give surer scores, and take as much longer.
+
+    Returns
+    -------
+    None, or a copy if `copy`. Sets `var[key_added]`, which is missing where no member was scored;
+    `varm[f"{key_added}_scores"]`, with a column for each member and for `"control"`; `varm[f"{key_added}_top"]`, which
+    marks the top performers; and `uns[key_added]`, with the members' `problems`. With `batch_key` these are over all
+    groups, and group `i` of `uns[key_added]["groups"]` also has a choice and scores under `f"{key_added}_{i}"`.
+    """
+    call = Call("evaluate_methods", locals())
+    plan = Plan(criterion, masking, share, min_entries, shrink, n_cells, n_rounds).settled(call.scale)
+    check_choice_key(adata, call.key)
+    if not isinstance(dropouts, str | None):
+        raise TypeError("dropouts must be the name of a detector: a mask cannot know which values will be hidden.")
+    members = Members(call, members_of(methods, adata))
+    found = call.fit(partial(evaluate, members=members, plan=plan))
+    members.require_one()
+    scores = {group: own for group, own in enumerate(found) if not isinstance(own, Declined)}
+    if scores and all(np.isnan(own[:, :-1]).all() for own in scores.values()):
+        warn(
+            "evaluate_methods decided no gene, since no member filled enough of the hidden values. "
+            "Try more n_rounds, a lower min_entries, or dropouts='all'."
+        )
+    members.report()
+    return store_choice(adata, copy, members, call.key, plan, scores)
