@@ -73,12 +73,12 @@ def quartiles(folder: Folder, name: str) -> None:
     adata = adata[:, adata.X.getnnz(axis=0) >= 10].copy()
     sit.tl.add_network(adata, folder.root / "data" / "network.coefficients.rda")
     methods = {method: method for method in ALL} | {
-        "scisr": partial(sit.pp.scisr, dropouts="hypergeometric"),
+        "scisr": partial(sit.pp.scisr, dropouts="hypergeometric", force=True),
         "scimpute": partial(sit.pp.scimpute, dropouts="mixture"),
     }
     options = {"dropouts": "all", "calibrate": False, "criterion": "correlation", "masking": "uniform", "shrink": 0}
     scorable = adata.X.getnnz(axis=0) >= 100
-    sit.tl.evaluate_methods(adata, methods, mask_var=scorable, n_cells=int(0.7 * adata.n_obs), n_rounds=1, **options)
+    sit.tl.evaluate_methods(adata, methods, mask_var=scorable, n_cells=int(0.7 * adata.n_obs), **options)
     decided = adata.var["best_method"].notna().to_numpy()
     scores, best = adata.varm["best_method_scores"][decided], adata.var["best_method"][decided]
     logged = sp.csr_matrix(adata.X.multiply(1e6 / adata.X.sum(axis=1))).log1p()

@@ -19,7 +19,7 @@ EVEN = np.arange(60) % 2 == 0
 
 
 def planted(umi=True, n_cells=300):
-    """Data, and two methods: one knows the even genes and the other the odd. Elsewhere they give another cell's value."""
+    """Data, and two methods that know the even and the odd genes. Elsewhere they give another cell's value."""
     rng = np.random.default_rng(0)
     if umi:
         truth = rng.gamma(0.7, 1.5, (n_cells, len(EVEN)))
@@ -199,6 +199,11 @@ def test_a_failing_or_declining_member_is_reported_and_the_others_go_on():
     assert adata.uns["ensemble"]["n_filled"] > 0
 
 
+def test_a_member_that_fills_nothing_is_reported():
+    with pytest.warns(sit.ImputationWarning, match="'idle' filled none"):
+        sit.tl.evaluate_methods(cell_types(), {"idle": lambda data: data, "baseline": "baseline"})
+
+
 def test_the_genes_of_a_member_that_fails_later_go_to_the_next_best():
     adata, _, methods = planted(umi=False)
     sit.tl.evaluate_methods(adata, methods)
@@ -219,7 +224,7 @@ def test_it_is_an_error_if_no_member_runs(function):
 def test_a_function_must_be_passed_again():
     adata = cell_types()
     sit.tl.evaluate_methods(adata, partial(sit.pp.baseline, cell_offset=True))
-    with pytest.raises(ValueError, match="'baseline'.*methods="):
+    with pytest.raises(ValueError, match=r"'baseline'.*methods="):
         sit.pp.ensemble(adata)
 
 

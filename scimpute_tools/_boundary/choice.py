@@ -1,4 +1,4 @@
-"""The choice of a method for each gene, as it is stored. All that is per gene is in `var` and `varm`, and so subsets."""
+"""The choice of a method for each gene, as it is stored: in `var` and `varm`, so that it follows a gene subset."""
 
 from __future__ import annotations
 
@@ -57,9 +57,9 @@ def stored_choices(call: Call, key: str) -> list[Choice]:
     def read(group: str) -> Choice:
         own = keys.of(key, str(evaluated.index(group))) if group in evaluated else key
         own = own if own in adata.var else key
-        column = adata.var[own].astype(object)
+        best = adata.var[own].astype(object).to_numpy(na_value=None)
         scores = adata.varm.get(keys.scores(own), pd.DataFrame(index=adata.var_names))
-        return Choice(np.where(column.isna(), None, column), scores, params.get("criterion", Plan.criterion))
+        return Choice(best, scores, params.get("criterion", Plan.criterion))
 
     return [read(group) for group in call.group_names]
 
@@ -120,5 +120,5 @@ def _overall(scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     weights = (counted * sizes[:, None])[..., None]
     with np.errstate(invalid="ignore"):
         complete = np.where(weights > 0, scores * weights, 0).sum(axis=0) / weights.sum(axis=0)
-    partial = np.ma.average(np.ma.masked_invalid(scores), axis=0, weights=sizes).filled(np.nan)
+    partial = np.ma.filled(np.ma.average(np.ma.masked_invalid(scores), axis=0, weights=sizes), np.nan)
     return np.where(np.isnan(complete[:, :-1]).all(axis=1, keepdims=True), partial, complete)

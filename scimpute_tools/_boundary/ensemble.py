@@ -107,8 +107,6 @@ def _fit(population: Population, members: Members, choice: Choice, otherwise: st
         fit = guarded(partial(_as_fit, genes, answer[:, own], values[:, own]), members.guard_for(name))(population)
         del answer
         source[genes], status[genes] = name, fit.status[genes]
-        if fit.no_evidence is not None:
-            status[genes[fit.no_evidence[genes]]] = "no evidence"
         parts.append(fit.model)
 
 

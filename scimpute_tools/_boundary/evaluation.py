@@ -76,10 +76,13 @@ def evaluate(population: Population, members: Members, plan: Plan) -> np.ndarray
                 sums[name] = sums.get(name, 0) + scorer.answer(answer)
             del answer
     stacked = np.stack([*(sums[name] for name in names), control], axis=-1)
-    rows, ran = members.columns[genes], [*(name in names for name in members.functions), True]
+    rows, ran = members.columns[genes], np.array([*(name in names for name in members.functions), True])
     fillable = _fillable(population, members.dropouts, plan)[rows]
     found = scores_of(stacked, plan.criterion, plan.min_entries, plan.shrink, detections[rows], fillable)
     scores[np.ix_(rows, ran)] = found
+    idle = [name for name in names if not sums[name][2].any()]
+    if len(idle) < len(names):  # else it is the data, and the call says so
+        members.problems = dict.fromkeys(idle, "filled none of the hidden values") | members.problems
     return scores
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -19,7 +20,7 @@ class Answer:
     values: np.ndarray | sp.csr_matrix  # `rows` × `genes`, on the user's scale
 
     def predict(self, cells: Cells) -> Estimate:
-        block = self.values[np.searchsorted(self.rows, cells.rows)]
+        block: Any = self.values[np.searchsorted(self.rows, cells.rows)]
         block = np.asarray(block.toarray() if sp.issparse(block) else block, np.float32)
         if cells.scale.kind == "log":
             block = np.expm1(block * np.float32(np.log(cells.scale.base)))

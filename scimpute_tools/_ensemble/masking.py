@@ -43,7 +43,8 @@ def hide(cells: Cells, columns: np.ndarray, masking: str, share: float | None, r
         seen, hidden = (_times(part, to_logged).log1p() for part in (seen, hidden))
     batch = np.zeros(len(cells), np.int32)
     depth, factor = depth.astype(np.float32), factor.astype(np.float32)
-    return Trial(given, seen, hidden, cells.rows, columns, batch, depth, factor, scale, molecules)
+    is_relative = molecules or scale.kind == "counts"
+    return Trial(given, seen, hidden, cells.rows, columns, batch, depth, factor, scale, molecules, is_relative)
 
 
 def _dropout_rates(cells: Cells) -> np.ndarray:

@@ -22,8 +22,9 @@ TOP_CORRELATION, TOP_ERROR = 0.1, 0.05
 
 
 class Scorer:
-    """Reduces answers to sums, which add up over rounds: sums × parts × `genes`, in the order that `scores_of` reads.
+    """Reduces answers to sums, which add up over rounds: sums × parts × `genes`.
 
+    The sums count the values hidden, compared and filled, and then total x, x², y, y² and xy of answer x and truth y.
     Molecules are compared at every zero, whether or not something is hidden there. Masked entries are compared alone.
     """
 
@@ -79,13 +80,13 @@ def scores_of(
     With it, all lean on genes of similar `level`, whose leader also gets the `fillable` genes that no member filled.
     """
     total = sums.sum(axis=1)
-    scores = _score(total[1], *total[3:], criterion)
+    scores = _score(total, criterion)
     trusted = (total[0] >= min_entries) & (total[2] >= min_entries)
     scored = np.isfinite(scores) & (total[2] > 0 if shrink else trusted)
     if not (shrink and (decided := scored[:, :-1].any(axis=1)).any()):
         return np.where(scored, scores, np.nan)
     rest = total[:, None] - sums
-    merits, left_out = (np.nan_to_num(merit(x, criterion)) for x in (scores, _score(rest[1], *rest[3:], criterion)))
+    merits, left_out = (np.nan_to_num(merit(x, criterion)) for x in (scores, _score(rest, criterion)))
     # Errors grow with expression, so genes are comparable only relative to their own.
     unit = np.maximum(-merits.mean(axis=1), 1e-12) if criterion == "error" else np.ones(len(merits))
     n_bands = np.clip(decided.sum() // BAND_GENES, 1, N_BANDS)
@@ -97,7 +98,9 @@ def scores_of(
         noise = (N_PARTS - 1) * (left_out[:, own] - left_out[:, own, leader, None]).var(axis=0) / unit[own, None] ** 2
         paired, sure = (flags[own] & flags[own, leader, None] for flags in (scored, scored & trusted))
         merits[own] += unit[own, None] * _shifts(gaps, noise, total[0, own], paired, sure, shrink)
-        scored[fillable & ~decided & (band_of == band) & (total[1, :, leader] > 0), leader] = True
+        open_to = fillable & (band_of == band) & (total[1, :, leader] > 0)
+        if 2 * scored[open_to, leader].sum() > open_to.sum():  # unlike a member that has its own few genes
+            scored[open_to & ~decided, leader] = True
     return np.where(scored, np.maximum(-merits, 0) if criterion == "error" else merits.clip(-1, 1), np.nan)
 
 
@@ -118,9 +121,8 @@ def top_performers(scores: np.ndarray, criterion: str) -> np.ndarray:
     return merits >= best - (TOP_ERROR * (best - worst) if criterion == "error" else TOP_CORRELATION)
 
 
-def _score(
-    n: np.ndarray, x: np.ndarray, xx: np.ndarray, y: np.ndarray, yy: np.ndarray, xy: np.ndarray, criterion: str
-) -> np.ndarray:
+def _score(sums: np.ndarray, criterion: str) -> np.ndarray:
+    _, n, _, x, xx, y, yy, xy = sums
     with np.errstate(divide="ignore", invalid="ignore"):
         if criterion == "error":
             return np.maximum(xx - 2 * xy + yy, 0) / n
@@ -142,7 +144,7 @@ def _shifts(
         return (values * among).sum(axis=0) / among.sum(axis=0).clip(1)
 
     to_usual = mean(gaps, paired) - gaps
-    # Counts have long tails: a few genes would inflate a mean, and most have not met the outlier that shows their noise.
+    # Counts have long tails: a few genes would inflate a mean, and most have not met the outlier that shows noise.
     spread = np.ma.median(np.ma.array(to_usual**2 - noise, mask=~sure), axis=0).filled(0).clip(0)
     noise = np.maximum(noise, mean(noise * n_hidden, sure) / n_hidden.clip(1))
     limit = np.where(sure, most * np.sqrt(noise), np.inf)
