@@ -108,7 +108,7 @@ def store_choice(
     result = store.store(adata, copy, **slots, uns={key: store.record("evaluate_methods", params, **details)})
     target = adata if result is None else result
     for stale in {keys.of(key, str(group)) for group in range(len(earlier))} - slots["var"].keys():
-        target.var.drop(columns=stale, errors="ignore", inplace=True)
+        target.var = target.var.drop(columns=stale, errors="ignore")
         target.varm.pop(keys.scores(stale), None)
     return result
 
