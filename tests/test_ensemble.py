@@ -221,6 +221,16 @@ def test_it_is_an_error_if_no_member_runs(function):
     assert "best_method" not in adata.var
 
 
+def test_it_is_a_refusal_if_no_winner_has_room():
+    def greedy(data):
+        raise MemoryError("too large")
+
+    adata = cell_types()
+    adata.var["best_method"] = "greedy"
+    with pytest.raises(MemoryError, match="too large"):
+        sit.pp.ensemble(adata, methods=greedy)
+
+
 def test_a_function_must_be_passed_again():
     adata = cell_types()
     sit.tl.evaluate_methods(adata, partial(sit.pp.baseline, cell_offset=True))

@@ -55,7 +55,8 @@ def run_ensemble(call: Call, methods: candidates.Candidates | None, key: str, un
         return _fit(population, members, choice, "baseline" if undecided == "baseline" else None)
 
     def conclude() -> dict[str, pd.DataFrame]:
-        (members if stored else judged).require_one()
+        judged.require_one()
+        members.require_one()
         members.problems = judged.problems | members.problems
         members.report()
         return {"problems": members.problem_table()}
@@ -104,8 +105,8 @@ def _fit(population: Population, members: Members, choice: Choice, otherwise: st
         if (answer := members.answer(name, data, own, memo)) is None:
             choice, otherwise = choice.without(name), None if otherwise == name else otherwise
             continue
-        fit = guarded(partial(_as_fit, genes, answer[:, own], values[:, own]), members.guard_for(name))(population)
-        del answer
+        answer = answer[:, own]
+        fit = guarded(partial(_as_fit, genes, answer, values[:, own]), members.guard_for(name))(population)
         source[genes], status[genes] = name, fit.status[genes]
         parts.append(fit.model)
 

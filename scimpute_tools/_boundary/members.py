@@ -96,7 +96,8 @@ class Members:
     def require_one(self) -> None:
         """If every member raised an error, the cause is in the call, and there is no result to store."""
         if self._error and not self._any_ran:
-            raise ValueError(f"No member could run. {self._told()}") from self._error
+            kind = MemoryError if isinstance(self._error, MemoryError) else ValueError
+            raise kind(f"No member could run. {self._told()}") from self._error
 
     def report(self) -> None:
         if self.problems:
