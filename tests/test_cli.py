@@ -183,7 +183,7 @@ def test_learn_a_network_and_impute_with_it(source, tmp_path, capsys):
     bulk = ad.AnnData(profiles.astype(np.float32), var=read(source).var[[]])
     assert command("learn-network", write(bulk, tmp_path / "bulk.h5ad"), tmp_path / "net.h5ad") == 0
     weights = read(tmp_path / "net.h5ad").varp["gene_network"]
-    np.testing.assert_array_equal(dense(weights) > 0, dense(sp.block_diag([[[0, 1], [1, 0]]] * 60)))
+    np.testing.assert_array_equal(dense(weights) > 0, dense(np.kron(np.eye(60), [[0, 1], [1, 0]])))
     assert (
         command("impute", source, tmp_path / "out.h5ad", "--network", tmp_path / "net.h5ad", "--method", "network") == 0
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import asdict
 from typing import Any, TypeVar
 
@@ -27,6 +28,9 @@ Result = TypeVar("Result")
 PROBE_CELLS = 500
 MIN_CELLS = 3
 MIN_GENES = 2
+
+#: Set by the ensemble around calls on the same single group with the same seed, so that they share `Population.memo`.
+SHARED_MEMO: ContextVar[dict[Any, Any]] = ContextVar("shared memo")
 
 
 class Call:
@@ -94,6 +98,7 @@ class Call:
                 self.wanted[group],
                 self.workers,
                 self.seed,
+                SHARED_MEMO.get({}),
             )
 
     def fit(self, function: Callable[[Population], Result]) -> list[Result | Declined]:

@@ -54,16 +54,21 @@ def _name_of(method: Any) -> str:
 
 def trial_data(call: Call, trial: Trial) -> AnnData:
     """The trial as an AnnData. It has no layers and no `obsm`, which would give the hidden values away."""
-    adata, n_decoys = call.adata, len(trial.columns) - trial.n_real
-    obs, var = adata.obs.iloc[trial.rows].copy(), adata.var.iloc[trial.columns].copy()
-    var.index = pd.Index([*var.index[: trial.n_real], *(f"decoy-{number}" for number in range(n_decoys))])
+    return as_data(call, trial.given, trial.rows, trial.columns, trial.n_real)
+
+
+def as_data(call: Call, values: sp.csr_matrix, rows: np.ndarray, columns: np.ndarray, n_real: int) -> AnnData:
+    """`values` with the annotation of the user's `rows` and `columns`. Columns from `n_real` on are decoys."""
+    adata, n_decoys = call.adata, len(columns) - n_real
+    obs, var = adata.obs.iloc[rows].copy(), adata.var.iloc[columns].copy()
+    var.index = pd.Index([*var.index[:n_real], *(f"decoy-{number}" for number in range(n_decoys))])
     with warnings.catch_warnings(action="ignore"):  # about duplicate names, which the user has heard of
-        data = AnnData(trial.given, obs=obs, var=var)
-    if trial.scale.kind == "log":
-        data.uns["log1p"] = {"base": None if trial.scale.base == np.e else trial.scale.base}
+        data = AnnData(values, obs=obs, var=var)
+    if call.scale.kind == "log":
+        data.uns["log1p"] = {"base": None if call.scale.base == np.e else call.scale.base}
     if (weights := attached_weights(adata)) is not None:
         # A decoy gets the predictors of the gene it is modelled on, or a network method could never touch it.
-        predictors = weights[trial.columns][:, trial.columns[: trial.n_real]]
+        predictors = weights[columns][:, columns[:n_real]]
         data.varp[keys.NETWORK] = sp.hstack([predictors, sp.csr_matrix((len(var), n_decoys))], "csr", np.float32)
     return data
 

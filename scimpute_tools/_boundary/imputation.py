@@ -35,11 +35,13 @@ def run_method(
     keep_measured: bool = True,
     fills_all: bool | None = None,
     extra_layers: Mapping[str, ExtraLayer] | None = None,
+    details: Callable[[], Mapping[str, Any]] = dict,
     advice: str = "",
 ) -> AnnData | None:
     """Impute, and store the result. `advice` says what to try if nothing is filled.
 
     `fills_all` overrides the table of methods, for options under which a method fills nearly every entry.
+    `details` is called once all groups are fitted, and gives further entries for `uns`.
     """
     fills_all = METHODS[call.name].fills_all if fills_all is None else fills_all
     dense = not call.matrix.is_sparse or (fills_all and call.selected.mean() > 0.5)
@@ -49,6 +51,7 @@ def run_method(
         fits = call.fit(lambda population: destination.set_aside(fitter(population)))
     else:
         fits = call.fit(fitter)
+    overall = details()
     models = [None if isinstance(fit, Declined) else fit.model for fit in fits]
     layers, tallies = fill_layer(call, call.key, models, keep_measured, dense)
     status = _status(call, fits, keep_measured)
@@ -59,7 +62,7 @@ def run_method(
     for name, make in (extra_layers or {}).items():
         layers |= make(keys.of(call.key, name), fits)
     return call.finish(
-        {**tallies, **per_group(call, {group: fit.chosen for group, fit in fitted.items()})},
+        {**tallies, **overall, **per_group(call, {group: fit.chosen for group, fit in fitted.items()})},
         layers=layers,
         var={keys.status(call.key): status, **combine(call, {group: fit.var for group, fit in fitted.items()})},
         varp=combine(call, {group: fit.varp for group, fit in fitted.items()}),

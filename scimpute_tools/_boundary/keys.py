@@ -22,6 +22,9 @@ NOTHING = "doing nothing"
 #: The default key of the best method per gene, in `var` and `uns`.
 BEST_METHOD = "best_method"
 
+#: The column of those scores that no member can be named.
+CONTROL = "control"
+
 
 def of(key_added: str, name: str) -> str:
     """The key of something that accompanies the result `key_added`."""
@@ -30,3 +33,11 @@ def of(key_added: str, name: str) -> str:
 
 def status(key_added: str) -> str:
     return of(key_added, "status")
+
+
+def scores(key_added: str) -> str:
+    return of(key_added, "scores")
+
+
+def top_performers(key_added: str) -> str:
+    return of(key_added, "top")

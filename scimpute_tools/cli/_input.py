@@ -83,6 +83,7 @@ def skeleton(path: Path, root: Any, options: Mapping[str, Any], key: str) -> Str
     def read(slot: str, names: Iterable[str]) -> dict[str, Any]:
         return {name: ad.io.read_elem(root[slot][name]) for name in names if name in root.get(slot, ())}
 
+    choice = str(options.get("choice_key", keys.BEST_METHOD))
     with _reading(path):
         obs = root["obs"]
         index = pd.Index(ad.io.read_elem(obs[obs.attrs["_index"]]), dtype=object)
@@ -92,7 +93,8 @@ def skeleton(path: Path, root: Any, options: Mapping[str, Any], key: str) -> Str
             var=ad.io.read_elem(root["var"]),
             layers={name: _on_disk(root["layers"][name]) for name in root.get("layers", ())},
             varp=read("varp", [keys.NETWORK]),
-            uns=read("uns", ["log1p", keys.NETWORK, key]),
+            varm=read("varm", [name for name in root.get("varm", ()) if name.startswith(f"{choice}_")]),
+            uns=read("uns", ["log1p", keys.NETWORK, key, choice]),
             raw={"X": _on_disk(root["raw/X"]), "var": ad.io.read_elem(root["raw/var"])} if "raw/X" in root else None,
         )
         for name, value in read("obsm", chosen(_OBSM_ARGUMENTS, list(root.get("obsm", ())))).items():

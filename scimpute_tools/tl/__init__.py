@@ -3,6 +3,7 @@
 from ._assess import assess
 from ._dropout_probability import dropout_probability
 from ._dropout_test import dropout_test
+from ._evaluate_methods import evaluate_methods
 from ._gene_subspaces import gene_subspaces
 from ._network import add_network, learn_network, score_network
 
@@ -11,6 +12,7 @@ __all__ = [
     "assess",
     "dropout_probability",
     "dropout_test",
+    "evaluate_methods",
     "gene_subspaces",
     "learn_network",
     "score_network",
