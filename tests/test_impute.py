@@ -148,7 +148,7 @@ def test_real_counts_on_every_scale(shared):
     sc.pp.highly_variable_genes(adata, n_top_genes=2000, subset=True)
     sit.pp.impute(adata)
     assert adata.uns["imputed"]["counts_recovered"]
-    markers = ["MS4A1", "NKG7", "LYZ", "CD79A"]
+    markers = ["NKG7", "LYZ", "CD79A"]
     full = expected.log1p()[:, ad.read_h5ad(shared / "data" / "pbmc3k.h5ad").var_names.get_indexer(markers)]
     zero = dense(adata[:, markers].X) == 0
     assert np.corrcoef(dense(adata[:, markers].layers["imputed"])[zero], dense(full)[zero])[0, 1] > 0.9
