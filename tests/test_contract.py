@@ -325,6 +325,7 @@ def bad_inputs():
         "mask column": (COUNTS, {"mask_var": "nope"}, "'nope'.*'chosen'"),
         "mask length": (COUNTS, {"mask_var": [True]}, "1 values"),
         "gene name": (COUNTS, {"mask_var": ["nope"]}, "'nope'"),
+        "umi": (COUNTS, {"umi": "no"}, "umi must be"),
         "scale": (COUNTS, {"scale": "nope"}, "'nope'.*'counts'"),
     }
 

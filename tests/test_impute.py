@@ -145,13 +145,37 @@ def test_real_counts_on_every_scale(shared):
     assert abs(sit.pp.impute(adata, copy=True).layers["imputed"] - expected).max() < 0.01
     sc.pp.log1p(adata)
     assert abs(sit.pp.impute(adata, copy=True).layers["imputed"] - expected.log1p()).max() < 0.01
+    adata.layers["from all genes"] = expected.log1p()
     sc.pp.highly_variable_genes(adata, n_top_genes=2000, subset=True)
     sit.pp.impute(adata)
     assert adata.uns["imputed"]["counts_recovered"]
-    markers = ["NKG7", "LYZ", "CD79A"]
-    full = expected.log1p()[:, ad.read_h5ad(shared / "data" / "pbmc3k.h5ad").var_names.get_indexer(markers)]
-    zero = dense(adata[:, markers].X) == 0
-    assert np.corrcoef(dense(adata[:, markers].layers["imputed"])[zero], dense(full)[zero])[0, 1] > 0.9
+    subset, full = (dense(adata.layers[key])[dense(adata.X) == 0] for key in ("imputed", "from all genes"))
+    assert subset.sum() == pytest.approx(full.sum(), rel=0.1)
+    assert np.corrcoef(subset[subset * full > 0], full[subset * full > 0])[0, 1] > 0.9
+
+
+@may_fill_nothing
+def test_copies_of_cells_are_no_evidence():
+    counts = np.random.default_rng(0).poisson(0.5, (300, 1000))
+    adata = as_adata(np.vstack([counts, counts]))
+    sit.pp.impute(adata)
+    assert (adata.var["imputed_status"] == "imputed").mean() <= 0.01
+
+
+def test_a_series_as_mask_goes_by_its_index():
+    adata = cell_types()
+    sit.pp.impute(adata, mask_var=pd.Series(np.arange(adata.n_vars) < 3, adata.var_names)[::-1])
+    assert list(adata.var_names[adata.var["imputed_status"] == "imputed"]) == ["gene0", "gene1", "gene2"]
+    sit.pp.impute(adata, mask_var="gene1")
+    assert list(adata.var_names[adata.var["imputed_status"] == "imputed"]) == ["gene1"]
+    with pytest.raises(ValueError, match="index"):
+        sit.pp.impute(adata, mask_var=pd.Series(True, "other " + adata.var_names))
+
+
+def test_counts_joined_to_logged_cells_are_refused():
+    counts = dense(cell_types().X)
+    with pytest.raises(ValueError, match="different scales"):
+        sit.pp.impute(as_adata(np.vstack([counts, logged(counts)])))
 
 
 @pytest.mark.parametrize("predictor", ["network", "subspace regression"])

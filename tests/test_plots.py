@@ -119,7 +119,7 @@ def test_methods_compared(adata):
     adata.uns["best_method"] = {"params": {"criterion": "error"}}
     wins, boxes = sit.pl.methods_compared(adata, palette="Set2", show=False)
     assert [bar.get_width() for bar in wins.patches] == [30, 0, 0]
-    assert boxes.patches[0].get_x() == pytest.approx(scores[ODD].quantile(0.25))
+    assert boxes.patches[0].get_x() == pytest.approx(scores[ODD][adata.var["best_method"].notna()].quantile(0.25))
     assert texts(boxes) == ["not scored"]
     assert "lower" in boxes.get_xlabel()
 

@@ -125,7 +125,7 @@ def conclude(verdicts: Mapping[str, Verdict], scores: Mapping[str, Scores], has_
     if helpful := [name for name, verdict in verdicts.items() if verdict.short == HELPS]:
         best = max(helpful, key=lambda name: scores[name].recovery)
         rank = f", and recovers the most of the {len(helpful)} methods that do" if len(helpful) > 1 else ""
-        return f"{best} helps on these data{rank}. Use it for plots and clustering; keep statistical tests on counts."
+        return f"{best} helps on these data{rank}. Use it to look at genes; keep statistical tests on counts."
     if not has_structure() and all(found.recovery <= CLEAR_RECOVERY for found in scores.values()):
         return "There is nothing to gain: these cells show no structure to impute from. Keep the data as they are."
     which = f"{next(iter(verdicts))} does not help" if len(verdicts) == 1 else "None of these methods helps"

@@ -15,6 +15,7 @@ import scipy.sparse as sp
 from .._engine.cells import Cells
 from .._engine.matrix import row_sums
 from .._engine.population import SAMPLE_SIZE, Population
+from .._problems import Declined
 from .embedding import Features, Projection, fit_features, fit_projection
 from .evidence import with_evidence
 from .landmarks import Landmarks, fit_landmarks
@@ -80,8 +81,18 @@ def fit_atlas(population: Population) -> tuple[Atlas, list[Placed]]:
     population.require(MIN_CELLS, MIN_GENES)
     if "atlas" not in population.memo:
         size = np.clip(SAMPLE_ENTRIES / population.genes_per_cell.mean(), 2000, SAMPLE_SIZE)
-        population.memo["atlas"] = _fit(population.sample(int(size)), population)
+        population.memo["atlas"] = _fit(_distinct(population.sample(int(size))), population)
     return population.memo["atlas"]
+
+
+def _distinct(sample: Cells) -> Cells:
+    """Without copies of cells, which would vouch for each other's noise. Nearly empty cells can be equal by chance."""
+    digest = sample.counts @ np.random.default_rng(0).random(sample.counts.shape[1])
+    keep = np.diff(sample.counts.indptr) < MIN_GENES
+    keep[np.unique(digest, return_index=True)[1]] = True
+    if keep.sum() < MIN_CELLS:
+        raise Declined(f"too few distinct cells to learn from ({keep.sum()}).", "too few cells")
+    return sample if keep.all() else sample[np.flatnonzero(keep)]
 
 
 def _fit(sample: Cells, population: Population) -> tuple[Atlas, list[Placed]]:

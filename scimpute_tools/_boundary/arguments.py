@@ -30,6 +30,8 @@ def layer_names(adata: AnnData) -> list[str]:
 def open_matrix(adata: AnnData, layer: str | None) -> Matrix:
     if layer is not None:
         check_choice("layer", layer, layer_names(adata))
+    if adata.isbacked and adata.is_view:
+        raise ValueError("A view of a backed AnnData cannot hold a result. Use its .to_memory().")
     array = adata.X if layer is None else adata.layers[layer]
     if array is None:
         raise ValueError(f"X is empty. Name a layer: {listing(layer_names(adata))}.")
@@ -61,7 +63,10 @@ def expression_columns(adata: AnnData) -> np.ndarray:
     names = types.astype(str).str.lower().str.replace("[^a-z]", "", regex=True)
     found = np.array(names.isin(["geneexpression", "gex", "rna", "gene"]) | types.isna(), bool)
     if not found.any():
-        raise ValueError(f"var['feature_types'] has no 'Gene Expression', only {listing(types.unique())}.")
+        raise ValueError(
+            f"var['feature_types'] has no 'Gene Expression', only {listing(types.unique())}. "
+            "If these are all genes, rename or delete that column."
+        )
     return found
 
 
@@ -69,6 +74,10 @@ def gene_mask(adata: AnnData, mask_var: GeneMask) -> np.ndarray:
     """Per gene: is it chosen, by a boolean `var` column, a boolean array or a list of names."""
     if mask_var is None:
         return np.ones(adata.n_vars, bool)
+    if isinstance(mask_var, str) and mask_var not in adata.var and mask_var in adata.var_names:
+        mask_var = [mask_var]
+    if isinstance(mask_var, pd.Series) and pd.api.types.is_bool_dtype(mask_var):
+        mask_var = _in_gene_order(mask_var, adata.var_names)
     if isinstance(mask_var, str):
         check_choice("var column for mask_var", mask_var, adata.var.columns)
         if not pd.api.types.is_bool_dtype(adata.var[mask_var]):
@@ -84,6 +93,14 @@ def gene_mask(adata: AnnData, mask_var: GeneMask) -> np.ndarray:
             f"Unknown genes: {listing(unknown)}. The data's names are like {listing(adata.var_names[:3])}."
         )
     return np.array(adata.var_names.isin(given))
+
+
+def _in_gene_order(mask: pd.Series, genes: pd.Index) -> pd.Series:
+    if isinstance(mask.index, pd.RangeIndex) or mask.index.equals(genes):
+        return mask
+    if not (mask.index.is_unique and genes.isin(mask.index).all()):
+        raise ValueError("The index of mask_var must name each gene once. To go by position, pass its .to_numpy().")
+    return mask.loc[genes]
 
 
 def groups_of(adata: AnnData, key: str | None, argument: str = "batch_key") -> tuple[np.ndarray, list[str]]:

@@ -52,6 +52,8 @@ class Call:
         self.key: str = self.params.get("key_added") or name
         self.layer: str | None = self.params.get("layer")
         check_choice("scale", self.params.get("scale", "auto"), KINDS)
+        if self.params.get("umi") not in (None, True, False):
+            raise ValueError(f"umi must be True, False or None, not {self.params['umi']!r}.")
         store.check_key(self.adata, self.key, self.layer)
         self.matrix = arguments.open_matrix(self.adata, self.layer)
         self.is_lazy = hasattr(self.matrix, "map_lazily")

@@ -148,4 +148,6 @@ def _why_nothing(call: Call, status: np.ndarray) -> str:
     if not reasons:
         return "mask_var selects no gene"
     names = {IMPUTED: "no zero taken for a dropout"}
-    return ", ".join(f"{names.get(reason, reason)} ({count} genes)" for reason, count in reasons.most_common())
+    return ", ".join(
+        f"{names.get(reason, reason)} ({count} gene{'s' * (count != 1)})" for reason, count in reasons.most_common()
+    )

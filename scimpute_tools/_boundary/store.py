@@ -28,7 +28,8 @@ def check_key(adata: AnnData, key: str, layer: str | None) -> None:
     if key in layer_names(adata) or key in adata.uns:
         slot = "layers" if key in layer_names(adata) else "uns"
         raise ValueError(
-            f"{slot}[{key!r}] exists and is not a result of scimpute-tools. Choose another key_added, or delete it."
+            f"{slot}[{key!r}] exists and is not a result of scimpute-tools, or has lost its record. "
+            "Choose another key_added, or delete it."
         )
 
 

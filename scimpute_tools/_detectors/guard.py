@@ -22,6 +22,9 @@ from .neighbors import NeighborDetector, fit_neighbor_detector
 Dropouts: TypeAlias = str | np.ndarray | sp.spmatrix | sp.sparray
 Calibrate: TypeAlias = bool | Literal["auto"]
 
+#: A calibrated estimate is at most this many times what the detection rate allows on average.
+_CAP = 2.5
+
 
 class Detector(Protocol):
     def dropouts(self, cells: Cells, genes: np.ndarray) -> np.ndarray:
@@ -110,6 +113,9 @@ class _Guarded:
             if self.detector is self.calibration:  # its dropouts follow from the same rates
                 rate *= rate > self.calibration.limit[self.genes]
             estimate.values *= rate
+            if cells.scale.umi:
+                # The mean behind a zero is at most -log(1 - rate), which this form is close to and cheaper than.
+                np.minimum(estimate.values, _CAP * rate / np.sqrt(1.001 - rate), out=estimate.values)
         if self.detector is not None and self.detector is not self.calibration:
             estimate.values *= self.detector.dropouts(cells, self.genes)
         if not self.allowed.all():

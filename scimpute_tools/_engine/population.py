@@ -49,9 +49,9 @@ class Population:
     def require(self, n_cells: int, n_genes: int) -> None:
         """Decline unless there are this many cells and detected genes."""
         if len(self) < n_cells:
-            raise Declined(f"too few cells to learn from ({len(self)}; it takes {n_cells}).", "too few cells")
+            raise Declined(f"too few cells to learn from (only {len(self)}).", "too few cells")
         if (detected := np.count_nonzero(self.cells_per_gene)) < n_genes:
-            raise Declined(f"too few detected genes to learn from ({detected}; it takes {n_genes}).", "too few genes")
+            raise Declined(f"too few detected genes to learn from (only {detected}).", "too few genes")
 
     def rng(self) -> np.random.Generator:
         """A fresh generator, so that no step's draws depend on which steps came before."""

@@ -44,6 +44,7 @@ def detect_scale(probe: sp.csr_matrix, kind: str, umi: bool | None, log_note: di
     if kind == "counts" or (kind == "auto" and (probe.data == probe.data.round()).all()):
         scale = Scale("counts")
     else:
+        _refuse_mixture(probe, noted_base)
         scale = _with_whole_counts(probe, kind, noted_base) or _by_shape(probe, kind, noted_base, log_note is not None)
     counts, unit = as_counts(probe, scale)
     if scale.recovered and _spread(unit) > 1e-3:
@@ -64,6 +65,16 @@ def as_counts(given: sp.csr_matrix, scale: Scale) -> tuple[sp.csr_matrix, np.nda
     counts = linear.data / per_entry(linear, unit)
     counts = np.where(per_entry(linear, whole), counts.round(), counts)
     return with_data(linear, counts.astype(np.float32)), unit
+
+
+def _refuse_mixture(probe: sp.csr_matrix, noted_base: float) -> None:
+    """Counts joined to logged data would be read as neither."""
+    fractional = row_sums(with_data(probe, probe.data % 1)) > 0
+    if 0.05 < fractional.mean() < 0.95:
+        scale = _with_whole_counts(probe[fractional], "auto", noted_base)
+        # In base 2, a logged cell can be whole by chance, but not with many distinct values.
+        if scale is not None and scale.kind == "log" and len(np.unique(probe[~fractional].data)) > 3:
+            raise ValueError("Some cells hold counts and others logarithms. Bring these different scales to one first.")
 
 
 def _with_whole_counts(probe: sp.csr_matrix, kind: str, noted_base: float) -> Scale | None:

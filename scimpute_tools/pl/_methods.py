@@ -43,7 +43,8 @@ def methods_compared(
     wins.margins(x=0.15)
     wins.set(title="Best method", xlabel=f"genes ({best.isna().sum():,} more are undecided)")
     for row, (name, shade) in enumerate(zip(names, shades, strict=True)):
-        if len(values := scores[name].dropna()):
+        # The control is also scored on faint genes that no method fills, which would flatter it.
+        if len(values := scores[name][best.notna().to_numpy()].dropna()):
             low, first, median, third, high = np.quantile(values, [0.05, 0.25, 0.5, 0.75, 0.95])
             boxes.hlines(row, low, high, color="black", linewidth=1, zorder=0)
             boxes.barh(row, third - first, 0.65, left=first, color=shade)
@@ -51,7 +52,7 @@ def methods_compared(
         else:
             boxes.text(0.02, row, "not scored", va="center", fontsize=9, transform=boxes.get_yaxis_transform())
     boxes.use_sticky_edges = False
-    boxes.set(title="Scores of the genes", xlabel=_CRITERIA[criterion])
+    boxes.set(title="Scores of the decided genes", xlabel=_CRITERIA[criterion])
     for panel in axes:
         panel.set_yticks(range(len(names)), names if panel is wins else [""] * len(names), **AS_TEXT)
         panel.set_ylim(len(names) - 0.4, -0.6)

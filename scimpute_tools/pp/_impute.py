@@ -14,7 +14,7 @@ from .._detectors.guard import Dropouts, guarded, is_named
 from .._docs import documented
 from .._estimators.blend import fit_blend
 
-_ADVICE = "No gene could be predicted from the others, so imputing would only invent signal. More cells may help."
+_ADVICE = "Only zeros of genes that the other genes predict are filled. More cells or more genes may help."
 
 
 @documented
