@@ -1,0 +1,162 @@
+"""Studies of the imputed values, against hidden molecules, a simulation's truth, and protein."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+from common import Folder, write_table
+from network import FORMS, published_network
+from scipy import stats
+from studies_data import NOTHING, Case, answer, log_normalised, some_cells
+
+import scimpute_tools as sit
+
+#: Each antibody's gene. CD15 is a sugar, and CD45RA and CD45RO are isoforms that the counts do not tell apart.
+GENES = {
+    "CD3": "CD3E",
+    "CD4": "CD4",
+    "CD8a": "CD8A",
+    "CD14": "CD14",
+    "CD16": "FCGR3A",
+    "CD56": "NCAM1",
+    "CD19": "CD19",
+    "CD25": "IL2RA",
+    "PD-1": "PDCD1",
+    "TIGIT": "TIGIT",
+    "CD127": "IL7R",
+}
+
+
+def recovery(folder: Folder, cases: dict[str, Case]) -> None:
+    """The yardstick's scores, as means over the data sets. Clustering has a study of its own."""
+    yardstick, rows = folder.yardstick(), []
+    for name, case in cases.items():
+        trial, seen = case.trial, case.answers[NOTHING]
+        for method, values in case.answers.items():
+            parts = seen[:, case.real], trial.hidden[:, case.real], values[:, case.real]
+            decoys = np.log1p(values[:, trial.decoy] * (1e4 / seen.sum(axis=1, keepdims=True)))
+            scores = yardstick.recovery(*parts) | yardstick.false_signal(decoys, trial.labels)
+            rows.append({"Method": method, "data": name} | scores | yardstick.markers(*parts, trial.labels))
+    scores = pd.DataFrame(rows).set_index(["Method", "data"]).astype(float)
+    shown = ["recovery", "recovery_all", "bias", "false_markers", "false_pairs", "on_filled", "off_kept"]
+    means = scores[shown].groupby("Method", sort=False).mean()
+    write_table("studies_recovery", means.round(3).reset_index())
+    by_data = scores["recovery"].unstack().loc[means.index, list(cases)]
+    write_table("studies_recovery_by_data", by_data.round(3).reset_index())
+
+
+def _markers(logged: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Types x genes: higher in the type than in the rest, by a rank test with Bonferroni's correction."""
+    ranks = stats.rankdata(logged.round(5), axis=0)
+    ranks -= ranks.mean(axis=0)
+    member = pd.get_dummies(labels).to_numpy(float).T
+    size = member.sum(axis=1, keepdims=True)
+    spread = np.sqrt(size * (1 - size / len(labels)) * ranks.var(axis=0, ddof=1))
+    return member @ ranks > stats.norm.isf(0.05 / spread.size) * spread
+
+
+def _markers_with_all_molecules(case: Case) -> np.ndarray:
+    whole = (case.answers[NOTHING] + case.trial.hidden)[:, case.real]
+    return _markers(log_normalised(whole, whole), case.trial.labels)
+
+
+def _lower_in_hidden_molecules(case: Case) -> np.ndarray:
+    """Types x genes: the gene has a smaller share of the type's hidden molecules than of all cells'."""
+    pooled = pd.get_dummies(case.trial.labels).to_numpy(float).T @ case.trial.hidden[:, case.real]
+    return pooled / pooled.sum(axis=1, keepdims=True) < pooled.sum(axis=0) / pooled.sum()
+
+
+def markers(cases: dict[str, Case]) -> None:
+    rows = []
+    for case in cases.values():
+        found = {method: _markers(case.logged(values), case.trial.labels) for method, values in case.answers.items()}
+        deeper, lower = _markers_with_all_molecules(case), _lower_in_hidden_molecules(case)
+        for method, after in found.items():
+            gained, lost = after & ~found[NOTHING], found[NOTHING] & ~after
+            sets = {"Markers": after, "Gained": gained, "Gained, confirmed": gained & deeper}
+            sets |= {"Gained, contradicted": gained & lower, "Lost": lost, "Lost, confirmed": lost & deeper}
+            rows.append({"Method": method} | {name: chosen.sum() for name, chosen in sets.items()})
+    write_table("studies_markers", pd.DataFrame(rows).groupby("Method", sort=False).sum().reset_index())
+
+
+def _errors_at_zeros(seen: np.ndarray, hidden: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return np.where(seen == 0, (values - hidden) ** 2, 0).sum(axis=0, dtype=np.float64)
+
+
+def kinds_of_gene(cases: dict[str, Case]) -> None:
+    """Per kind, the mean over genes of the squared error at the zeros, relative to leaving them."""
+    ratios, kinds = [], []
+    for case in cases.values():
+        seen, hidden = case.answers[NOTHING][:, case.real], case.trial.hidden[:, case.real]
+        errors = pd.DataFrame(
+            {method: _errors_at_zeros(seen, hidden, values[:, case.real]) for method, values in case.answers.items()}
+        )
+        detected, is_marker = (seen > 0).mean(axis=0), _markers_with_all_molecules(case).any(axis=0)
+        kind = {
+            "Detected in under 5%": detected < 0.05,
+            "5 to 25%": (detected >= 0.05) & (detected <= 0.25),
+            "Over 25%": detected > 0.25,
+            "Markers": is_marker,
+            "Other genes": ~is_marker,
+        }
+        scorable = errors[NOTHING] >= 10
+        ratios.append(errors.div(errors[NOTHING], axis=0)[scorable])
+        kinds.append(pd.DataFrame(kind)[scorable])
+    ratio, kind_of = pd.concat(ratios, ignore_index=True), pd.concat(kinds, ignore_index=True)
+    table = pd.DataFrame({f"{name} ({genes.sum():,})": ratio[genes].mean() for name, genes in kind_of.items()})
+    write_table("studies_genes", table.drop(NOTHING).map("{:.3f}".format).rename_axis("Method").reset_index())
+
+
+def randomised_network(folder: Folder, name: str) -> None:
+    """All detected genes take part, so that the network keeps its predictors."""
+    yardstick, rows = folder.yardstick(), []
+    trial = yardstick.deal(some_cells(folder.read(name)))
+    real = sit.tl.add_network(trial.seen[:, ~trial.decoy].copy(), published_network(folder), copy=True)
+    seen, hidden = real.X.toarray(), trial.hidden[:, ~trial.decoy]
+    randomised, weights = real.copy(), real.varp["gene_network"].copy()
+    predictors = np.unique(weights.indices)
+    renamed = np.arange(real.n_vars, dtype=weights.indices.dtype)
+    renamed[predictors] = np.random.default_rng(0).permutation(predictors)
+    randomised.varp["gene_network"] = weights[:, renamed]
+    truth = pd.DataFrame(log_normalised(hidden, seen))
+    scorable = (weights.getnnz(axis=1) > 0) & (((seen == 0) & (hidden > 0)).sum(axis=0) >= 20)
+    for form, options in FORMS.items():
+        for network, adata in {"real": real, "randomised": randomised}.items():
+            values = answer("network", adata, **options)
+            scores = yardstick.recovery(seen, hidden, values)
+            filled = pd.DataFrame(log_normalised(values, seen)).where((seen == 0) & (values > 0))
+            filled = filled.loc[:, scorable & (filled.count() >= 100) & (filled.std() > 1e-4)]
+            r = filled.corrwith(truth[filled.columns])
+            shown = {"recovery": scores["recovery"], "bias": scores["bias"], "Genes": r.count(), "Mean r": r.mean()}
+            rows.append({"Form": form, "Network": network} | shown)
+    write_table("studies_network", rows)
+
+
+def simulations(cases: dict[str, Case]) -> None:
+    """The mean absolute error at the zeros, on the log scale."""
+    errors = {}
+    for name, case in cases.items():
+        zero, truth = case.answers[NOTHING] == 0, case.adata.layers["truth"]
+        truth = truth if case.is_logged else case.logged(truth.toarray())
+        errors[name] = {
+            method: f"{np.abs(case.logged(values) - truth)[zero].mean():.3f}" for method, values in case.answers.items()
+        }
+    write_table("studies_simulations", pd.DataFrame(errors).rename_axis("Method").reset_index())
+
+
+def protein(case: Case) -> None:
+    """Spearman's correlation of each gene with its antibody's centred log ratio."""
+    logged = np.log1p(case.adata.obsm["protein"])
+    ratios = logged.sub(logged.mean(axis=1), axis=0)
+    detected = case.adata.var_names[(case.answers[NOTHING] > 0).sum(axis=0) >= 10]
+    rows = {}
+    for method, values in case.answers.items():
+        rna = pd.DataFrame(case.logged(values), ratios.index, case.adata.var_names)
+        rows[method] = {
+            antibody: ratios[antibody].corr(rna[gene], "spearman")
+            for antibody, gene in GENES.items()
+            if gene in detected
+        }
+    table = pd.DataFrame(rows).T
+    table.insert(0, "Mean", table.mean(axis=1))
+    write_table("studies_protein", table.map("{:.2f}".format).rename_axis("Method").reset_index())
