@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from itertools import product
 
 import anndata as ad
 import igraph
@@ -22,6 +23,8 @@ import scimpute_tools as sit
 AGREEMENTS = {"ARI": sit.metrics.ari, "Jaccard": sit.metrics.jaccard, "Purity": sit.metrics.purity}
 N_SEEDS = 3
 N_NEIGHBORS = 15
+#: Pseudotime turns on the graph, so both of scanpy's Gaussian kernels are shown. The values are its `knn`.
+GRAPHS = {"neighbours": True, "all pairs": False}
 
 
 def k_means(points: np.ndarray, n_types: int, seed: int) -> np.ndarray:
@@ -89,14 +92,14 @@ def pseudotime(cases: dict[str, Case]) -> None:
     for name, case in cases.items():
         time = case.adata.obs["time"].to_numpy(float)
         roots = np.random.default_rng(0).choice(np.flatnonzero(time == time.min()), 10, replace=False)
-        for method, points in case.points.items():
+        for (method, points), (graph, knn) in product(case.points.items(), GRAPHS.items()):
             cells = ad.AnnData(points)
-            sc.pp.neighbors(cells, N_NEIGHBORS, use_rep="X", method="gauss")
+            sc.pp.neighbors(cells, N_NEIGHBORS, use_rep="X", method="gauss", knn=knn)
             sc.tl.diffmap(cells)
             correlations = []
             for root in roots:
                 cells.uns["iroot"] = root
                 sc.tl.dpt(cells)
                 correlations.append(stats.spearmanr(cells.obs["dpt_pseudotime"], time).statistic)
-            rows.setdefault(method, {"Method": method})[name] = f"{np.mean(correlations):.3f}"
+            rows.setdefault(method, {"Method": method})[f"{name}, {graph}"] = f"{np.mean(correlations):.2f}"
     write_table("studies_pseudotime", list(rows.values()))
