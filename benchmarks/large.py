@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -34,7 +35,7 @@ def _floor(source: Path, target: Path, n_bytes: int) -> float:
 def main(folder: Folder, sizes: tuple[int, ...] = SIZES) -> None:
     rows = []
     for n_cells in sizes:
-        if shutil.disk_usage(os.environ.get("TMPDIR", "/tmp")).free < n_cells * DISK_PER_CELL:
+        if shutil.disk_usage(tempfile.gettempdir()).free < n_cells * DISK_PER_CELL:
             raise SystemExit(f"{n_cells:,} cells need {n_cells * DISK_PER_CELL / 1e9:.0f} GB of disk in TMPDIR.")
         with folder.grown(n_cells) as source:
             target = source.with_name("imputed.h5ad")
