@@ -85,9 +85,6 @@ def safety(folder: Folder) -> None:
     yardstick = folder.yardstick()
     trial = yardstick.deal(folder.read("pbmc3k"))
     answers = {"Nothing": lambda seen: seen.X} | {name: yardstick.product(method) for method, name in NAMES.items()}
-    answers["scImpute, dropouts='neighbors'"] = lambda seen: sit.pp.scimpute(
-        seen, dropouts="neighbors", copy=True
-    ).layers["scimpute"]
     shown = ["recovery", "bias", "on_filled", "off_kept", "false_markers", "false_pairs", "ari"]
     rows = []
     for name, imputer in answers.items():

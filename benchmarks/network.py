@@ -42,7 +42,8 @@ def imputing(folder: Folder) -> None:
     rows = []
     for method in ("network", "baseline"):
         for form, options in FORMS.items():
-            cost = measure(prepare_imputing, folder, method, options)
+            costs = (measure(prepare_imputing, folder, method, options) for _ in range(5))
+            cost = sorted(costs, key=lambda cost: cost.cpu)[2]
             scores = yardstick.score(trial, getattr(sit.pp, method)(trial.seen, copy=True, **options).layers[method])
             shown = {name: scores[name] for name in ("bias", "on_filled", "off_kept", "ari")}
             rows.append({"Method": f"`pp.{method}`", "Form": form, **shown, "CPU s": cost.cpu, "Wall s": cost.wall})

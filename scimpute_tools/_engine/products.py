@@ -48,11 +48,15 @@ def rows_of(matrix: sp.csr_matrix | np.ndarray) -> tuple[np.ndarray, np.ndarray,
 
 
 @intrinsic
-def _strip(typing_context: Any, weights: Any, rows: Any, table: Any, column: Any, total: Any) -> Any:
+def strip_product(typing_context: Any, weights: Any, rows: Any, table: Any, column: Any, total: Any) -> Any:
     """total[column : column + STRIP] = weights @ table[rows, column : column + STRIP], for contiguous arrays.
 
     Written as vector instructions, since the compiler would keep the sum in memory and run several times slower.
     """
+
+    wanted = [(weights, types.float32), (rows, types.uint32), (table, types.float32), (total, types.float32)]
+    if any(array.dtype != dtype or array.layout != "C" for array, dtype in wanted):
+        return None  # a typing error
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         weights, rows, table, total = (
@@ -87,7 +91,7 @@ def _product(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, table: n
     for row in range(len(out)):
         weights, rows, total = data[indptr[row] : indptr[row + 1]], indices[indptr[row] : indptr[row + 1]], out[row]
         for column in range(0, width, STRIP):
-            _strip(weights, rows, table, min(column, width - STRIP), total)  # the last strip overlaps
+            strip_product(weights, rows, table, min(column, width - STRIP), total)  # the last strip overlaps
 
 
 @kernel

@@ -16,13 +16,14 @@ import scipy.sparse as sp
 from .._engine.cells import Cells
 from .._engine.model import Estimate, Fit, status_of
 from .._engine.population import Population
+from .._engine.products import STRIP, strip_product
 from .._engine.workers import slices
 from .._jit import kernel
 from .._network.graph import Network
 from .baseline import Levels, fit_levels
 
 SOLVERS = ("iterative", "pinv")
-_TILE = 64  # cells
+_TILE = 2 * STRIP  # cells
 _SETTLED = 1e-3  # a cell stops once no gene moves by more, in log2
 _MOVING = 0.01  # in a diverging cell, genes that move by more are not trusted
 _RUNAWAY = 1e3  # no converging step or deviation is this large
@@ -149,20 +150,19 @@ def _step(
     moving: np.ndarray,
     values: np.ndarray,
 ) -> np.ndarray:
-    """Update the unknown entries of the moving cells. Returns each cell's largest change."""
+    """Update the unknown entries of the moving cells. Returns each cell's largest change. The tile is of whole strips."""
     n_cells, limit = values.shape[1], np.float32(_LIMIT)
     change, total = np.zeros(n_cells, np.float32), np.zeros(n_cells, np.float32)
     for gene in range(len(values)):
         if indptr[gene] == indptr[gene + 1]:
             continue
-        for edge in range(indptr[gene], indptr[gene + 1]):
-            weight, predictor = data[edge], indices[edge]
-            for cell in range(n_cells):
-                total[cell] += weight * values[predictor, cell]
+        weights, predictors = data[indptr[gene] : indptr[gene + 1]], indices[indptr[gene] : indptr[gene + 1]]
+        for first in range(0, n_cells, STRIP):
+            strip_product(weights, predictors, values, first, total)
         for cell in range(n_cells):
             old, new = values[gene, cell], min(max(total[cell], -limit), limit)
             new = new if unknown[gene, cell] & moving[cell] else old
-            values[gene, cell], total[cell] = new, 0
+            values[gene, cell] = new
             change[cell] = max(change[cell], abs(new - old))
     return change
 

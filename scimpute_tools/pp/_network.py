@@ -60,8 +60,10 @@ def network(
     check_choice("solver", solver, SOLVERS)
     if not max_iter >= 1:
         raise ValueError(f"max_iter must be at least 1, not {max_iter!r}.")
-    fitter = partial(fit_network, network=attached_network(adata), solver=solver, max_iter=max_iter)
-    result = run_method(call, guarded(fitter, dropouts, calibrate), fills_all=is_named(dropouts, "all"), advice=_ADVICE)
+    attached = attached_network(adata)
+    fitter = partial(fit_network, network=attached, solver=solver, max_iter=max_iter)
+    fills_all = is_named(dropouts, "all") and (call.wanted & attached.is_target).mean() > 0.5
+    result = run_method(call, guarded(fitter, dropouts, calibrate), fills_all=fills_all, advice=_ADVICE)
     if n_diverged := (adata if result is None else result).uns[call.key].get("n_diverged"):
         warn(
             f"The iteration diverged in {n_diverged} of {adata.n_obs} cells. There, the genes that did not settle were "
