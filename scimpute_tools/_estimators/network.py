@@ -23,7 +23,7 @@ from .._network.graph import Network
 from .baseline import Levels, fit_levels
 
 SOLVERS = ("iterative", "pinv")
-_TILE = 2 * STRIP  # cells
+_TILE = 2 * STRIP  # cells; the kernel needs whole strips
 _SETTLED = 1e-3  # a cell stops once no gene moves by more, in log2
 _MOVING = 0.01  # in a diverging cell, genes that move by more are not trusted
 _RUNAWAY = 1e3  # no converging step or deviation is this large
@@ -150,7 +150,7 @@ def _step(
     moving: np.ndarray,
     values: np.ndarray,
 ) -> np.ndarray:
-    """Update the unknown entries of the moving cells. Returns each cell's largest change. The tile is of whole strips."""
+    """Update the unknown entries of the moving cells. Returns each cell's largest change."""
     n_cells, limit = values.shape[1], np.float32(_LIMIT)
     change, total = np.zeros(n_cells, np.float32), np.zeros(n_cells, np.float32)
     for gene in range(len(values)):
