@@ -140,7 +140,8 @@ def test_result_is_on_the_scale_of_the_input(run, form):
         np.testing.assert_array_equal(result[values > 0], values[values > 0])
     filled = result[(values == 0) & (result > 0)]
     assert adata.uns[run.key]["n_filled"] == len(filled) > 0
-    assert 0.002 < filled.mean() / values[values > 0].mean() < 1.5
+    measured = values[:, ((values == 0) & (result > 0)).any(0)]  # of the genes that were filled
+    assert 0.002 < filled.mean() / measured[measured > 0].mean() < 1.5
     assert adata.uns[run.key]["scale"] == {"logged": "log", "normalised": "linear", "tpm": "linear"}.get(form, "counts")
     assert adata.uns[run.key]["umi"] == (form not in ("reads", "tpm"))
 
