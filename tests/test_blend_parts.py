@@ -12,7 +12,7 @@ from scimpute_tools._atlas import Placed
 from scimpute_tools._atlas.embedding import fit_projection
 from scimpute_tools._atlas.evidence import structure_pvalues
 from scimpute_tools._atlas.landmarks import fit_landmarks
-from scimpute_tools._engine.fill import merge
+from scimpute_tools._engine.merge import merge
 from scimpute_tools._engine.products import product
 from scimpute_tools._estimators.blend import predictors, weights
 

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._engine.matrix import per_entry, row_sums, with_data
-from .._engine.products import product
+from .._engine.products import aligned_zeros, product
 from .signal import Signal
 
 N_COMPONENTS = 32
@@ -54,7 +54,7 @@ def fit_projection(
 ) -> Projection:
     """Leading components of the `used` genes, by subspace iteration. `by_gene` is `features` transposed."""
     by_gene = by_gene[used]
-    axes = np.zeros((len(used), N_COMPONENTS), np.float32)
+    axes = aligned_zeros((len(used), N_COMPONENTS))
     points = rng.standard_normal((features.shape[0], N_COMPONENTS), np.float32)
     for _ in range(POWER_ITERATIONS + 1):
         axes[used] = _orthonormal(product(by_gene, _orthonormal(points - points.mean(axis=0))))

@@ -14,7 +14,7 @@ from .workers import Workers, slices
 Result = TypeVar("Result")
 
 #: Cells × genes in one block. Bounds the memory of every thread.
-BLOCK_ENTRIES = 2**23
+BLOCK_ENTRIES = 2**22
 
 
 def block_rows(n_genes: int) -> int:

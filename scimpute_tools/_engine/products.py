@@ -36,6 +36,12 @@ def sparse_product(left: sp.csr_matrix, right: sp.csr_matrix) -> np.ndarray:
     return out
 
 
+def aligned_zeros(shape: tuple[int, int]) -> np.ndarray:
+    """A float32 table that starts on a cache line. Its strips then touch fewer lines, and are summed faster."""
+    memory = np.zeros(shape[0] * shape[1] + 15, np.float32)
+    return memory[-memory.ctypes.data % 64 // 4 :][: shape[0] * shape[1]].reshape(shape)
+
+
 def rows_of(matrix: sp.csr_matrix | np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Values, columns and row offsets, in one set of types. Unsigned columns spare kernels a test for wrapping."""
     if isinstance(matrix, np.ndarray):
