@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import scipy.sparse as sp
 
-from ._engine.matrix import with_data
+from ._engine.sparse import with_data
 
 
 def split_molecules(

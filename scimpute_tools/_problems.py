@@ -1,8 +1,10 @@
-"""How the package tells users that something is amiss."""
+"""How the package checks options, and tells users that something is amiss."""
 
+import math
 import sys
 import warnings
 from collections.abc import Iterable
+from numbers import Integral, Real
 from pathlib import Path
 from types import FrameType
 
@@ -43,3 +45,17 @@ def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
     choices = list(choices)
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"Unknown {name} {value!r}. Available: {listing(choices)}.")
+
+
+def check_count(name: str, value: object, least: int = 1, most: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        limits = f"from {least} to {most:,}" if most < math.inf else f"of at least {least}"
+        raise ValueError(f"{name} must be a whole number {limits}, not {value!r}.")
+
+
+def check_number(name: str, value: object, least: float = 0, most: float = math.inf, *, positive: bool = False) -> None:
+    number = float(value) if isinstance(value, Real) else math.nan
+    if not (math.isfinite(number) and least <= number <= most) or (positive and number == 0):
+        limits = "above 0" if positive else f"of at least {least:g}"
+        limits += f" and at most {most:g}" if most < math.inf else ""
+        raise ValueError(f"{name} must be a number {limits}, not {value!r}.")

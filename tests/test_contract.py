@@ -409,7 +409,7 @@ def test_barcodes_as_genes_warn(run):
 
 @pytest.mark.parametrize("form", [np.array, sp.csr_matrix])
 def test_a_result_too_large_is_refused(run, form, monkeypatch):
-    monkeypatch.setattr("scimpute_tools._engine.collect.available_memory", lambda: 1000)
+    monkeypatch.setattr("scimpute_tools._engine.memory.available_memory", lambda: 1000)
     adata = run.data(form(COUNTS))
     before = snapshot(adata)
     with pytest.raises(MemoryError, match=r"mask_var.*command line"):

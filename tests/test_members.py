@@ -225,7 +225,7 @@ def test_a_bulk_profile_in_other_units_is_rescaled(types):
 
 
 def test_scrabble_refuses_what_would_not_fit(types, monkeypatch):
-    monkeypatch.setattr("scimpute_tools._engine.collect.available_memory", lambda: 6 * types.n_obs * types.n_vars)
+    monkeypatch.setattr("scimpute_tools._engine.memory.available_memory", lambda: 6 * types.n_obs * types.n_vars)
     monkeypatch.setattr("scimpute_tools._estimators.scrabble.complete", None)  # reaching it would be a TypeError
     with pytest.raises(MemoryError, match="mask_var"):
         sit.pp.scrabble(types, copy=True)

@@ -180,7 +180,7 @@ def test_bad_input_is_refused(shape, options, message):
 
 
 def test_too_many_genes_are_refused(monkeypatch):
-    monkeypatch.setattr("scimpute_tools._engine.collect.available_memory", lambda: 3e6)
+    monkeypatch.setattr("scimpute_tools._engine.memory.available_memory", lambda: 3e6)
     with pytest.raises(MemoryError, match=r"600 genes.*mask_var"):
         sit.tl.learn_network(planted()[0])
 

@@ -73,7 +73,7 @@ def test_bad_arguments(name):
     simulate = getattr(datasets, name)
     with pytest.raises(ValueError, match="n_cells"):
         simulate(0)
-    with pytest.raises(ValueError, match="between 0 and 1"):
+    with pytest.raises(ValueError, match="at least 0 and at most 1"):
         simulate(**{"de_share" if name == "simulate_counts" else "dropout": 30})
     with pytest.raises(MemoryError, match="Simulate fewer"):
         simulate(10**9, 10**5)

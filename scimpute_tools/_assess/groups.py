@@ -10,7 +10,7 @@ import scipy.sparse as sp
 from scipy.cluster.vq import kmeans2
 from scipy.special import chdtrc
 
-from .._engine.matrix import per_entry, with_data
+from .._engine.sparse import membership, scale_rows
 from .trial import Trial
 
 MIN_GROUP = 5
@@ -28,7 +28,7 @@ class Clusters:
         """The log values of the variable genes."""
         trial, values = self.trial, self.trial.seen
         if trial.molecules:
-            values = with_data(values, np.log1p(values.data * per_entry(values, np.median(trial.depth) / trial.depth)))
+            values = scale_rows(values, np.median(trial.depth) / trial.depth).log1p()
         return values[:, _most_variable(values)].toarray()
 
     @cached_property
@@ -77,15 +77,10 @@ def _most_variable(values: sp.csr_matrix) -> np.ndarray:
     return np.argsort(-variance, kind="stable")[:N_VARIABLE]
 
 
-def members(groups: np.ndarray) -> sp.csr_matrix:
-    """Groups × cells, one where the cell belongs."""
-    return sp.csr_matrix((np.ones(len(groups), np.float32), (groups, np.arange(len(groups)))))
-
-
 def standardised(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:
     """Columns centred within each block, and of unit length."""
     # Summed in float64, or the rounding error of a constant column would be scaled up into a signal.
-    means = members(blocks) @ values.astype(np.float64) / np.bincount(blocks).clip(1)[:, None]
+    means = membership(blocks) @ values.astype(np.float64) / np.bincount(blocks).clip(1)[:, None]
     centred = values - means.astype(values.dtype)[blocks]
     return centred / np.linalg.norm(centred, axis=0).clip(1e-3)
 
@@ -100,6 +95,6 @@ def rank_test(values: np.ndarray, groups: np.ndarray, blocks: np.ndarray) -> np.
         ranks[cells] = rankdata(np.ascontiguousarray(values[cells].T), axis=1).T / cells.sum()
     sizes = np.bincount(groups)
     usable = sizes >= MIN_GROUP
-    explained = ((members(groups) @ standardised(ranks, blocks))[usable] ** 2 / sizes[usable, None]).sum(axis=0)
+    explained = ((membership(groups) @ standardised(ranks, blocks))[usable] ** 2 / sizes[usable, None]).sum(axis=0)
     freedom, spare = max(usable.sum() - usable.all(), 1), max(len(values) - len(np.unique(blocks)), 1)
     return chdtrc(freedom, spare * explained)

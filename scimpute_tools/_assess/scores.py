@@ -8,9 +8,10 @@ from functools import partial
 import numpy as np
 import scipy.sparse as sp
 
-from .._engine.matrix import block_rows, with_data
+from .._engine.matrix import block_rows
+from .._engine.sparse import membership, non_zeros
 from .._engine.workers import Workers, slices
-from .groups import members, rank_test, standardised
+from .groups import rank_test, standardised
 from .trial import Trial
 
 #: The share of every prediction that is spread evenly, so that one hidden molecule at a kept zero is no catastrophe.
@@ -44,8 +45,8 @@ class Markers:
     @classmethod
     def find(cls, trial: Trial, groups: np.ndarray, are_real: bool) -> Markers:
         """Clusters that are not real have no markers, only the genes whose chance zeros they were drawn around."""
-        whole, member, n_cells = trial.seen + trial.hidden, members(groups), np.bincount(groups)[:, None]
-        detected = (member @ with_data(whole, np.ones_like(whole.data))).toarray() / n_cells.clip(1)
+        whole, member, n_cells = trial.seen + trial.hidden, membership(groups), np.bincount(groups)[:, None]
+        detected = (member @ non_zeros(whole)).toarray() / n_cells.clip(1)
         exposure = (member @ trial.size)[:, None] * (2 if trial.molecules else 1)
         level = (member @ whole).toarray() / exposure.clip(1e-9)
         on = (detected >= 0.2) & (n_cells >= 10)
@@ -72,15 +73,15 @@ class Examiner:
         step = block_rows(4 * trial.given.shape[1])
         bands = [np.flatnonzero(band == number) for number in range(band.max() + 1)]
         self.blocks = [cells[part] for cells in bands for part in slices(len(cells), step)]
-        self.block_bands = members(band[[cells[0] for cells in self.blocks]])
+        self.block_bands = membership(band[[cells[0] for cells in self.blocks]])
 
-        measured = with_data(trial.seen, np.ones_like(trial.seen.data))
+        measured = non_zeros(trial.seen)
         self.behind_zeros = trial.hidden - trial.hidden.multiply(measured)
         order = np.concatenate(self.blocks)
         entries = self.behind_zeros[order].tocoo()
         self.hidden, self.gene, cell = entries.data.astype(np.float64), entries.col, order[entries.row]
         self.place, self.size = band[cell] * trial.n_real + self.gene, trial.size[cell]
-        sizes = members(band) @ sp.diags(trial.size.astype(np.float64))
+        sizes = membership(band) @ sp.diags(trial.size.astype(np.float64))
         #: Bands × genes: the sizes of the cells with a zero, summed.
         self.exposure = (np.asarray(sizes.sum(axis=1)) - (sizes @ measured).toarray()).clip(1e-9)
         self.flat = self.size / self.exposure.take(self.place)
@@ -89,7 +90,7 @@ class Examiner:
 
         self.decoys = trial.signal(trial.given[:, trial.n_real :].toarray(), slice(None))
         self.p_overall, self.p_at_depth = self._marker_tests(self._as_tested(self.decoys))
-        detections = (members(groups) @ measured[:, self.markers.genes]).toarray()
+        detections = (membership(groups) @ measured[:, self.markers.genes]).toarray()
         self.n_off_zeros = (np.bincount(groups)[:, None] - detections)[np.isfinite(self.markers.limits)].sum()
 
     def score(self, answer: np.ndarray | sp.csr_matrix | None) -> Scores:

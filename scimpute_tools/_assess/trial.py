@@ -8,8 +8,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._engine.cells import Cells
-from .._engine.matrix import per_entry, row_minima, row_sums, with_data
 from .._engine.scale import Scale
+from .._engine.sparse import column_sums, row_minima, row_sums, scale_rows
 from .._holdout import split_entries, split_molecules
 
 MIN_CELLS = 30
@@ -46,9 +46,7 @@ class Trial:
 
     def signal(self, values: np.ndarray, cells: np.ndarray | slice) -> np.ndarray:
         """From dense rows on the user's scale, in place."""
-        if self.scale.kind == "log":
-            values *= np.float32(np.log(self.scale.base))
-            np.expm1(np.minimum(values, 50, out=values), out=values)  # an answer on the wrong scale must not overflow
+        values = self.scale.undo_log(values)
         values *= self.factor[cells, None]
         return values if self.molecules else np.log1p(values, out=values)
 
@@ -62,9 +60,8 @@ class Trial:
         for batch in np.unique(self.batch):
             cells = np.flatnonzero(self.batch == batch)
             n_bands = np.clip(len(cells) // n_cells, 1, most)
-            band[cells[np.argsort(self.depth[cells], kind="stable")]] = int(batch) * most + np.arange(
-                len(cells)
-            ) * n_bands // len(cells)
+            by_depth = cells[np.argsort(self.depth[cells], kind="stable")]
+            band[by_depth] = int(batch) * most + np.arange(len(cells)) * n_bands // len(cells)
         return np.unique(band, return_inverse=True)[1]
 
 
@@ -87,7 +84,7 @@ def set_trial(cells: Cells, batch: np.ndarray, rng: np.random.Generator) -> Tria
         )
 
     # An abundant decoy would be noise in the depth itself, and so in every real gene.
-    totals = np.bincount(seen.indices, seen.data, len(genes))
+    totals = column_sums(seen)
     models = rng.choice(np.flatnonzero(totals <= np.quantile(totals, 0.98)), np.clip(len(genes) // 5, 20, 300))
     unit = cells.unit
     if molecules:
@@ -103,14 +100,13 @@ def set_trial(cells: Cells, batch: np.ndarray, rng: np.random.Generator) -> Tria
         if _has_equal_totals(cells) and not scale.recovered:
             # Were the totals to differ by what was hidden, a method that reads them would make markers of the decoys.
             refill = (cells.depth - decoys.sum(axis=1)).clip(cells.depth / 10) / row_sums(seen)
-            seen, hidden = _scaled(seen, refill), _scaled(hidden, refill)
+            seen, hidden = scale_rows(seen, refill), scale_rows(hidden, refill)
         depth = np.diff(seen.indptr)
         factor = np.ones(len(cells)) if scale.kind == "log" else 1e6 / (unit * (row_sums(seen) + decoys.sum(axis=1)))
-    given = _scaled(sp.hstack([seen, sp.csr_matrix(decoys, dtype=np.float32)], format="csr"), unit)
-    if scale.kind == "log":
-        given.data = np.log1p(given.data) / np.float32(np.log(scale.base))
+    given = scale_rows(sp.hstack([seen, sp.csr_matrix(decoys, dtype=np.float32)], format="csr"), unit)
+    scale.apply_log(given.data)
     if not molecules:
-        seen, hidden = (_scaled(part, unit * factor).log1p() for part in (seen, hidden))
+        seen, hidden = (scale_rows(part, unit * factor).log1p() for part in (seen, hidden))
     columns = np.r_[genes, genes[models]]
     depth, factor = depth.astype(np.float32), factor.astype(np.float32)
     return Trial(given, seen, hidden, cells.rows, columns, batch, depth, factor, scale, molecules, _is_relative(cells))
@@ -147,7 +143,3 @@ def _shuffled_decoys(seen: sp.csr_matrix, models: np.ndarray, cells: Cells, rng:
         # A value that the cell could not have measured would mislead a method about the cell's depth.
         decoys = np.where(decoys > 0, np.maximum(decoys, row_minima(seen)[:, None]), 0)
     return decoys if (seen.data % 1).any() else decoys.round()
-
-
-def _scaled(values: sp.csr_matrix, per_cell: np.ndarray) -> sp.csr_matrix:
-    return with_data(values, values.data * per_entry(values, per_cell.astype(np.float32)))

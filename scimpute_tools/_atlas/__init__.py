@@ -12,9 +12,9 @@ from dataclasses import dataclass, fields
 import numpy as np
 import scipy.sparse as sp
 
-from .._engine.cells import Cells
-from .._engine.matrix import row_sums
+from .._engine.cells import Cells, places_in
 from .._engine.population import SAMPLE_SIZE, Population
+from .._engine.sparse import row_sums
 from .._problems import Declined
 from .embedding import Features, Projection, fit_features, fit_projection
 from .evidence import with_evidence
@@ -67,12 +67,12 @@ class Atlas:
     def place(self, cells: Cells) -> list[Placed]:
         signal = Signal.of(cells)
         features = self.features(signal)
-        found = np.searchsorted(self.sample_rows, cells.rows).clip(max=len(self.sample_rows) - 1)
-        in_sample = self.sample_rows[found] == cells.rows
+        places = places_in(self.sample_rows, cells.rows)
+        in_sample, half = places >= 0, places % 2
         placed = []
         for fold in self.folds:
             points = np.asarray(cells.embedding) if fold.projection is None else fold.projection(features)
-            placed.append(Placed(signal.size, points, signal.values[:, fold.genes], features, in_sample, found % 2))
+            placed.append(Placed(signal.size, points, signal.values[:, fold.genes], features, in_sample, half))
         return placed
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 
-from .._engine.matrix import per_entry, row_sums, with_data
 from .._engine.products import aligned_zeros, product
+from .._engine.sparse import per_entry, row_sums, with_data
 from .signal import Signal
 
 N_COMPONENTS = 32

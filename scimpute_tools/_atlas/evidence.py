@@ -11,8 +11,8 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.special import gammaincc
 
-from .._engine.matrix import per_entry, row_sums, with_data
 from .._engine.products import product
+from .._engine.sparse import per_entry, row_sums, with_data
 from .._jit import kernel
 from .signal import Signal
 

@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._engine.products import product
+from .._engine.sparse import membership, scale_rows
 from .._jit import kernel
 
 
@@ -43,7 +44,7 @@ def fit_landmarks(points: np.ndarray, rng: np.random.Generator) -> Landmarks:
         centres = np.vstack([centres, newest])[:count]
     for _ in range(3):
         _, owner, sizes = np.unique(_distances(points, centres).argmin(axis=1), return_inverse=True, return_counts=True)
-        centres = product(sp.csr_matrix((1 / sizes[owner], (owner, np.arange(len(points))))), points)
+        centres = product(scale_rows(membership(owner), 1 / sizes), points)
     return Landmarks(centres)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._engine.cells import Cells, unlogged
-from .._engine.matrix import row_minima
+from .._engine.sparse import row_minima
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,10 @@ from anndata import AnnData
 
 from .._engine import collect
 from .._engine.cells import Reader
-from .._engine.matrix import keep_columns
+from .._engine.memory import require_memory
 from .._engine.population import Population
 from .._engine.scale import KINDS, Scale, detect_scale
+from .._engine.sparse import keep_columns
 from .._engine.survey import BadValue, survey
 from .._engine.workers import Workers, serial_libraries
 from .._problems import Declined, check_choice, listing, warn
@@ -170,12 +171,11 @@ class Call:
 
 
 def check_memory(n_bytes: int) -> None:
-    if n_bytes > (available := collect.available_memory()):
-        raise MemoryError(
-            f"This would take about {n_bytes / 1e9:.1f} GB, and {available / 1e9:.1f} GB of memory is free. "
-            "Impute fewer genes with mask_var, or use the command line, where most methods work from file to file: "
-            "scimpute-tools impute IN OUT."
-        )
+    advice = (
+        "Impute fewer genes with mask_var, or use the command line, where most methods work from file to file: "
+        "scimpute-tools impute IN OUT."
+    )
+    require_memory(n_bytes, "This", advice)
 
 
 def _spaced(rows: np.ndarray, size: int) -> np.ndarray:

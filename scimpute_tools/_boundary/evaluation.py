@@ -13,10 +13,9 @@ from .._engine.population import Population
 from .._engine.scale import Scale
 from .._ensemble.masking import MASKINGS, SHARES, hide, holds_molecules
 from .._ensemble.scores import CRITERIA, N_PARTS, Scorer, scores_of
-from .._problems import Declined, check_choice
+from .._problems import Declined, check_choice, check_count, check_number
 from . import candidates
 from .members import Members
-from .options import check_count, check_number
 
 MIN_CELLS = 20
 MIN_GENES = 2

@@ -3,29 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from numbers import Integral, Real
 from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._problems import check_choice
+from .._problems import check_choice, check_count
 from .arguments import groups_of
 
 GeneValues: TypeAlias = str | Sequence[float] | np.ndarray | pd.Series
-
-
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-
-
-def check_number(name: str, value: object, *, positive: bool = False, most: float = np.inf) -> None:
-    number = float(value) if isinstance(value, Real) else np.nan
-    if not (np.isfinite(number) and 0 <= number <= most) or (positive and number == 0):
-        limits = ("above 0" if positive else "of at least 0") + (f" and at most {most:g}" if most < np.inf else "")
-        raise ValueError(f"{name} must be a number {limits}, not {value!r}.")
 
 
 def mixture_labels(adata: AnnData, labels_key: str | None, n_clusters: int | None) -> np.ndarray | None:

@@ -11,9 +11,9 @@ import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
 
-from .._engine import collect
 from .._engine.cells import Reader
-from .._engine.matrix import keep_columns
+from .._engine.memory import require_memory
+from .._engine.sparse import keep_columns, membership
 from .._engine.workers import serial_libraries
 from .._network import pool as pooling
 from .._network.graph import match_names
@@ -40,7 +40,7 @@ def log_values(reader: Reader, block: sp.csr_matrix, rows: np.ndarray) -> sp.csr
         return keep_columns(block, reader.is_expression)
     cells = reader(block, rows)
     with np.errstate(divide="ignore"):  # an empty cell has no value that its factor could spoil
-        return cells.logged(cells.factor(cpm=True))
+        return cells.log_normalized()
 
 
 def copy_numbers(call: Call, given: CopyNumber) -> tuple[np.ndarray, np.ndarray] | None:
@@ -75,10 +75,8 @@ def profiles_of(call: Call, copy_number: CopyNumber, pool: bool | None, groupby:
     genes = np.flatnonzero(call.wanted.any(axis=0))
     sample_of = _pools(call, groupby)[rows] if pool else np.arange(len(rows))
     _, first, sample_of = np.unique(sample_of, return_index=True, return_inverse=True)
-    if 16 * len(first) * len(genes) > collect.available_memory():
-        raise MemoryError(
-            f"{len(first)} samples of {len(genes)} genes do not fit in memory. Use pool=True or mask_var."
-        )
+    what = f"{len(first)} samples of {len(genes)} genes"
+    require_memory(16 * len(first) * len(genes), what, "Use pool=True or mask_var.")
     values = (_pooled(call, rows, sample_of) if pool else _as_given(call, rows))[:, genes].toarray()
     usable = (values > 0).mean(axis=0) >= _DETECTED if pool else np.ones(len(genes), bool)
     batch_of = call.group_of[rows[first]]
@@ -87,7 +85,7 @@ def profiles_of(call: Call, copy_number: CopyNumber, pool: bool | None, groupby:
     genes, per_sample = genes[usable], None
     if copies is not None:
         _, ours, theirs = np.intersect1d(genes, copies[0], return_indices=True)
-        sums = pooling.membership(sample_of, len(first)) @ copies[1][np.ix_(rows, theirs)]
+        sums = membership(sample_of, len(first)) @ copies[1][np.ix_(rows, theirs)]
         per_sample = np.zeros((len(genes), len(first)), np.float32)
         per_sample[ours] = _centred(sums / np.bincount(sample_of)[:, None], batch_of).T
     return Profiles(genes, np.ascontiguousarray(values.T[usable]), per_sample, bool(pool))
@@ -122,7 +120,7 @@ def _pooled(call: Call, rows: np.ndarray, pool_of: np.ndarray) -> sp.csr_matrix:
 def _sum_by_pool(
     reader: Reader, all_rows: np.ndarray, pool_of: np.ndarray, block: sp.csr_matrix, rows: np.ndarray
 ) -> sp.coo_matrix:
-    members = pooling.membership(pool_of[np.searchsorted(all_rows, rows)], pool_of.max() + 1)
+    members = membership(pool_of[np.searchsorted(all_rows, rows)], pool_of.max() + 1)
     return (members @ reader(block, rows).counts).tocoo()
 
 

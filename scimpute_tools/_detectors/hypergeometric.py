@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial, reduce
-from numbers import Real
 from operator import add
 from typing import Any
 
@@ -13,7 +12,9 @@ import numpy as np
 
 from .._engine.cells import Cells
 from .._engine.population import Population
+from .._engine.sparse import column_sums
 from .._jit import kernel
+from .._problems import check_number
 from .hypergeometric_tails import p_values, thresholds
 
 ALPHA = 0.01
@@ -69,8 +70,7 @@ class ZeroTest:
 
 def check_alpha(alpha: float) -> None:
     # Above one half, a zero could be both imputable and trustworthy.
-    if not isinstance(alpha, Real) or not 0 < alpha <= 0.5:
-        raise ValueError(f"alpha must be a significance level above 0 and at most 0.5, not {alpha!r}.")
+    check_number("alpha", alpha, most=0.5, positive=True)
 
 
 def fit_hypergeometric_detector(population: Population, alpha: float = ALPHA, force: bool = False) -> ZeroTest:
@@ -123,8 +123,7 @@ def _add_up(blocks: Iterable[tuple[Any, ...]]) -> tuple[Any, ...]:
 
 def _gene_totals(cells: Cells) -> tuple[int, np.ndarray, np.ndarray]:
     logged = cells.logged(cells.unit)
-    count = partial(np.bincount, logged.indices, minlength=logged.shape[1])
-    return len(cells), count(), count(weights=logged.data)
+    return len(cells), logged.getnnz(axis=0), column_sums(logged)
 
 
 def _cell_zeros(compared: np.ndarray, cells: Cells) -> np.ndarray:

@@ -9,9 +9,9 @@ import numpy as np
 from .._atlas import Atlas, Fold, Placed, fit_atlas
 from .._atlas.off import off_below
 from .._engine.cells import Cells
-from .._engine.matrix import with_data
 from .._engine.population import Population
 from .._engine.products import product
+from .._engine.sparse import non_zeros
 
 #: Landmarks that a cell reads from, and that it adds its detections to: together, some fifty to a hundred cells.
 WIDTHS = (6, 8)
@@ -64,6 +64,6 @@ def _landmark_rates(fold: Fold, placed: Placed) -> tuple[np.ndarray, np.ndarray]
     """Detection rates at each landmark, and the sums of their powers over the cells."""
     shares = fold.landmarks.memberships(placed.points, WIDTHS[1:])[0]
     n_cells = np.asarray(shares.sum(axis=0)).ravel() + 1e-9
-    detected = with_data(placed.own, np.ones_like(placed.own.data)).T.tocsr()
+    detected = non_zeros(placed.own).T.tocsr()
     table = np.ascontiguousarray(product(detected, shares.toarray()).T / n_cells[:, None], np.float32)
     return table, np.array([n_cells @ table**power for power in (1, 2, 3)])

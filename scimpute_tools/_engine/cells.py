@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy.sparse as sp
 
-from .matrix import keep_columns, per_entry, row_sums, with_data
 from .scale import Scale, as_counts
+from .sparse import keep_columns, row_sums, scale_rows, with_data
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,25 @@ class Cells:
             embedding=None if self.embedding is None else self.embedding[which],
         )
 
-    def factor(self, cpm: bool) -> np.ndarray:
-        """Per cell, from counts to the input's unlogged values; or with `cpm`, and counts as input, to CPM."""
-        return 1e6 / self.depth if cpm and self.scale.kind == "counts" else self.unit
+    @property
+    def to_normalized(self) -> np.ndarray:
+        """Per cell, the factor from `counts` to CPM if the input is counts, and otherwise to its unlogged values."""
+        return 1e6 / self.depth if self.scale.kind == "counts" else self.unit
+
+    def log_normalized(self) -> sp.csr_matrix:
+        """The scale that ADImpute works on: log2(CPM + 1) of counts, and log2(x + 1) of other input."""
+        return self.logged(self.to_normalized)
 
     def logged(self, factor: np.ndarray) -> sp.csr_matrix:
         """log2(counts × factor + 1), in float32."""
-        scaled = self.counts.data * per_entry(self.counts, factor.astype(np.float32))
-        return with_data(self.counts, np.log1p(scaled) / np.float32(np.log(2)))
+        scaled = scale_rows(self.counts, factor)
+        return with_data(scaled, np.log1p(scaled.data) / np.float32(np.log(2)))
+
+
+def places_in(sampled_rows: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Each row's place among the rising `sampled_rows`, or -1."""
+    places = np.minimum(np.searchsorted(sampled_rows, rows), len(sampled_rows) - 1)
+    return np.where(sampled_rows[places] == rows, places, -1)
 
 
 def unlogged(values: np.ndarray, factor: np.ndarray) -> np.ndarray:

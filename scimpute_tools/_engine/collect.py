@@ -3,21 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import scipy.sparse as sp
-
-
-def available_memory() -> int:
-    """Bytes that can still be had, minding the limit of a container or a cluster job."""
-    available = psutil.virtual_memory().available
-    limit = Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and (text := limit.read_text().strip()).isdigit():
-        available = min(available, int(text) - psutil.Process().memory_info().rss)
-    return available
 
 
 def put_rows(blocks: Iterable[np.ndarray], array: Any) -> Any:

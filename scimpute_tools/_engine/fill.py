@@ -10,9 +10,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from .cells import Cells, Reader
-from .matrix import keep_columns
 from .merge import merge
 from .model import Model
+from .sparse import keep_columns
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,4 @@ class Filler:
 def _on_input_scale(values: np.ndarray, cells: Cells) -> np.ndarray:
     if cells.scale.recovered:
         values *= cells.unit[:, None].astype(np.float32)
-    if cells.scale.kind == "log":
-        np.log1p(np.maximum(values, 0, out=values), out=values)
-        values /= np.float32(np.log(cells.scale.base))
-    return values
+    return cells.scale.apply_log(values)

@@ -80,36 +80,3 @@ def gather_rows(array: sp.csr_matrix, rows: np.ndarray) -> sp.csr_matrix:
     else:
         entries = np.arange(indptr[-1]) + np.repeat(starts - indptr[:-1], ends - starts)
     return sp.csr_matrix((array.data[entries], array.indices[entries], indptr), shape=(len(rows), array.shape[1]))
-
-
-def keep_columns(block: sp.csr_matrix, keep: np.ndarray) -> sp.csr_matrix:
-    """`block` in the same shape, with the other columns emptied."""
-    if keep.all():
-        return block
-    block = block.copy()
-    block.data[~keep[block.indices]] = 0
-    block.eliminate_zeros()
-    return block
-
-
-def with_data(pattern: sp.csr_matrix, data: np.ndarray) -> sp.csr_matrix:
-    """Other values at the same entries. Shares the index arrays, so neither matrix may be edited in place."""
-    return sp.csr_matrix((data, pattern.indices, pattern.indptr), shape=pattern.shape)
-
-
-def per_entry(block: sp.csr_matrix, per_row: np.ndarray) -> np.ndarray:
-    """Each row's value, repeated for its stored entries."""
-    return np.repeat(per_row, np.diff(block.indptr))
-
-
-def row_sums(block: sp.csr_matrix) -> np.ndarray:
-    """Row totals in float64, whatever the values' type."""
-    totals = np.zeros(block.shape[0])
-    filled = np.diff(block.indptr) > 0
-    totals[filled] = np.add.reduceat(block.data, block.indptr[:-1][filled], dtype=np.float64)
-    return totals
-
-
-def row_minima(block: sp.csr_matrix) -> np.ndarray:
-    """Each row's smallest stored value. No row may be empty."""
-    return np.minimum.reduceat(block.data, block.indptr[:-1])

@@ -43,7 +43,10 @@ def aligned_zeros(shape: tuple[int, int]) -> np.ndarray:
 
 
 def rows_of(matrix: sp.csr_matrix | np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Values, columns and row offsets, in one set of types. Unsigned columns spare kernels a test for wrapping."""
+    """Values, columns and row offsets (of CSC, the reverse), in one set of types.
+
+    Unsigned columns spare kernels a test for wrapping.
+    """
     if isinstance(matrix, np.ndarray):
         n_rows, width = matrix.shape
         parts = matrix.ravel(), np.tile(np.arange(width, dtype=np.int32), n_rows), np.arange(n_rows + 1) * width

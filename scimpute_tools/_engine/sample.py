@@ -13,8 +13,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from .cells import Cells
-from .matrix import per_entry, row_sums, with_data
 from .products import product
+from .sparse import per_entry, row_sums, with_data
 
 if TYPE_CHECKING:
     from .population import Population

@@ -9,7 +9,7 @@ import scipy.sparse as sp
 from scipy.optimize import brentq
 
 from .._jit import kernel
-from .matrix import per_entry, row_minima, row_sums, with_data
+from .sparse import per_entry, row_minima, row_sums, with_data
 
 KINDS = ("auto", "counts", "linear", "log")
 
@@ -32,6 +32,20 @@ class Scale:
         if self.kind != "log":
             return given
         return with_data(given, np.expm1(given.data.astype(np.float64) * np.log(self.base)))
+
+    def apply_log(self, values: np.ndarray) -> np.ndarray:
+        """From unlogged float32 values to this scale, in place."""
+        if self.kind == "log":
+            np.log1p(np.maximum(values, 0, out=values), out=values)
+            values /= np.float32(np.log(self.base))
+        return values
+
+    def undo_log(self, values: np.ndarray) -> np.ndarray:
+        """The inverse of `apply_log`, in place. A method's answer on the wrong scale does not overflow."""
+        if self.kind == "log":
+            values *= np.float32(np.log(self.base))
+            np.expm1(np.minimum(values, 50, out=values), out=values)
+        return values
 
 
 def detect_scale(probe: sp.csr_matrix, kind: str, umi: bool | None, log_note: dict | None) -> Scale:

@@ -8,7 +8,8 @@ from functools import partial
 import numpy as np
 import scipy.sparse as sp
 
-from .matrix import Matrix, keep_columns
+from .matrix import Matrix
+from .sparse import keep_columns
 from .workers import Workers
 
 

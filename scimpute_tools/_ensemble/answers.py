@@ -22,9 +22,7 @@ class Answer:
     def predict(self, cells: Cells) -> Estimate:
         block: Any = self.values[np.searchsorted(self.rows, cells.rows)]
         block = np.asarray(block.toarray() if sp.issparse(block) else block, np.float32)
-        if cells.scale.kind == "log":
-            block = np.expm1(block * np.float32(np.log(cells.scale.base)))
-        return Estimate(block / cells.unit[:, None].astype(np.float32))
+        return Estimate(cells.scale.undo_log(block) / cells.unit[:, None].astype(np.float32))
 
 
 class Joined:

@@ -5,12 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
-import scipy.sparse as sp
 
 from .._assess.trial import Trial
 from .._engine.cells import Cells
-from .._engine.matrix import per_entry, row_sums, with_data
 from .._engine.scale import Scale
+from .._engine.sparse import column_sums, row_sums, scale_rows
 from .._holdout import split_entries, split_molecules
 
 MASKINGS = ("auto", "molecules", "uniform", "expression")
@@ -31,16 +30,15 @@ def hide(cells: Cells, columns: np.ndarray, masking: str, share: float | None, r
     depth = np.maximum(cells.depth - row_sums(hidden), 1e-3 * cells.depth)
     # Whoever had only the seen molecules would have normalised those.
     unit = scale.target / depth if molecules and scale.target is not None else cells.unit
-    given = _times(seen, unit)
-    if scale.kind == "log":
-        given.data = np.log1p(given.data) / np.float32(np.log(scale.base))
+    given = scale_rows(seen, unit)
+    scale.apply_log(given.data)
     if molecules:
         factor = 1 / unit
         hidden = (hidden - hidden.multiply(seen > 0)) * np.float32((1 - chance) / chance)
     else:
-        to_logged = replace(cells, depth=depth).factor(cpm=True)
+        to_logged = replace(cells, depth=depth).to_normalized
         factor = to_logged / unit
-        seen, hidden = (_times(part, to_logged).log1p() for part in (seen, hidden))
+        seen, hidden = (scale_rows(part, to_logged).log1p() for part in (seen, hidden))
     batch = np.zeros(len(cells), np.int32)
     depth, factor = depth.astype(np.float32), factor.astype(np.float32)
     is_relative = molecules or scale.kind == "counts"
@@ -49,13 +47,9 @@ def hide(cells: Cells, columns: np.ndarray, masking: str, share: float | None, r
 
 def _dropout_rates(cells: Cells) -> np.ndarray:
     """Per gene, the share of zeros that is usual at its mean: a cubic spline with knots at the deciles."""
-    logged = cells.logged(cells.factor(cpm=True))
-    means = np.bincount(logged.indices, logged.data, logged.shape[1]) / len(cells)
+    logged = cells.log_normalized()
+    means = column_sums(logged) / len(cells)
     zeros, detected = 1 - logged.getnnz(axis=0) / len(cells), means > 0
     knots = np.quantile(means[detected], np.arange(1, 10) / 10)
     basis = np.hstack([np.vander(means, 4), np.maximum(means[:, None] - knots, 0) ** 3])
     return np.clip(basis @ np.linalg.lstsq(basis[detected], zeros[detected])[0], 0, 1)
-
-
-def _times(values: sp.csr_matrix, per_cell: np.ndarray) -> sp.csr_matrix:
-    return with_data(values, values.data * per_entry(values, per_cell.astype(np.float32)))

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._assess.trial import Trial
-from .._engine.matrix import row_sums, with_data
+from .._engine.sparse import column_sums, row_sums, with_data
 from .._engine.workers import Workers
 
 CRITERIA = ("error", "correlation")
@@ -46,7 +46,7 @@ class Scorer:
     def control(self) -> np.ndarray:
         """The gene's mean plus the cell's offset, in logarithms. For molecules, that is mean times depth."""
         seen, depth = self.trial.seen, self.trial.depth
-        totals = np.bincount(seen.indices, seen.data, seen.shape[1])
+        totals = column_sums(seen)
         if self.trial.molecules:
             rates = (totals[self.genes] / depth.sum(dtype=np.float64)).astype(np.float32)
             return self._sums(lambda cells: np.outer(depth[cells], rates))

@@ -8,9 +8,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._engine.cells import Cells, unlogged
-from .._engine.matrix import row_sums, with_data
 from .._engine.model import Estimate, Fit, status_of
 from .._engine.population import Population
+from .._engine.sparse import column_sums, row_sums, with_data
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,13 @@ class Levels:
 
     def deviations(self, cells: Cells) -> sp.csr_matrix:
         """Of the measured values from their genes' means. A deviation of zero stays stored."""
-        logged = _logged(cells)
+        logged = cells.log_normalized()
         return with_data(logged, logged.data - self.means[logged.indices])
 
     def as_counts(self, deviations: np.ndarray, genes: np.ndarray, cells: Cells) -> np.ndarray:
         """From cells × `genes`, in place. No answer exceeds the highest value that was measured."""
         deviations += self.means[genes]
-        return unlogged(np.minimum(deviations, self.highest, out=deviations), cells.factor(cpm=True))
+        return unlogged(np.minimum(deviations, self.highest, out=deviations), cells.to_normalized)
 
 
 def fit_levels(population: Population) -> Levels:
@@ -39,13 +39,9 @@ def fit_levels(population: Population) -> Levels:
     return Levels((totals / np.maximum(population.cells_per_gene, 1)).astype(np.float32), highest)
 
 
-def _logged(cells: Cells) -> sp.csr_matrix:
-    return cells.logged(cells.factor(cpm=True))
-
-
 def _summarize(cells: Cells) -> tuple[np.ndarray, float]:
-    logged = _logged(cells)
-    return np.bincount(logged.indices, logged.data, logged.shape[1]), float(logged.data.max())
+    logged = cells.log_normalized()
+    return column_sums(logged), float(logged.data.max())
 
 
 @dataclass(frozen=True)

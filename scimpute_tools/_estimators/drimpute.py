@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 
-from .._engine.cells import Cells, unlogged
-from .._engine.matrix import per_entry, row_sums, with_data
+from .._engine.cells import Cells, places_in, unlogged
 from .._engine.model import Estimate, Fit, status_of
 from .._engine.population import Population
+from .._engine.sparse import membership, per_entry, row_sums, scale_rows, with_data
 from .._engine.workers import slices
-from .._numerics.donors import nearest, places_in
+from .._numerics.donors import nearest
 from .._numerics.hartigan import kmeans
 
 #: Cells that are clustered. The others join the nearest cluster.
@@ -48,12 +48,12 @@ class ClusterMeans:
         places = places_in(self.rows, cells.rows)
         clusters = self.clusters[places]
         if (unseen := places < 0).any():
-            clusters[unseen] = self._assign(_logged(cells[unseen]))
+            clusters[unseen] = self._assign(cells[unseen].log_normalized())
         shares = np.zeros((len(cells), len(self.means)), np.float32)
         np.put_along_axis(shares, clusters, 1 / clusters.shape[1], axis=1)
         if self.linear:
             return Estimate((shares * cells.depth[:, None].astype(np.float32)) @ self.means)
-        return Estimate(unlogged(shares @ self.means, cells.factor(cpm=True)))
+        return Estimate(unlogged(shares @ self.means, cells.to_normalized))
 
     def _assign(self, logged: sp.csr_matrix) -> np.ndarray:
         clusters, first = [], 0
@@ -69,7 +69,7 @@ def fit_drimpute(population: Population, ks: Sequence[int], linear: bool) -> Fit
     """With `linear`, the clusters' means are taken of the counts and not of their logarithms."""
     population.require(max(ks) + 1, 3)
     sample = population.sample(max(N_LANDMARKS, 2 * max(ks)))
-    logged, n_genes = _logged(sample), int(population.reader.is_expression.sum())
+    logged, n_genes = sample.log_normalized(), int(population.reader.is_expression.sum())
     embedded = population.workers.map(lambda kind: _embed(logged, kind, n_genes, population.rng()), [_ranks, _as_given])
     n_starts = int(np.clip(1_000_000 // embedded[0][1].size, 5, 100))  # many on small data, where they are cheap
     tasks = [(points, k) for _, points in embedded for k in ks]
@@ -89,13 +89,9 @@ def fit_drimpute(population: Population, ks: Sequence[int], linear: bool) -> Fit
     return Fit(model, status_of(genes, len(population.wanted), "too rare"), chosen=chosen)
 
 
-def _logged(cells: Cells) -> sp.csr_matrix:
-    return cells.logged(cells.factor(cpm=True))
-
-
 def _averaging(labels: np.ndarray) -> sp.csr_matrix:
     """Clusters × cells. Its product with a matrix is the clusters' means."""
-    return sp.csr_matrix((1 / np.bincount(labels)[labels], (labels, np.arange(len(labels)))), dtype=np.float32)
+    return scale_rows(membership(labels), 1 / np.bincount(labels))
 
 
 def _embed(
@@ -140,8 +136,7 @@ def _standardised(values: sp.csr_matrix, n_genes: int) -> tuple[sp.csr_matrix, n
     squares = row_sums(with_data(values, values.data.astype(np.float64) ** 2))
     varies = squares - offsets**2 > 1e-9 * squares  # a constant cell correlates with nothing
     factor = varies / np.sqrt(np.where(varies, squares - offsets**2, 1))
-    scaled = with_data(values, values.data * per_entry(values, factor.astype(np.float32)))
-    return scaled, (offsets * factor).astype(np.float32)
+    return scale_rows(values, factor), (offsets * factor).astype(np.float32)
 
 
 def _gram(values: sp.csr_matrix) -> np.ndarray:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 
-from .._engine.cells import Cells
-from .._engine.matrix import per_entry, row_sums, with_data
+from .._engine.cells import Cells, places_in
 from .._engine.model import Estimate, Fit, status_of
 from .._engine.population import SAMPLE_SIZE, Population
+from .._engine.sparse import row_sums, scale_rows, with_data
 from .._numerics.components import Components, principal_components
-from .._numerics.donors import nearest, places_in, weighted_sums
+from .._numerics.donors import nearest, weighted_sums
 
 
 @dataclass(frozen=True)
@@ -78,5 +78,5 @@ def _pool(counts: sp.csr_matrix, donors: sp.csr_matrix, neighbors: np.ndarray) -
 
 def _freeman_tukey(pooled: sp.csr_matrix, total: float) -> sp.csr_matrix:
     """Less 1, which keeps the zeros and leaves the components as they are."""
-    scaled = pooled.data * per_entry(pooled, (total / row_sums(pooled)).astype(np.float32))
+    scaled = scale_rows(pooled, total / row_sums(pooled)).data
     return with_data(pooled, np.sqrt(scaled) + np.sqrt(scaled + 1) - 1)

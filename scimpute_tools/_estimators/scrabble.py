@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._engine.cells import Cells
-from .._engine.matrix import per_entry, with_data
 from .._engine.model import Estimate, Fit, status_of
 from .._engine.population import Population
+from .._engine.sparse import column_sums, scale_rows
 from .._jit import kernel
 
 #: A bulk profile whose total is further than this factor from a cell's is taken to be in other units.
@@ -68,8 +68,7 @@ def _missing_cpm(population: Population, bulk: np.ndarray) -> tuple[np.ndarray, 
 
 
 def _totals(cells: Cells) -> tuple[np.ndarray, float]:
-    cpm = with_data(cells.counts, cells.counts.data * per_entry(cells.counts, 1e6 / cells.depth))
-    return np.asarray(cpm.sum(axis=0)).ravel(), float(cells.depth @ cells.unit)
+    return column_sums(scale_rows(cells.counts, 1e6 / cells.depth)), float(cells.depth @ cells.unit)
 
 
 def complete(

@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._engine.workers import Workers, slices, with_progress
+from .._problems import check_count, check_number
 from .halves import correlations_of_halves, standardized
 from .lasso import tally_selections
 
@@ -25,14 +26,12 @@ class Stability:
     n_pairs: int = 50
 
     def __post_init__(self) -> None:
-        if self.n_pairs != int(self.n_pairs) or not 2 <= self.n_pairs <= 10_000:
-            raise ValueError(f"n_pairs must be a whole number from 2 to 10,000, not {self.n_pairs!r}.")
+        check_count("n_pairs", self.n_pairs, 2, 10_000)
         if not (lowest := 0.5 + 1 / (2 * self.n_pairs)) < self.cutoff <= 1:
             raise ValueError(
                 f"With n_pairs={self.n_pairs}, cutoff must be above {lowest:.3g} and at most 1, not {self.cutoff!r}."
             )
-        if not 0 < self.pfer < np.inf:
-            raise ValueError(f"pfer must be a positive number, not {self.pfer!r}.")
+        check_number("pfer", self.pfer, positive=True)
 
     def bound(self, size: int, n_predictors: int) -> float:
         """On the expected number of false predictors of one target, if each fit selects up to `size`."""

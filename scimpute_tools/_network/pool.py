@@ -58,9 +58,3 @@ def _split(points: np.ndarray, members: np.ndarray, n_pools: int) -> list[np.nda
     fewer = n_pools // 2
     cut = len(members) * fewer // n_pools
     return _split(points, ordered[:cut], fewer) + _split(points, ordered[cut:], n_pools - fewer)
-
-
-def membership(labels: np.ndarray, n_labels: int) -> sp.csr_matrix:
-    """Labels × items. A product with it sums the rows of each label."""
-    items = np.arange(len(labels))
-    return sp.csr_matrix((np.ones(len(labels), np.float32), (labels, items)), shape=(n_labels, len(labels)))

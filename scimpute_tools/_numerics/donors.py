@@ -9,12 +9,6 @@ from .._engine.workers import slices
 from .._jit import kernel
 
 
-def places_in(sampled_rows: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Each row's place among the rising `sampled_rows`, or -1."""
-    places = np.minimum(np.searchsorted(sampled_rows, rows), len(sampled_rows) - 1)
-    return np.where(sampled_rows[places] == rows, places, -1)
-
-
 def nearest(points: np.ndarray, donors: np.ndarray, k: int, own: np.ndarray | None = None) -> np.ndarray:
     """Points × `k`: the closest donors, in order. `own` is each point's place among them, or -1, and is skipped."""
     found = np.empty((len(points), k), np.int32)

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 from anndata import AnnData
 
-from .._engine.matrix import per_entry
+from .._engine.sparse import scale_rows
 
 
 def pbmc68k_counts() -> AnnData:
@@ -25,7 +25,7 @@ def pbmc68k_counts() -> AnnData:
 
     with warnings.catch_warnings(action="ignore"):  # about the age of scanpy's own file
         source = sc.datasets.pbmc68k_reduced()
-    counts = sp.csr_matrix(source.raw.X, dtype=np.float32, copy=True)
-    counts.data = np.round(np.expm1(counts.data) * per_entry(counts, source.obs["n_counts"].to_numpy(np.float32)) / 1e4)
+    logged = sp.csr_matrix(source.raw.X, dtype=np.float32, copy=True)
+    counts = scale_rows(logged.expm1(), source.obs["n_counts"].to_numpy() / 1e4).rint()
     obs, var = source.obs[["bulk_labels", "n_counts"]].copy(), source.raw.var[[]].copy()
     return AnnData(counts, obs, var, obsm={"X_umap": source.obsm["X_umap"]})

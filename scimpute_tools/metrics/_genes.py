@@ -9,10 +9,10 @@ import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
 
-from .._assess.groups import members
 from .._boundary.arguments import groups_of, open_matrix
 from .._docs import documented
 from .._engine.matrix import block_rows
+from .._engine.sparse import column_sums, membership
 from .._engine.workers import Workers, slices
 
 _QUARTILES = ["Q1", "Q2", "Q3", "Q4"]
@@ -37,7 +37,7 @@ def dispersion(adata: AnnData, groupby: str, *, layer: str | None = None, n_jobs
     """
     matrix, (groups, names) = open_matrix(adata, layer), groups_of(adata, groupby, "groupby")
     sums, squares = np.zeros((len(names), adata.n_vars)), np.zeros(adata.n_vars)
-    add_up = partial(_group_sums, members(groups).tocsc())
+    add_up = partial(_group_sums, membership(groups).tocsc())
     for own_sums, own_squares in matrix.map(add_up, np.arange(adata.n_obs), Workers(n_jobs), "Dispersion"):
         sums += own_sums
         squares += own_squares
@@ -85,7 +85,7 @@ def gene_errors(
     totals, sums = np.zeros(adata.n_vars), np.zeros((6, adata.n_vars))
     for part in slices(adata.n_obs, block_rows(adata.n_vars)):
         given, true, filled = (matrix.take(np.arange(part.start, part.stop)) for matrix in matrices)
-        totals += np.bincount(given.indices, given.data, adata.n_vars)
+        totals += column_sums(given)
         scored = (true != 0) > (given != 0)
         cell, gene = (scored.multiply(filled != 0) if filled_only else scored).nonzero()
         x, y = (values.toarray()[cell, gene].astype(np.float64) for values in (true, filled))

@@ -13,7 +13,7 @@ from anndata import AnnData
 from .._boundary.arguments import embedding_of, expression_columns, open_matrix
 from .._boundary.call import Call
 from .._docs import documented
-from .._engine.matrix import keep_columns, row_sums
+from .._engine.sparse import keep_columns, row_sums
 from .._engine.workers import Workers
 from .._problems import check_choice
 from ._canvas import AS_TEXT, Panels, finish, gene_columns, gene_names, panels

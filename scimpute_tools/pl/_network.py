@@ -10,6 +10,7 @@ from anndata import AnnData
 
 from .._boundary.network import attached_network
 from .._docs import documented
+from .._problems import check_count
 from ._canvas import AS_TEXT, finish, gene_columns, gene_names, panels
 
 if TYPE_CHECKING:
@@ -42,8 +43,7 @@ def network(
     """
     from matplotlib.lines import Line2D
 
-    if n_genes < 1:
-        raise ValueError(f"n_genes must be at least 1, not {n_genes!r}.")
+    check_count("n_genes", n_genes)
     names, weights = gene_names(adata, gene_symbols), attached_network(adata).weights
     (column,) = gene_columns(names, [gene])
     sides = {-1: weights[column], 1: sp.csr_matrix(weights[:, column].T)}

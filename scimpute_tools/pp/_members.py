@@ -15,7 +15,7 @@ from .._boundary.arguments import GeneMask, Seed
 from .._boundary.call import Call
 from .._boundary.groupwise import groupwise_layer
 from .._boundary.imputation import run_method
-from .._boundary.options import GeneValues, check_count, check_number, gene_values, mixture_labels
+from .._boundary.options import GeneValues, gene_values, mixture_labels
 from .._detectors.guard import Calibrate, Dropouts, guarded, is_calibrated, is_named
 from .._detectors.mixture import fit_mixture_detector, mixture_threshold
 from .._docs import documented
@@ -27,6 +27,7 @@ from .._estimators.knn_smoothing import fit_knn_smoothing
 from .._estimators.saver import fit_saver
 from .._estimators.scimpute import fit_scimpute
 from .._estimators.scrabble import fit_scrabble
+from .._problems import check_count, check_number
 
 _ADVICE = "With dropouts='all', every zero is a candidate."
 

@@ -14,7 +14,7 @@ from .._detectors.guard import Calibrate, Dropouts, guarded, is_named
 from .._docs import documented
 from .._estimators.baseline import fit_baseline
 from .._estimators.network import SOLVERS, fit_network
-from .._problems import check_choice, warn
+from .._problems import check_choice, check_count, warn
 
 _ADVICE = "dropouts='all' fills every zero."
 
@@ -58,8 +58,7 @@ def network(
     """
     call = Call("network", locals())
     check_choice("solver", solver, SOLVERS)
-    if not max_iter >= 1:
-        raise ValueError(f"max_iter must be at least 1, not {max_iter!r}.")
+    check_count("max_iter", max_iter)
     attached = attached_network(adata)
     fitter = partial(fit_network, network=attached, solver=solver, max_iter=max_iter)
     fills_all = is_named(dropouts, "all") and (call.wanted & attached.is_target).mean() > 0.5

@@ -9,11 +9,11 @@ import scipy.sparse as sp
 from anndata import AnnData
 
 from .._boundary.call import Call
-from .._boundary.options import GeneValues, check_number, gene_values
+from .._boundary.options import GeneValues, gene_values
 from .._docs import documented
 from .._engine.cells import Reader
-from .._engine.matrix import keep_columns, per_entry, row_sums, with_data
-from .._problems import listing
+from .._engine.sparse import keep_columns, per_entry, row_sums, with_data
+from .._problems import check_number, listing
 
 
 @documented

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from numbers import Integral
 
 from anndata import AnnData
 
@@ -15,6 +14,7 @@ from .._detectors.hypergeometric import check_alpha, fit_hypergeometric_detector
 from .._docs import documented
 from .._estimators.scisr import MAX_PREDICTORS, bounded, fit_scisr
 from .._estimators.scisr.subspaces import ks_of
+from .._problems import check_count
 
 
 @documented
@@ -64,8 +64,7 @@ def scisr(
     """
     call = Call("scisr", locals())
     check_alpha(alpha)
-    if not isinstance(n_predictors, Integral) or not 1 <= n_predictors <= MAX_PREDICTORS:
-        raise ValueError(f"n_predictors must be a whole number from 1 to {MAX_PREDICTORS}, not {n_predictors!r}.")
+    check_count("n_predictors", n_predictors, most=MAX_PREDICTORS)
     own_test = is_named(dropouts, "hypergeometric")
     detector = partial(fit_hypergeometric_detector, alpha=alpha, force=force) if own_test else dropouts
     cautious = own_test and bool(calibrate) and not force

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from numbers import Integral
 
 import numpy as np
 import pandas as pd
@@ -21,6 +20,7 @@ from .._boundary.call import Call
 from .._docs import documented
 from .._engine.cells import Cells
 from .._engine.workers import serial_libraries
+from .._problems import check_count
 from .._table import METHODS
 
 logger = logging.getLogger(__name__)
@@ -74,8 +74,7 @@ def assess(
     call = Call("assess", locals())
     functions = candidates.named(methods, {name: getattr(pp, name) for name in METHODS})
     call.params["methods"] = list(functions)
-    if not isinstance(n_cells, Integral) or n_cells < MIN_CELLS:
-        raise ValueError(f"n_cells must be a whole number of at least {MIN_CELLS}, not {n_cells!r}.")
+    check_count("n_cells", n_cells, MIN_CELLS)
     labels, label_names = groups_of(adata, groupby, "groupby")
     with serial_libraries():
         cells = _sample(call, n_cells)

@@ -11,10 +11,10 @@ from .._boundary.arguments import GeneMask, Seed
 from .._boundary.call import Call
 from .._boundary.groupwise import groupwise_layer
 from .._boundary.imputation import per_group
-from .._boundary.options import check_number, mixture_labels
+from .._boundary.options import mixture_labels
 from .._detectors.mixture import fit_mixture
 from .._docs import documented
-from .._problems import Declined
+from .._problems import Declined, check_number
 
 
 @documented

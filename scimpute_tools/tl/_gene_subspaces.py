@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from numbers import Integral
-
 import numpy as np
 from anndata import AnnData
 
@@ -14,7 +12,7 @@ from .._docs import documented
 from .._engine.population import Population
 from .._estimators.scisr import bounded, logged_columns, subspace_names
 from .._estimators.scisr.subspaces import Subspaces, find_subspaces, ks_of
-from .._problems import Declined
+from .._problems import Declined, check_count
 
 
 @documented
@@ -58,8 +56,7 @@ def gene_subspaces(
     call = Call("gene_subspaces", locals())
     check_alpha(alpha)
     ks = ks_of(k_range)
-    if not isinstance(n_perturbations, Integral) or n_perturbations < 1:
-        raise ValueError(f"n_perturbations must be a positive whole number, not {n_perturbations!r}.")
+    check_count("n_perturbations", n_perturbations)
     if call.key in adata.var and call.key not in adata.uns:
         raise ValueError(f"var[{call.key!r}] exists and is not a result of scimpute-tools. Choose another key_added.")
 

@@ -17,7 +17,7 @@ from .._boundary.network import NetworkSource, align, attached_network, open_net
 from .._boundary.network_scores import scores_of
 from .._boundary.profiles import CopyNumber, Profiles, profiles_of
 from .._docs import documented
-from .._engine import collect
+from .._engine.memory import require_memory
 from .._engine.workers import serial_libraries
 from .._network.graph import Network, moved, without_diagonal
 from .._network.learn import MIN_SAMPLES, Stability, learn
@@ -201,8 +201,5 @@ def _check_size(profiles: Profiles, stability: Stability) -> None:
         raise ValueError(f"Too few {unit} to learn a network ({n_samples}; it takes {MIN_SAMPLES}). {advice}.")
     if n_genes < 2:
         raise ValueError(f"Too few genes vary within a batch to learn a network ({n_genes}).")
-    if (needed := stability.bytes_needed(n_genes, n_samples)) > (available := collect.available_memory()):
-        raise MemoryError(
-            f"A network of {n_genes} genes takes about {needed / 1e9:.1f} GB to learn, and {available / 1e9:.1f} GB "
-            "of memory is free. Choose fewer genes with mask_var."
-        )
+    needed = stability.bytes_needed(n_genes, n_samples)
+    require_memory(needed, f"Learning a network of {n_genes} genes", "Choose fewer genes with mask_var.")

@@ -10,8 +10,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from ..._engine.cells import Cells
-from ..._engine.matrix import per_entry, with_data
 from ..._engine.population import SAMPLE_SIZE, Population
+from ..._engine.sparse import per_entry, scale_rows, with_data
 from ..._problems import Declined
 from .em import PSEUDOCOUNT, ZERO, fit_genes, probability
 from .groups import cluster
@@ -24,10 +24,8 @@ _CELLS_PER_LABEL = 1000  # a label keeps this many in the sample, however rare i
 
 def log_excess(cells: Cells) -> sp.csr_matrix:
     """log10(CPM + 1.01), less what a zero reads."""
-    factor = (1e6 / PSEUDOCOUNT / cells.depth).astype(np.float32)
-    return with_data(
-        cells.counts, np.log1p(cells.counts.data * per_entry(cells.counts, factor)) / np.float32(np.log(10))
-    )
+    scaled = scale_rows(cells.counts, 1e6 / PSEUDOCOUNT / cells.depth)
+    return with_data(scaled, np.log1p(scaled.data) / np.float32(np.log(10)))
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.linalg import LinearOperator, eigsh
 
-from ..._engine.matrix import keep_columns
+from ..._engine.cells import places_in
+from ..._engine.sparse import column_sums, keep_columns
 from ..._numerics.components import Components, principal_components
-from ..._numerics.donors import nearest, places_in
+from ..._numerics.donors import nearest
 from ..._numerics.hartigan import kmeans
 from .em import ZERO
 
@@ -28,7 +29,7 @@ def embed(excess: sp.csr_matrix, at_least: int, rng: np.random.Generator) -> Emb
     """The principal components that explain 40% of the variance of the strong, variable genes."""
     chosen = keep_columns(excess, _variable_genes(excess))
     components, scores = principal_components(chosen, max(at_least, _MAX_COMPONENTS), rng, n_iter=2)
-    sums = np.bincount(chosen.indices, chosen.data)
+    sums = column_sums(chosen)
     total = np.square(chosen.data, dtype=np.float64).sum() - sums @ sums / len(scores)
     n_comps = max(at_least, np.searchsorted(np.cumsum((scores**2).sum(axis=0)), 0.4 * total, side="right") + 1)
     kept = Components(np.ascontiguousarray(components.axes[:, :n_comps]), components.centre[:n_comps])

@@ -9,9 +9,9 @@ import scipy.sparse as sp
 
 from ..._atlas import Fold, Placed, fit_atlas
 from ..._atlas.off import off_below
-from ..._engine.matrix import per_entry, row_sums, with_data
 from ..._engine.model import IMPUTED, Fit
 from ..._engine.population import Population
+from ..._engine.sparse import per_entry, row_sums, with_data
 from ..._engine.workers import slices
 from .from_genes import fit_network_predictor, fit_subspace_predictor
 from .model import Blend, FoldBlend, predictions

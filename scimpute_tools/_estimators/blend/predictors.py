@@ -11,8 +11,8 @@ import scipy.sparse as sp
 
 from ..._atlas import Placed
 from ..._atlas.landmarks import Landmarks
-from ..._engine.matrix import per_entry, row_sums, with_data
 from ..._engine.products import product, sparse_product
+from ..._engine.sparse import per_entry, row_sums, with_data
 from .linear import Linear
 
 #: Landmarks that a cell adds its counts to, for a narrow, a middling and a wide neighbourhood.

@@ -9,9 +9,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from ..._engine.cells import Cells
-from ..._engine.matrix import per_entry, with_data
 from ..._engine.model import Estimate, Fit, status_of
 from ..._engine.population import Population
+from ..._engine.sparse import per_entry, row_minima, with_data
 from ..._engine.workers import slices
 from ..._jit import kernel
 from .lasso import N_FOLDS
@@ -125,5 +125,5 @@ def _as_counts(cells: Cells) -> tuple[sp.csr_matrix, np.ndarray]:
     """
     if cells.scale.kind == "counts" or cells.scale.recovered:
         return cells.counts, np.ones(len(cells), np.float32)
-    smallest = np.minimum.reduceat(cells.counts.data, cells.counts.indptr[:-1])
+    smallest = row_minima(cells.counts)
     return with_data(cells.counts, cells.counts.data / per_entry(cells.counts, smallest)), smallest

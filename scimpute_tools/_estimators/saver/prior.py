@@ -89,14 +89,10 @@ def fit_lassos(
     first = first[correlate(first) > 0]
     workers.map(validate, _batches(first, 16), "Cross-validating")
     intercept, slope = _line(correlation[first], np.sqrt(gain[first]))
-    # Where the gain does not rise with the correlation, it decides for all genes alike.
-    cutoff = (
-        max((0.5 - intercept) / slope, 0.0)
-        if slope > 0
-        else 0.0
-        if np.sqrt(gain[first]).sum() > len(first) / 2
-        else 1.0
-    )
+    if slope > 0:
+        cutoff = max((0.5 - intercept) / slope, 0.0)
+    else:  # the gain does not rise with the correlation, so it decides for all genes alike
+        cutoff = 0.0 if np.sqrt(gain[first]).sum() > len(first) / 2 else 1.0
     n_above = int(np.count_nonzero(correlation[first] > cutoff))
     second, rest = np.split(rest, [int(np.ceil(_N_VALIDATED**2 / max(n_above, 1)))])
     second = second[correlate(second) > cutoff]

@@ -10,11 +10,11 @@ import scipy.sparse as sp
 from ..._detectors.mixture import Mixture, fit_mixture, log_excess, mixture_sample
 from ..._detectors.mixture.em import PSEUDOCOUNT, ZERO
 from ..._detectors.mixture.groups import Clusters, Embedding, embed
-from ..._engine.cells import Cells
-from ..._engine.matrix import keep_columns, per_entry, with_data
+from ..._engine.cells import Cells, places_in
 from ..._engine.model import Estimate, Fit, status_of
 from ..._engine.population import Population
-from ..._numerics.donors import nearest, places_in, weighted_sums
+from ..._engine.sparse import keep_columns, non_zeros, per_entry
+from ..._numerics.donors import nearest, weighted_sums
 from .nnls import donor_weights
 
 _SMALLEST = 0.005  # the original rounds to two decimals, and so leaves a zero wherever no donor has the gene
@@ -73,7 +73,7 @@ class Regressions:
         weights = donor_weights(excess.toarray(), reliable, group.valid, donors, n_donors)
         predicted = weighted_sums(group.wanted, donors, weights)
         if self.if_detected:
-            detected = with_data(group.wanted, np.ones_like(group.wanted.data))
+            detected = non_zeros(group.wanted)
             predicted /= np.maximum(weighted_sums(detected, donors, weights), np.float32(1e-20))
         else:
             predicted += np.float32(ZERO) * (weights.sum(axis=1, keepdims=True) - 1)

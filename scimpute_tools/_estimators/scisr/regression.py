@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 import scipy.sparse as sp
 
+from ..._engine.products import rows_of
 from ..._jit import kernel
 
 #: Directions with less than this share of the largest variance are rounding errors of float32 values.
@@ -18,7 +19,7 @@ _NEGLIGIBLE = 1e-11
 def top_predictors(candidates: np.ndarray, targets: sp.csc_matrix, n_predictors: int) -> np.ndarray:
     """Targets × predictors: the candidates with the largest absolute Pearson correlation, best first."""
     chosen = np.zeros((targets.shape[1], min(n_predictors, candidates.shape[1])), np.int32)
-    _choose(np.ascontiguousarray(candidates, np.float32), *_entries(targets), chosen)
+    _choose(np.ascontiguousarray(candidates, np.float32), *rows_of(targets), chosen)
     return chosen
 
 
@@ -31,15 +32,11 @@ def least_squares(candidates: np.ndarray, targets: sp.csc_matrix, chosen: np.nda
     n_targets, n_predictors = chosen.shape
     means, products = np.zeros((n_targets, n_predictors + 1)), np.zeros((n_targets, n_predictors + 1, n_predictors + 1))
     by_gene = np.ascontiguousarray(candidates.T, np.float32)
-    _moments(by_gene, *_entries(targets), chosen.astype(np.int32), means, products)
+    _moments(by_gene, *rows_of(targets), chosen.astype(np.int32), means, products)
     variances, axes = np.linalg.eigh(products[:, :-1, :-1])
     variances[variances <= _NEGLIGIBLE * variances[:, -1:]] = np.inf
     weights = np.einsum("tij,tj->ti", axes, np.einsum("tij,ti->tj", axes, products[:, -1, :-1]) / variances)
     return weights, means[:, -1] - (weights * means[:, :-1]).sum(axis=1)
-
-
-def _entries(targets: sp.csc_matrix) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    return np.asarray(targets.data, np.float32), np.asarray(targets.indices, np.int32), targets.indptr.astype(np.int64)
 
 
 @kernel
@@ -128,7 +125,7 @@ def _moments(
         for column in range(width):
             predictor = by_gene[chosen[target, column]]
             for entry in range(n):
-                table[column, entry] = predictor[np.uint32(own[entry])]  # unsigned, to skip the check for a negative
+                table[column, entry] = predictor[own[entry]]
         for entry in range(n):
             table[width, entry] = data[start + entry]
         for column in range(width + 1):

@@ -1,0 +1,60 @@
+"""Small operations on CSR matrices. They spare the copies and conversions that scipy's own would make."""
+
+from __future__ import annotations
+
+import numpy as np
+import scipy.sparse as sp
+
+
+def keep_columns(block: sp.csr_matrix, keep: np.ndarray) -> sp.csr_matrix:
+    """`block` in the same shape, with the other columns emptied."""
+    if keep.all():
+        return block
+    block = block.copy()
+    block.data[~keep[block.indices]] = 0
+    block.eliminate_zeros()
+    return block
+
+
+def with_data(pattern: sp.csr_matrix, data: np.ndarray) -> sp.csr_matrix:
+    """Other values at the same entries. Shares the index arrays, so neither matrix may be edited in place."""
+    return sp.csr_matrix((data, pattern.indices, pattern.indptr), shape=pattern.shape)
+
+
+def per_entry(block: sp.csr_matrix, per_row: np.ndarray) -> np.ndarray:
+    """Each row's value, repeated for its stored entries."""
+    return np.repeat(per_row, np.diff(block.indptr))
+
+
+def scale_rows(block: sp.csr_matrix, per_row: np.ndarray) -> sp.csr_matrix:
+    """Each row times its factor, in the values' own type. Shares the index arrays, as `with_data` does."""
+    return with_data(block, block.data * per_entry(block, per_row.astype(block.dtype)))
+
+
+def non_zeros(block: sp.csr_matrix) -> sp.csr_matrix:
+    """One at each stored entry."""
+    return with_data(block, np.ones_like(block.data))
+
+
+def membership(labels: np.ndarray, n_labels: int | None = None) -> sp.csr_matrix:
+    """Labels × items, one where the item has the label. A product with it sums the rows of each label."""
+    shape = None if n_labels is None else (n_labels, len(labels))
+    return sp.csr_matrix((np.ones(len(labels), np.float32), (labels, np.arange(len(labels)))), shape=shape)
+
+
+def column_sums(block: sp.csr_matrix) -> np.ndarray:
+    """Column totals in float64, whatever the values' type."""
+    return np.bincount(block.indices, block.data, block.shape[1])
+
+
+def row_sums(block: sp.csr_matrix) -> np.ndarray:
+    """Row totals in float64, whatever the values' type."""
+    totals = np.zeros(block.shape[0])
+    filled = np.diff(block.indptr) > 0
+    totals[filled] = np.add.reduceat(block.data, block.indptr[:-1][filled], dtype=np.float64)
+    return totals
+
+
+def row_minima(block: sp.csr_matrix) -> np.ndarray:
+    """Each row's smallest stored value. No row may be empty."""
+    return np.minimum.reduceat(block.data, block.indptr[:-1])
