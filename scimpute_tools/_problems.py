@@ -24,14 +24,16 @@ class Declined(Exception):
         self.status = status
 
 
-def warn(message: str) -> None:
+def warn(message: str, cause: Exception | None = None) -> None:
     """Warn, pointing at the user's line however deep the call."""
     package = str(Path(__file__).parent)
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, ImputationWarning, stacklevel=level)
+    warning = ImputationWarning(message)
+    warning.__cause__ = cause
+    warnings.warn(warning, stacklevel=level)
 
 
 def listing(names: Iterable[object], limit: int = 20) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,6 +21,16 @@ GeneMask: TypeAlias = str | Sequence[str] | Sequence[bool] | np.ndarray | pd.Ser
 Seed: TypeAlias = int | np.random.Generator | np.random.SeedSequence | None
 
 _BARCODE = re.compile(r"(?<![A-Za-z])[ACGT]{12,}(?![A-Za-z])")
+
+
+def check_adata(adata: object) -> None:
+    if not isinstance(adata, AnnData):
+        raise TypeError(f"Expected an AnnData of cells × genes, not {type(adata).__name__}.")
+
+
+def check_genes(wanted: Iterable[str], names: pd.Index) -> None:
+    if unknown := [name for name in wanted if name not in names]:
+        raise ValueError(f"Unknown genes: {listing(unknown)}. The data's names are like {listing(names[:3])}.")
 
 
 def layer_names(adata: AnnData) -> list[str]:
@@ -88,10 +98,7 @@ def gene_mask(adata: AnnData, mask_var: GeneMask) -> np.ndarray:
         if len(given) != adata.n_vars:
             raise ValueError(f"mask_var has {len(given)} values, but there are {adata.n_vars} genes.")
         return np.array(given.notna() & given.astype("boolean").fillna(False), bool)
-    if len(unknown := given[~given.isin(adata.var_names)]):
-        raise ValueError(
-            f"Unknown genes: {listing(unknown)}. The data's names are like {listing(adata.var_names[:3])}."
-        )
+    check_genes(given, adata.var_names)
     return np.array(adata.var_names.isin(given))
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import asdict
 from typing import Any, TypeVar
 
 import numpy as np
@@ -46,8 +45,7 @@ class Call:
         self.name = name
         self.params = dict(given)
         self.adata: AnnData = self.params.pop("adata")
-        if not isinstance(self.adata, AnnData):
-            raise TypeError(f"Expected an AnnData of cells × genes, not {type(self.adata).__name__}.")
+        arguments.check_adata(self.adata)
         self.copy: bool = self.params.pop("copy", False)
         self.workers = Workers(self.params.pop("n_jobs", None))
         self.key: str = self.params.get("key_added") or name
@@ -87,6 +85,11 @@ class Call:
         wide = given.itemsize > 4 if given.kind == "f" else self.survey.largest > 2**24
         return np.dtype(np.float64 if wide else np.float32)
 
+    @property
+    def dense_bytes(self) -> int:
+        """The size of a dense result."""
+        return self.adata.n_obs * self.adata.n_vars * self.dtype.itemsize
+
     def populations(self) -> Iterator[Population]:
         """One for each group, in the order of `group_names`."""
         detected = self.survey.genes_per_cell
@@ -112,7 +115,8 @@ class Call:
         if declined:
             batch_key = self.params.get("batch_key")
             which = "the data" if batch_key is None else f"{listing(declined)} of obs[{batch_key!r}]"
-            warn(f"{self.name} passed {which} through unchanged: {next(iter(declined.values()))}")
+            first = next(iter(declined.values()))
+            warn(f"{self.name} passed {which} through unchanged: {first}", cause=first)
         return results
 
     def layer_from(self, function: Callable[[sp.csr_matrix, np.ndarray], Any], dtype: np.dtype, dense: bool) -> Any:
@@ -153,10 +157,10 @@ class Call:
 
     def finish(self, details: Mapping[str, Any], **slots: Mapping[str, Any]) -> AnnData | None:
         """Store the `slots` (`layers=`, `var=`, `varm=`, `varp=`), and `details` with the arguments in `uns`."""
-        scale = asdict(self.scale)
-        described = {"scale": scale["kind"], "umi": scale["umi"], "counts_recovered": scale["recovered"]}
-        if self.scale.kind == "log":
-            described["log_base"] = scale["base"]
+        scale = self.scale
+        described: dict[str, Any] = {"scale": scale.kind, "umi": scale.umi, "counts_recovered": scale.recovered}
+        if scale.kind == "log":
+            described["log_base"] = scale.base
         entry = store.record(self.name, self.params, **described, **details)
         return store.store(self.adata, self.copy, **slots, uns={self.key: entry})
 

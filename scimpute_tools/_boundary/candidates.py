@@ -75,7 +75,7 @@ def as_data(call: Call, values: sp.csr_matrix, rows: np.ndarray, columns: np.nda
 
 def answer_of(
     name: str, function: Callable[..., Any], data: AnnData, call: Call
-) -> tuple[np.ndarray | sp.csr_matrix, str]:
+) -> tuple[np.ndarray | sp.csr_matrix, list[ImputationWarning]]:
     """Run a method on a copy of `data`. Returns its matrix, and what it warned of."""
     with warnings.catch_warnings(action="ignore"):
         own = data.copy()
@@ -86,8 +86,8 @@ def answer_of(
         except Exception as error:
             error.add_note(f"tl.assess ran {name!r} on a sample with decoy genes, and without layers, obsm or obsp.")
             raise
-    notes = [str(warning.message) for warning in caught if warning.category is ImputationWarning]
-    for other in (warning for warning in caught if warning.category is not ImputationWarning):
+    notes = [warning.message for warning in caught if isinstance(warning.message, ImputationWarning)]
+    for other in (warning for warning in caught if warning.message not in notes):
         warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
     result = own if result is None else result
     answer = _changed_matrix(name, result, data) if isinstance(result, AnnData) else result
@@ -96,7 +96,7 @@ def answer_of(
         raise ValueError(f"{name!r} must keep all cells and genes: it was given {data.shape}, and gave {answer.shape}.")
     if not np.isfinite(answer.data if sp.issparse(answer) else answer).all():
         raise ValueError(f"{name!r} gave NaN or infinity, which cannot be scored.")
-    return answer, " ".join(notes)
+    return answer, notes
 
 
 def _options(function: Callable[..., Any], call: Call) -> dict[str, Any]:

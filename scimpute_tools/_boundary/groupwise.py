@@ -1,9 +1,10 @@
-"""A dense layer that is not an imputation, such as probabilities or standard errors, from each group's model."""
+"""Output that is not an imputation, such as probabilities or standard errors, from each group's model."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,27 +13,39 @@ import scipy.sparse as sp
 from .._engine.cells import Cells, Reader
 from .call import Call
 
-
-def groupwise_layer(call: Call, functions: Mapping[int, Callable[[Cells], np.ndarray]], blank: float) -> Any:
-    """Each group's function gives cells × all genes. Other groups, empty cells and unselected genes get `blank`."""
-    group_of = np.where(call.survey.genes_per_cell > 0, call.group_of, -1)
-    block = _Block(call.reader, functions, group_of, call.selected, blank, call.dtype)
-    return call.layer_from(block, call.dtype, dense=True)
+#: By group: from its cells to an array with a row for each.
+Readouts = Mapping[int, Callable[[Cells], np.ndarray]]
 
 
 @dataclass(frozen=True)
-class _Block:
-    reader: Reader
-    functions: Mapping[int, Callable[[Cells], np.ndarray]]
-    group_of: np.ndarray
-    selected: np.ndarray
-    blank: float
-    dtype: np.dtype
+class Groupwise:
+    """Applies each group's function to that group's cells in a block of the user's values."""
 
-    def __call__(self, given: sp.csr_matrix, rows: np.ndarray) -> np.ndarray:
-        result = np.full(given.shape, self.blank, self.dtype)
-        for group in self.functions.keys() & set(self.group_of[rows]):
+    reader: Reader
+    functions: Readouts
+    group_of: np.ndarray  # -1 for empty cells
+
+    @classmethod
+    def of(cls, call: Call, functions: Readouts) -> Groupwise:
+        return cls(call.reader, functions, np.where(call.survey.genes_per_cell > 0, call.group_of, -1))
+
+    def fill(self, out: np.ndarray, given: sp.csr_matrix, rows: np.ndarray) -> np.ndarray:
+        """Empty cells, and groups without a function, keep what `out` holds."""
+        for group in self.functions.keys() & set(self.group_of[rows].tolist()):
             own = self.group_of[rows] == group
-            result[own] = self.functions[group](self.reader(given[own], rows[own]))
-        result[:, ~self.selected] = self.blank
-        return result
+            out[own] = self.functions[group](self.reader(given[own], rows[own]))
+        return out
+
+
+def groupwise_layer(call: Call, functions: Readouts, blank: float, dtype: np.dtype) -> Any:
+    """Each function gives cells × all genes. Other groups, empty cells and unselected genes get `blank`."""
+    block = partial(_dense_block, Groupwise.of(call, functions), call.selected, blank, dtype)
+    return call.layer_from(block, dtype, dense=True)
+
+
+def _dense_block(
+    groups: Groupwise, selected: np.ndarray, blank: float, dtype: np.dtype, given: sp.csr_matrix, rows: np.ndarray
+) -> np.ndarray:
+    result = groups.fill(np.full(given.shape, blank, dtype), given, rows)
+    result[:, ~selected] = blank
+    return result

@@ -21,11 +21,10 @@ from .call import Call
 
 logger = logging.getLogger(__name__)
 
+ALL_ZEROS_ADVICE = "With dropouts='all', every zero is a candidate."
+
 #: With more groups than this, a streamed call keeps their models on disk.
 MODELS_IN_MEMORY = 8
-
-#: Further layers of a method, such as standard errors: from a key and each group's fit to layers to store.
-ExtraLayer = Callable[[str, Sequence[Fit | Declined]], dict[str, Any]]
 
 
 def run_method(
@@ -34,18 +33,18 @@ def run_method(
     *,
     keep_measured: bool = True,
     fills_all: bool | None = None,
-    extra_layers: Mapping[str, ExtraLayer] | None = None,
+    extra_layers: Callable[[], Mapping[str, Any]] = dict,
     details: Callable[[], Mapping[str, Any]] = dict,
     advice: str = "",
 ) -> AnnData | None:
     """Impute, and store the result. `advice` says what to try if nothing is filled.
 
     `fills_all` overrides the table of methods, for options under which a method fills nearly every entry.
-    `details` is called once all groups are fitted, and gives further entries for `uns`.
+    `details` and `extra_layers` are called once all groups are fitted, and give further entries for `uns` and `layers`.
     """
     fills_all = METHODS[call.name].fills_all if fills_all is None else fills_all
     dense = not call.matrix.is_sparse or (fills_all and call.selected.mean() > 0.5)
-    call.check_room(call.adata.n_obs * call.adata.n_vars * call.dtype.itemsize if dense else 0)
+    call.check_room(call.dense_bytes if dense else 0)
     destination = call.destination
     if destination and len(call.group_names) > MODELS_IN_MEMORY:
         fits = call.fit(lambda population: destination.set_aside(fitter(population)))
@@ -59,12 +58,11 @@ def run_method(
     if fitted and (tallies["n_filled"] == 0 or (keep_measured and IMPUTED not in status)):
         warn(f"{call.name} filled nothing: {_why_nothing(call, status)}. {advice}".strip())
     logger.info("%s: %s genes imputed", call.name, np.count_nonzero(status == IMPUTED))
-    for name, make in (extra_layers or {}).items():
-        layers |= make(keys.of(call.key, name), fits)
+    var = combine(call, {group: fit.var for group, fit in fitted.items()}) | _mean_scores(call, fitted)
     return call.finish(
         {**tallies, **overall, **per_group(call, {group: fit.chosen for group, fit in fitted.items()})},
-        layers=layers,
-        var={keys.status(call.key): status, **combine(call, {group: fit.var for group, fit in fitted.items()})},
+        layers={**layers, **extra_layers()},
+        var={keys.status(call.key): status, **var},
         varp=combine(call, {group: fit.varp for group, fit in fitted.items()}),
     )
 
@@ -108,24 +106,23 @@ def per_group(call: Call, chosen: Mapping[int, Mapping[str, Any]]) -> dict[str, 
 
 
 def combine(call: Call, found: Mapping[int, Mapping[str, Any]]) -> dict[str, Any]:
-    """The groups' `var` or `varp` entries under their keys.
+    """The groups' `var` or `varp` entries under their keys. Of several groups, each has its number in the key."""
+    several = len(call.group_names) > 1
+    return {
+        keys.of(call.key, f"{name}_{group}" if several else name): value
+        for group, entries in found.items()
+        for name, value in entries.items()
+    }
 
-    Scores are averaged over groups by their size. Anything else is kept per group, under the group's number.
-    """
-    sizes = np.bincount(call.group_of)
-    combined = {}
-    for name in dict.fromkeys(name for entries in found.values() for name in entries):
-        values = {group: entries[name] for group, entries in found.items() if name in entries}
-        first = next(iter(values.values()))
-        if len(sizes) == 1:
-            combined[keys.of(call.key, name)] = first
-        elif first.ndim == 1 and first.dtype.kind == "f" and name != "intercept":  # which belongs to its weights
-            scores = np.ma.masked_invalid(np.array(list(values.values())))
-            mean = np.ma.average(scores, axis=0, weights=sizes[list(values)])
-            combined[keys.of(call.key, name)] = np.ma.filled(mean, np.nan).astype(first.dtype)
-        else:
-            combined |= {keys.of(call.key, f"{name}_{group}"): value for group, value in values.items()}
-    return combined
+
+def _mean_scores(call: Call, fitted: Mapping[int, Fit]) -> dict[str, np.ndarray]:
+    """The groups' scores under their keys, averaged by the groups' sizes."""
+    sizes = np.bincount(call.group_of)[list(fitted)]
+    scores = [fit.scores for fit in fitted.values()]
+    return {
+        keys.of(call.key, name): np.average([own[name] for own in scores], axis=0, weights=sizes).astype(np.float32)
+        for name in (scores[0] if scores else ())
+    }
 
 
 def _status(call: Call, fits: Sequence[Fit | Declined], keep_measured: bool) -> np.ndarray:

@@ -65,8 +65,8 @@ def guarded(
     """
     is_calibrated(calibrate, False)
     fit_detector: Callable[[Population], Detector] | None
-    if isinstance(dropouts, str) and dropouts.startswith("mixture:"):
-        fit_detector = partial(fit_mixture_detector, threshold=mixture_threshold(dropouts))
+    if (threshold := mixture_threshold(dropouts)) is not None:
+        fit_detector = partial(fit_mixture_detector, threshold=threshold)
     elif isinstance(dropouts, str):
         check_choice("dropouts", dropouts, [*DETECTORS, "all"])
         fit_detector = DETECTORS.get(dropouts)

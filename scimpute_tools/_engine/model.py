@@ -45,6 +45,8 @@ class Fit:
     #: Stored as `var[f"{key_added}_{name}"]`, and likewise `varp`.
     var: dict[str, np.ndarray] = field(default_factory=dict)
     varp: dict[str, sp.csr_matrix] = field(default_factory=dict)
+    #: Like `var`, but with `batch_key` the groups' values are averaged rather than kept apart.
+    scores: dict[str, np.ndarray] = field(default_factory=dict)
     #: What was chosen on the way, stored in `uns`.
     chosen: dict[str, Any] = field(default_factory=dict)
 

@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from typing import ClassVar, TypeVar
+from contextvars import ContextVar
+from typing import TypeVar
 
 import numba
 import scipy.linalg  # noqa: F401  (loads scipy's own BLAS now, so that the thread limit reaches it)
@@ -17,12 +18,12 @@ from tqdm import tqdm
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+#: Seconds of work after which a progress bar appears.
+PROGRESS_DELAY = ContextVar("progress delay", default=3.0)
+
 
 class Workers:
     """Runs pieces of work on a number of threads. Results come in order, so they never depend on that number."""
-
-    #: Seconds of work after which a progress bar appears.
-    progress_delay: ClassVar[float] = 3.0
 
     def __init__(self, n_jobs: int | None = None) -> None:
         if n_jobs is not None and (n_jobs == 0 or n_jobs != int(n_jobs)):
@@ -58,7 +59,7 @@ def with_progress(results: Iterable[Result], total: int, label: str) -> Iterator
         yield from results
         return
     shape = "{l_bar}{bar}| {elapsed}<{remaining}"
-    with tqdm(total=total, desc=label, delay=Workers.progress_delay, leave=False, bar_format=shape) as bar:
+    with tqdm(total=total, desc=label, delay=PROGRESS_DELAY.get(), leave=False, bar_format=shape) as bar:
         for result in results:
             yield result
             bar.update()

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from .._boundary.arguments import check_genes
 from .._problems import check_choice, listing
 
 if TYPE_CHECKING:
@@ -97,6 +98,5 @@ def gene_names(adata: AnnData, gene_symbols: str | None) -> pd.Index:
 
 def gene_columns(names: pd.Index, wanted: Sequence[str]) -> list[int]:
     """Of genes with the same name, the first counts."""
-    if unknown := [name for name in wanted if name not in names]:
-        raise ValueError(f"Unknown genes: {listing(unknown)}. The data's names are like {listing(names[:3])}.")
+    check_genes(wanted, names)
     return [int(np.argmax(names == name)) for name in wanted]

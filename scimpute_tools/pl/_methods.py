@@ -33,10 +33,10 @@ def methods_compared(
     {palette, ax, show}
     """
     criterion = stored(adata, key, "params", "tl.evaluate_methods")["params"]["criterion"]
-    scores, best = adata.varm[keys.of(key, "scores")], adata.var[key]
-    methods = [name for name in scores.columns if name != "control"]
+    scores, best = adata.varm[keys.scores(key)], adata.var[key]
+    methods = [name for name in scores.columns if name != keys.CONTROL]
     shades = [*colors(len(methods), palette), GREY]
-    names = [*methods, "control"]
+    names = [*methods, keys.CONTROL]
     wins, boxes = axes = panels(ax, (1, 2), (9, 1.3 + 0.38 * len(names)))[0]
     counts = [int((best == name).sum()) for name in names]
     wins.bar_label(wins.barh(range(len(names)), counts, 0.65, color=shades), fmt="{:,.0f}", padding=3, fontsize=9)

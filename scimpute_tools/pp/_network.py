@@ -8,15 +8,13 @@ from anndata import AnnData
 
 from .._boundary.arguments import GeneMask, Seed
 from .._boundary.call import Call
-from .._boundary.imputation import run_method
+from .._boundary.imputation import ALL_ZEROS_ADVICE, run_method
 from .._boundary.network import attached_network
 from .._detectors.guard import Calibrate, Dropouts, guarded, is_named
 from .._docs import documented
 from .._estimators.baseline import fit_baseline
 from .._estimators.network import SOLVERS, fit_network
 from .._problems import check_choice, check_count, warn
-
-_ADVICE = "dropouts='all' fills every zero."
 
 
 @documented
@@ -62,7 +60,7 @@ def network(
     attached = attached_network(adata)
     fitter = partial(fit_network, network=attached, solver=solver, max_iter=max_iter)
     fills_all = is_named(dropouts, "all") and (call.wanted & attached.is_target).mean() > 0.5
-    result = run_method(call, guarded(fitter, dropouts, calibrate), fills_all=fills_all, advice=_ADVICE)
+    result = run_method(call, guarded(fitter, dropouts, calibrate), fills_all=fills_all, advice=ALL_ZEROS_ADVICE)
     if n_diverged := (adata if result is None else result).uns[call.key].get("n_diverged"):
         warn(
             f"The iteration diverged in {n_diverged} of {adata.n_obs} cells. There, the genes that did not settle were "
@@ -104,4 +102,6 @@ def baseline(
     """
     call = Call("baseline", locals())
     fitter = partial(fit_baseline, cell_offset=cell_offset)
-    return run_method(call, guarded(fitter, dropouts, calibrate), fills_all=is_named(dropouts, "all"), advice=_ADVICE)
+    return run_method(
+        call, guarded(fitter, dropouts, calibrate), fills_all=is_named(dropouts, "all"), advice=ALL_ZEROS_ADVICE
+    )

@@ -114,7 +114,7 @@ def assess(
         "verdict": conclusion,
         "scores": table.copy(),
         "reasons": [verdict.reason for verdict in verdicts.values()],
-        "notes": list(notes.values()),
+        "notes": [" ".join(map(str, own)) for own in notes.values()],
         "limits": limits(nothing, trial.molecules),
         "genes": _best_genes(scores, np.array(data.var_names[: trial.n_real], object), highest),
     }

@@ -57,9 +57,10 @@ def dropout_probability(
     call = Call("dropout_probability", locals())
     check_number("threshold", threshold, most=1)
     labels = mixture_labels(adata, labels_key, n_clusters)
-    call.check_room(adata.n_obs * adata.n_vars * call.dtype.itemsize)
+    call.check_room(call.dense_bytes)
     fits = call.fit(partial(fit_mixture, labels=labels, n_clusters=n_clusters))
     mixtures = {group: fit for group, fit in enumerate(fits) if not isinstance(fit, Declined)}
     functions = {group: partial(mixture.probabilities, threshold=threshold) for group, mixture in mixtures.items()}
     chosen = {group: {"n_groups": len(mixture.fitted_groups)} for group, mixture in mixtures.items()}
-    return call.finish(per_group(call, chosen), layers={call.key: groupwise_layer(call, functions, np.nan)})
+    layers = {call.key: groupwise_layer(call, functions, np.nan, call.dtype)}
+    return call.finish(per_group(call, chosen), layers=layers)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,10 +12,10 @@ from anndata import AnnData
 
 from .._boundary import keys
 from .._boundary.call import Call
+from .._boundary.groupwise import Groupwise, groupwise_layer
 from .._boundary.imputation import combine, per_group
 from .._detectors.hypergeometric import NOT_TESTED, ZeroTest, check_alpha, run_test
 from .._docs import documented
-from .._engine.cells import Cells, Reader
 from .._problems import Declined, check_choice
 
 _PER_ENTRY = ("mask", "p_imputable", "p_trustworthy")
@@ -68,16 +67,15 @@ def dropout_test(
         check_choice("per_entry", kind, _PER_ENTRY)
     results = call.fit(lambda population: run_test(lambda step: population.map(step, "Testing"), alpha, force))
     tests = {group: test for group, test in enumerate(results) if not isinstance(test, Declined)}
-    outcome = _Outcome(call.reader, tests, np.where(call.survey.genes_per_cell > 0, call.group_of, -1))
     untested = {"class": np.full(adata.n_vars, NOT_TESTED)}
     sizes = {group: {"n_cells": test.n_cells, "n_genes": test.compared.sum()} for group, test in tests.items()}
     return call.finish(
         per_group(call, sizes),
-        layers={keys.of(call.key, kind): _layer(call, outcome, kind) for kind in kinds},
+        layers={keys.of(call.key, kind): _layer(call, tests, kind) for kind in kinds},
         var=combine(
             call, {group: _per_gene(tests[group]) if group in tests else untested for group in range(len(results))}
         ),
-        obs={keys.of(call.key, "n_zeros"): np.concatenate(list(call.blocks(outcome.cell_zeros)))},
+        obs={keys.of(call.key, "n_zeros"): _cell_zeros(call, tests)},
     )
 
 
@@ -86,37 +84,21 @@ def _per_gene(test: ZeroTest) -> dict[str, np.ndarray]:
     return {"class": test.classes} | {name: getattr(test, name) for name in numbers}
 
 
-def _layer(call: Call, outcome: _Outcome, kind: str) -> Any:
-    if kind == "mask":
-        dense = not call.matrix.is_sparse
-        return call.layer_from(partial(outcome.mask, dense=dense), np.dtype(bool), dense)
-    return call.layer_from(partial(outcome.p_values, over=kind == "p_imputable"), np.dtype(np.float64), dense=True)
+def _cell_zeros(call: Call, tests: Mapping[int, ZeroTest]) -> np.ndarray:
+    groups = Groupwise.of(call, {group: test.cell_zeros for group, test in tests.items()})
+    return np.concatenate(list(call.blocks(lambda given, rows: groups.fill(np.full(len(rows), np.nan), given, rows))))
 
 
-@dataclass(frozen=True)
-class _Outcome:
-    """Each group's test, read out for a block of the user's values."""
+def _layer(call: Call, tests: Mapping[int, ZeroTest], kind: str) -> Any:
+    if kind != "mask":
+        p_values = {group: partial(test.p_values, over=kind == "p_imputable") for group, test in tests.items()}
+        return groupwise_layer(call, p_values, np.nan, np.dtype(np.float64))
+    genes, dense = np.arange(call.adata.n_vars), not call.matrix.is_sparse
+    groups = Groupwise.of(call, {group: partial(test.dropouts, genes=genes) for group, test in tests.items()})
+    return call.layer_from(partial(_mask, groups, dense), np.dtype(bool), dense)
 
-    reader: Reader
-    tests: Mapping[int, ZeroTest]
-    group_of: np.ndarray  # -1 for empty cells
 
-    def cell_zeros(self, given: sp.csr_matrix, rows: np.ndarray) -> np.ndarray:
-        return self._fill(np.full(len(rows), np.nan), ZeroTest.cell_zeros, given, rows)
-
-    def p_values(self, given: sp.csr_matrix, rows: np.ndarray, over: bool) -> np.ndarray:
-        return self._fill(np.full(given.shape, np.nan), partial(ZeroTest.p_values, over=over), given, rows)
-
-    def mask(self, given: sp.csr_matrix, rows: np.ndarray, dense: bool) -> np.ndarray | sp.csr_matrix:
-        dropouts = partial(ZeroTest.dropouts, genes=np.arange(given.shape[1]))
-        mask = self._fill(np.zeros(given.shape, bool), dropouts, given, rows)
-        mask[given.nonzero()] = False
-        return mask if dense else sp.csr_matrix(mask)
-
-    def _fill(
-        self, out: np.ndarray, read: Callable[[ZeroTest, Cells], np.ndarray], given: sp.csr_matrix, rows: np.ndarray
-    ) -> np.ndarray:
-        for group in self.tests.keys() & set(self.group_of[rows].tolist()):
-            own = np.flatnonzero(self.group_of[rows] == group)
-            out[own] = read(self.tests[group], self.reader(given[own], rows[own]))
-        return out
+def _mask(groups: Groupwise, dense: bool, given: sp.csr_matrix, rows: np.ndarray) -> np.ndarray | sp.csr_matrix:
+    mask = groups.fill(np.zeros(given.shape, bool), given, rows)
+    mask[given.nonzero()] = False
+    return mask if dense else sp.csr_matrix(mask)

@@ -11,9 +11,9 @@ from .._boundary import keys
 from .._boundary.arguments import GeneMask, Seed
 from .._boundary.call import Call
 from .._boundary.candidates import Candidates
-from .._boundary.choice import check_choice_key, store_choice
-from .._boundary.evaluation import Plan, evaluate
-from .._boundary.members import Members, members_of
+from .._boundary.ensemble.choice import check_choice_key, store_choice
+from .._boundary.ensemble.evaluation import Plan, evaluate
+from .._boundary.ensemble.members import Members, members_of
 from .._detectors.guard import Calibrate
 from .._docs import documented
 from .._problems import Declined, warn

@@ -11,11 +11,11 @@ import pandas as pd
 from anndata import AnnData
 
 from .._boundary import keys, store
-from .._boundary.arguments import GeneMask, Seed
+from .._boundary.arguments import GeneMask, Seed, check_adata
 from .._boundary.call import Call
 from .._boundary.network import NetworkSource, align, attached_network, open_network, store_network
-from .._boundary.network_scores import scores_of
-from .._boundary.profiles import CopyNumber, Profiles, profiles_of
+from .._boundary.network.profiles import CopyNumber, Profiles, profiles_of
+from .._boundary.network.scores import scores_of
 from .._docs import documented
 from .._engine.memory import require_memory
 from .._engine.workers import serial_libraries
@@ -134,8 +134,7 @@ def add_network(
     `var["gene_network_n_predictors"]`, `var["gene_network_copy_number"]` if the network has such weights, and
     `uns["gene_network"]`, where `n_genes` of `n_genes_given` and `n_edges` of `n_edges_given` say what matched.
     """
-    if not isinstance(adata, AnnData):
-        raise TypeError(f"Expected an AnnData of cells × genes, not {type(adata).__name__}.")
+    check_adata(adata)
     store.check_key(adata, keys.NETWORK, None)
     aligned, counts = align(*open_network(network), adata, gene_symbols)
     logger.info(

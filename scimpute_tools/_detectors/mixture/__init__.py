@@ -114,8 +114,10 @@ def fit_mixture_detector(
     return MixtureDetector(fit_mixture(population, labels, n_clusters), threshold)
 
 
-def mixture_threshold(dropouts: str) -> float:
-    """The number in `"mixture:0.2"`."""
+def mixture_threshold(dropouts: object) -> float | None:
+    """The number in `"mixture:0.2"`, and None for any other kind of `dropouts`."""
+    if not (isinstance(dropouts, str) and dropouts.startswith("mixture:")):
+        return None
     with suppress(ValueError):
         if 0 <= (threshold := float(dropouts.removeprefix("mixture:"))) <= 1:
             return threshold

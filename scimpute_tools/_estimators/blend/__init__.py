@@ -59,7 +59,7 @@ def fit_blend(
         "mean_weights": weights.sum(axis=1) / max(weights.shape[1], 1),
     }
     model = Blend(atlas, [found.blend for found in fitted], genes, flat)
-    return Fit(model, status, var={"reliability": reliability}, chosen=chosen)
+    return Fit(model, status, scores={"reliability": reliability}, chosen=chosen)
 
 
 def _fit_fold(fold: Fold, sample: Placed, further: list[Family], umi: bool, keep_off: bool) -> _Fitted:

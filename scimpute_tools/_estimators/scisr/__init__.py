@@ -109,7 +109,7 @@ def fit_scisr(
     var["intercept"][genes] = intercepts
     square = sp.csr_matrix((entries.data, (genes[entries.row], training[entries.col])), shape=(n_genes, n_genes))
     chosen = {"n_cells_tested": test.n_cells, "by_gene": test.by_gene, **subspaces.summary()}
-    return Fit(model, status, var, {"weights": square}, chosen)
+    return Fit(model, status, var, {"weights": square}, chosen=chosen)
 
 
 def _check_applicable(test: ZeroTest, force: bool) -> None:

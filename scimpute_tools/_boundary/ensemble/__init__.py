@@ -10,16 +10,16 @@ import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
 
-from .._detectors.guard import guarded
-from .._engine.model import Fit, Model, status_of
-from .._engine.population import Population
-from .._ensemble.answers import Answer, Joined
-from .._problems import listing
-from . import candidates
-from .call import Call
+from ..._detectors.guard import guarded
+from ..._engine.model import Fit, Model, status_of
+from ..._engine.population import Population
+from ..._ensemble.answers import Answer, Joined
+from ..._problems import listing
+from .. import candidates
+from ..call import Call
+from ..imputation import run_method
 from .choice import Choice, as_table, check_choice_key, record_of, store_choice, stored_choices
 from .evaluation import Plan, evaluate
-from .imputation import run_method
 from .members import Functions, Members, members_of, own_members
 
 #: A member gets a copy of the values and answers with at least as many, and each takes a float and an index.

@@ -11,15 +11,15 @@ import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
 
-from .._engine.cells import Reader
-from .._engine.memory import require_memory
-from .._engine.sparse import keep_columns, membership
-from .._engine.workers import serial_libraries
-from .._network import pool as pooling
-from .._network.graph import match_names
-from .._problems import check_choice, listing
-from .arguments import groups_of, layer_names
-from .call import Call
+from ..._engine.cells import Reader
+from ..._engine.memory import require_memory
+from ..._engine.sparse import keep_columns, membership
+from ..._engine.workers import serial_libraries
+from ..._network import pool as pooling
+from ..._network.graph import match_names
+from ..._problems import check_choice, listing
+from ..arguments import groups_of, layer_names
+from ..call import Call
 
 CopyNumber: TypeAlias = str | pd.DataFrame | None
 

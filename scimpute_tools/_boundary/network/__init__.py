@@ -15,10 +15,11 @@ import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
 
-from .._network.graph import Network, match_names, without_diagonal
-from .._problems import check_choice, listing, warn
-from . import keys, network_files, store
-from .arguments import expression_columns
+from ..._network.graph import Network, match_names, without_diagonal
+from ..._problems import check_choice, listing, warn
+from .. import keys, store
+from ..arguments import expression_columns
+from . import files
 
 NetworkSource: TypeAlias = AnnData | pd.DataFrame | str | os.PathLike[str]
 
@@ -81,7 +82,7 @@ def open_network(source: NetworkSource) -> tuple[pd.Index, Network]:
     if isinstance(source, AnnData):
         return source.var_names, attached_network(source)
     if isinstance(source, pd.DataFrame):
-        return network_files.from_edges(source)
+        return files.from_edges(source)
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"A network is an AnnData, a DataFrame of edges or a path, not {type(source).__name__}.")
     path = Path(source).expanduser()
@@ -89,7 +90,7 @@ def open_network(source: NetworkSource) -> tuple[pd.Index, Network]:
         raise FileNotFoundError(f"There is no network file {path}.")
     if path.suffix.lower() == ".h5ad":
         return open_network(_read_without_values(path))
-    return (network_files.read_rda if path.suffix.lower() in (".rda", ".rdata") else network_files.read_edges)(path)
+    return (files.read_rda if path.suffix.lower() in (".rda", ".rdata") else files.read_edges)(path)
 
 
 def align(

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._ensemble.scores import best_of, top_performers
-from . import keys, store
-from .call import Call
+from ..._ensemble.scores import best_of, top_performers
+from .. import keys, store
+from ..call import Call
 from .evaluation import Plan
 from .members import Members
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from .._atlas import fit_atlas
-from .._engine.population import Population
-from .._engine.scale import Scale
-from .._ensemble.masking import MASKINGS, SHARES, hide, holds_molecules
-from .._ensemble.scores import CRITERIA, N_PARTS, Scorer, scores_of
-from .._problems import Declined, check_choice, check_count, check_number
-from . import candidates
+from ..._atlas import fit_atlas
+from ..._engine.population import Population
+from ..._engine.scale import Scale
+from ..._ensemble.masking import MASKINGS, SHARES, hide, holds_molecules
+from ..._ensemble.scores import CRITERIA, N_PARTS, Scorer, scores_of
+from ..._problems import Declined, check_choice, check_count, check_number
+from .. import candidates
 from .members import Members
 
 MIN_CELLS = 20

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from .._network.graph import Network, without_diagonal
-from .._problems import listing, warn
+from ..._network.graph import Network, without_diagonal
+from ..._problems import listing, warn
 
 COLUMNS = ["source", "target", "weight"]
 

@@ -14,17 +14,17 @@ import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
 
-from .._detectors.guard import Dropouts
-from .._problems import listing, warn
-from .._table import METHODS
-from . import candidates, keys
-from .call import SHARED_MEMO, Call
+from ..._detectors.guard import Dropouts
+from ..._problems import Declined, listing, warn
+from ..._table import METHODS
+from .. import candidates, keys
+from ..call import SHARED_MEMO, Call
 
 Functions = Mapping[str, Callable[..., Any]]
 
 
 def own_members() -> Functions:
-    from .. import pp  # which imports this module
+    from ... import pp  # which imports this module
 
     return {name: getattr(pp, name) for name in METHODS if name != "ensemble"}
 
@@ -88,8 +88,8 @@ class Members:
             self.problems.setdefault(name, f"failed with {type(error).__name__}: {error}")
             return None
         self._any_ran = True
-        if "through unchanged: " in notes:
-            self.problems.setdefault(name, f"declined: {notes.partition('through unchanged: ')[2]}")
+        if declined := [note.__cause__ for note in notes if isinstance(note.__cause__, Declined)]:
+            self.problems.setdefault(name, f"declined: {declined[0]}")
             return None
         return answer
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 
-from .._engine.cells import Reader
-from .._network import score
-from .._network.graph import Network
-from .call import Call
+from ..._engine.cells import Reader
+from ..._network import score
+from ..._network.graph import Network
+from ..call import Call
 from .profiles import CopyNumber, copy_numbers, log_values
 
 

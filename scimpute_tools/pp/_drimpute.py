@@ -1,0 +1,69 @@
+"""DrImpute."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from anndata import AnnData
+
+from .._boundary.arguments import GeneMask, Seed
+from .._boundary.call import Call
+from .._boundary.imputation import ALL_ZEROS_ADVICE, run_method
+from .._detectors.guard import Calibrate, Dropouts, guarded, is_calibrated, is_named
+from .._docs import documented
+from .._engine.model import Fit
+from .._engine.population import Population
+from .._estimators.drimpute import fit_drimpute
+from .._problems import check_count
+
+
+@documented
+def drimpute(
+    adata: AnnData,
+    *,
+    layer: str | None = None,
+    scale: str = "auto",
+    batch_key: str | None = None,
+    mask_var: GeneMask = None,
+    key_added: str = "drimpute",
+    n_jobs: int | None = None,
+    rng: Seed = 0,
+    copy: bool = False,
+    umi: bool | None = None,
+    dropouts: Dropouts = "neighbors",
+    calibrate: Calibrate = "auto",
+    ks: Sequence[int] = (10, 11, 12, 13, 14, 15),
+) -> AnnData | None:
+    """DrImpute (Gong et al. 2018): fill a zero with the gene's mean in the cell's cluster, over many clusterings.
+
+    `dropouts="all", calibrate=False` gives the published result.
+
+    Parameters
+    ----------
+    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi}
+    {dropouts}
+    calibrate
+        Average the counts, not their logarithms. A mean of logarithms, once unlogged, is far too low for UMI data.
+        `"auto"` does so for UMI data that are not logged. False gives the published behaviour.
+    ks
+        The numbers of clusters. Each is used with Spearman's and with Pearson's correlation between cells.
+
+    Returns
+    -------
+    None, or a copy if `copy`. Sets `layers[key_added]`, `var[f"{key_added}_status"]` and `uns[key_added]`.
+    """
+    call = Call("drimpute", locals())
+    if np.ndim(ks) != 1 or not len(ks):
+        raise ValueError(f"ks must list one or more numbers of clusters, not {ks!r}.")
+    for k in ks:
+        check_count("Each of ks", k)
+    linear = is_calibrated(calibrate, call.scale.umi and call.scale.kind != "log")
+
+    def fitter(population: Population) -> Fit:
+        fit = guarded(partial(fit_drimpute, ks=ks, linear=linear), dropouts)(population)
+        return replace(fit, chosen={**fit.chosen, "calibrated": linear})
+
+    return run_method(call, fitter, fills_all=is_named(dropouts, "all"), advice=ALL_ZEROS_ADVICE)
