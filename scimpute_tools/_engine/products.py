@@ -22,11 +22,16 @@ STRIP = 32
 
 def product(weights: sp.csr_matrix | np.ndarray, table: np.ndarray) -> np.ndarray:
     """`weights @ table`, in float32."""
-    width = table.shape[1]
-    padded = np.pad(table, [(0, 0), (0, STRIP - width)]) if width < STRIP else table
+    padded = widened(table)
     out = np.empty((weights.shape[0], padded.shape[1]), np.float32)
-    _product(*rows_of(weights), np.ascontiguousarray(padded, np.float32), out)
-    return np.ascontiguousarray(out[:, :width])
+    _product(*rows_of(weights), padded, out)
+    return np.ascontiguousarray(out[:, : table.shape[1]])
+
+
+def widened(table: np.ndarray) -> np.ndarray:
+    """As `row_product` needs it: contiguous float32, and padded with zeros to at least one strip."""
+    missing = STRIP - table.shape[1]
+    return np.ascontiguousarray(np.pad(table, [(0, 0), (0, missing)]) if missing > 0 else table, np.float32)
 
 
 def sparse_product(left: sp.csr_matrix, right: sp.csr_matrix) -> np.ndarray:
@@ -95,12 +100,17 @@ def strip_product(typing_context: Any, weights: Any, rows: Any, table: Any, colu
 
 
 @kernel
-def _product(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
+def row_product(weights: np.ndarray, rows: np.ndarray, table: np.ndarray, total: np.ndarray) -> None:
+    """total[:] = weights @ table[rows]."""
     width = table.shape[1]
+    for column in range(0, width, STRIP):
+        strip_product(weights, rows, table, min(column, width - STRIP), total)  # the last strip overlaps
+
+
+@kernel
+def _product(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
     for row in range(len(out)):
-        weights, rows, total = data[indptr[row] : indptr[row + 1]], indices[indptr[row] : indptr[row + 1]], out[row]
-        for column in range(0, width, STRIP):
-            strip_product(weights, rows, table, min(column, width - STRIP), total)  # the last strip overlaps
+        row_product(data[indptr[row] : indptr[row + 1]], indices[indptr[row] : indptr[row + 1]], table, out[row])
 
 
 @kernel

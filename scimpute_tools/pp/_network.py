@@ -101,7 +101,5 @@ def baseline(
     None, or a copy if `copy`. Sets `layers[key_added]`, `var[f"{key_added}_status"]` and `uns[key_added]`.
     """
     call = Call("baseline", locals())
-    fitter = partial(fit_baseline, cell_offset=cell_offset)
-    return run_method(
-        call, guarded(fitter, dropouts, calibrate), fills_all=is_named(dropouts, "all"), advice=ALL_ZEROS_ADVICE
-    )
+    fitter = guarded(partial(fit_baseline, cell_offset=cell_offset), dropouts, calibrate)
+    return run_method(call, fitter, fills_all=is_named(dropouts, "all"), advice=ALL_ZEROS_ADVICE)

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from ..._atlas import Placed
-from ..._engine.products import rows_of
+from ..._engine.products import row_product, rows_of, widened
 from ..._jit import kernel
 
 #: No predictor goes below this share of the gene's mean, so that one count cannot rule it out.
@@ -35,7 +35,7 @@ class Linear:
 
     def _evaluate(self, placed: Placed, mean: np.ndarray, *outputs: np.ndarray) -> None:
         own = *rows_of(placed.own), self.own_weight.astype(np.float32)
-        _evaluate(*rows_of(self.loadings), self.table, *own, placed.size, FLOOR * mean, *outputs)
+        _evaluate(*rows_of(self.loadings), widened(self.table), *own, placed.size, FLOOR * mean, *outputs)
 
 
 @kernel
@@ -54,30 +54,20 @@ def _evaluate(
     total: np.ndarray,
     at_values: np.ndarray,
 ) -> None:
-    rates = np.zeros(len(floor), np.float32)
-    four, rows = np.empty(4, np.float32), np.empty(4, np.uint32)
+    rates = np.empty(table.shape[1], np.float32)
     for cell in range(len(size)):
-        end = loading_indptr[cell + 1]
-        for first in range(loading_indptr[cell], end, 4):  # four rows of the table for each pass over the rates
-            for step in range(4):
-                four[step] = loadings[first + step] if first + step < end else 0
-                rows[step] = table_rows[min(first + step, end - 1)]
-            a, b, c, d = four[0], four[1], four[2], four[3]
-            p, q, r, s = table[rows[0]], table[rows[1]], table[rows[2]], table[rows[3]]
-            for gene in range(len(rates)):
-                rates[gene] += a * p[gene] + b * q[gene] + c * r[gene] + d * s[gene]
+        entries = slice(loading_indptr[cell], loading_indptr[cell + 1])
+        row_product(loadings[entries], table_rows[entries], table, rates)
         if own_weight[cell] != 0:
             for entry in range(own_indptr[cell], own_indptr[cell + 1]):
                 rates[own_genes[entry]] -= own_weight[cell] * own[entry]
         if len(weight):
             row = total[cell]
-            for gene in range(len(rates)):
+            for gene in range(len(floor)):
                 row[gene] += weight[gene] * max(rates[gene], floor[gene])
-                rates[gene] = 0
         else:
             row, cell_size = total[0], size[cell]
             for entry in range(own_indptr[cell], own_indptr[cell + 1]):
                 at_values[entry] = cell_size * max(rates[own_genes[entry]], floor[own_genes[entry]])
-            for gene in range(len(rates)):
+            for gene in range(len(floor)):
                 row[gene] += cell_size * max(rates[gene], floor[gene])
-                rates[gene] = 0

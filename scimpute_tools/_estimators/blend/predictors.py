@@ -19,7 +19,7 @@ from .linear import Linear
 POOL_WIDTHS = (4, 12, 40)
 #: Landmarks that it reads from, for each of those.
 READ_WIDTHS = (4, 8, 8)
-#: With the intercept, each is a multiple of the four rows that the kernel takes at a time.
+#: Components in each low-rank regression, besides the intercept.
 RANKS = (3, 11, 27)
 
 
