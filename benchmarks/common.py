@@ -63,6 +63,7 @@ class Cost:
     cpu: float  # seconds
     peak: float  # GB, of the whole process
     result: Any = None
+    system: float = float("nan")  # the operating system's part of `cpu`
 
 
 def measure(prepare: Callable[..., Callable[[], Any]], *arguments: Any) -> Cost:
@@ -76,9 +77,10 @@ def measure(prepare: Callable[..., Callable[[], Any]], *arguments: Any) -> Cost:
 
 def _measure(prepare: Callable[..., Callable[[], Any]], *arguments: Any) -> Cost:
     work = prepare(*arguments)
-    wall, cpu = time.perf_counter(), time.process_time()
+    wall, cpu, system = time.perf_counter(), time.process_time(), os.times().system
     result = work()
-    return Cost(time.perf_counter() - wall, time.process_time() - cpu, peak_memory(), result)
+    wall, cpu, system = time.perf_counter() - wall, time.process_time() - cpu, os.times().system - system
+    return Cost(wall, cpu, peak_memory(), result, system)
 
 
 def peak_memory() -> float:

@@ -46,7 +46,8 @@ def imputing(folder: Folder) -> None:
             cost = sorted(costs, key=lambda cost: cost.cpu)[2]
             scores = yardstick.score(trial, getattr(sit.pp, method)(trial.seen, copy=True, **options).layers[method])
             shown = {name: scores[name] for name in ("bias", "on_filled", "off_kept", "ari")}
-            rows.append({"Method": f"`pp.{method}`", "Form": form, **shown, "CPU s": cost.cpu, "Wall s": cost.wall})
+            times = {"CPU s": cost.cpu, "of which the system's": cost.system, "Wall s": cost.wall}
+            rows.append({"Method": f"`pp.{method}`", "Form": form, **shown, **times})
     write_table("network_imputing", rows)
 
 
