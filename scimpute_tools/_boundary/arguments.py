@@ -37,7 +37,7 @@ def layer_names(adata: AnnData) -> list[str]:
     return [name for name in adata.layers if name is not None]  # from anndata 0.13, None is X
 
 
-def open_matrix(adata: AnnData, layer: str | None) -> Matrix:
+def open_matrix(adata: AnnData, layer: str | None, n_groups: int = 1) -> Matrix:
     if layer is not None:
         check_choice("layer", layer, layer_names(adata))
     if adata.isbacked and adata.is_view:
@@ -62,6 +62,8 @@ def open_matrix(adata: AnnData, layer: str | None) -> Matrix:
         matrix = StripedMatrix(array.group, str(destination.scratch))
     else:
         raise ValueError("A backed CSC matrix cannot be read by cells. Use adata.to_memory(), or the command line.")
+    # Each group's model has a fixed cost in every block that it meets, which adds up where the groups are shuffled.
+    matrix.stretch = 2 if n_groups > 4 else 1
     return destination.cluster.matrix(matrix) if destination and destination.cluster else matrix
 
 

@@ -54,14 +54,14 @@ class Call:
         if self.params.get("umi") not in (None, True, False):
             raise ValueError(f"umi must be True, False or None, not {self.params['umi']!r}.")
         store.check_key(self.adata, self.key, self.layer)
-        self.matrix = arguments.open_matrix(self.adata, self.layer)
+        self.group_of, self.group_names = arguments.groups_of(self.adata, self.params.get("batch_key"))
+        self.matrix = arguments.open_matrix(self.adata, self.layer, len(self.group_names))
         self.is_lazy = hasattr(self.matrix, "map_lazily")
         if self.is_lazy and name in METHODS and METHODS[name].whole_matrix:
             raise ValueError(f"pp.{name} needs the whole matrix in memory, not a dask array. Use adata.to_memory().")
         self.destination = destination_of(self.adata)
         self.is_expression = arguments.expression_columns(self.adata)
         self.selected = arguments.gene_mask(self.adata, self.params.get("mask_var"))
-        self.group_of, self.group_names = arguments.groups_of(self.adata, self.params.get("batch_key"))
         self.seed = arguments.seed_of(self.params.get("rng", 0))
         embedding = arguments.embedding_of(self.adata, self.params.get("use_rep"))
         arguments.warn_if_transposed(self.adata)

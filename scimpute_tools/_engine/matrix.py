@@ -43,6 +43,9 @@ def canonical(block: Any) -> sp.csr_matrix:
 class Matrix:
     """A cells × genes array that can be indexed by rows: any in memory, or a dense one on disk."""
 
+    #: `map` makes its blocks this many times the usual length.
+    stretch = 1
+
     def __init__(self, array: Any) -> None:
         self.is_sparse: bool = sp.issparse(array)
         self.array = array.tocsr() if sp.issparse(array) else array
@@ -58,7 +61,7 @@ class Matrix:
         self, function: Callable[[sp.csr_matrix, np.ndarray], Result], rows: np.ndarray, workers: Workers, label: str
     ) -> Iterator[Result]:
         """`function(block, its rows)` for one block of `rows` after another."""
-        parts = [rows[part] for part in slices(len(rows), block_rows(self.shape[1]))]
+        parts = [rows[part] for part in slices(len(rows), self.stretch * block_rows(self.shape[1]))]
         return workers.stream(partial(self._apply, function), parts, label)
 
     def _apply(self, function: Callable[[sp.csr_matrix, np.ndarray], Result], rows: np.ndarray) -> Result:
