@@ -52,6 +52,18 @@ def test_estimates_match_the_planted_means():
     np.testing.assert_allclose(flat, np.broadcast_to(flat[0], flat.shape), rtol=1e-5)
 
 
+def test_reliability_is_averaged_over_batches_by_size():
+    adata = cell_types((200, 120, 80), n_genes=200, n_markers=20)
+    adata.obs["batch"] = np.where(np.arange(adata.n_obs) % 4 == 0, "small", "large")
+    small, large = (
+        sit.pp.impute(adata[adata.obs["batch"] == name], copy=True).var["imputed_reliability"]
+        for name in ("small", "large")
+    )
+    sit.pp.impute(adata, batch_key="batch")
+    assert (small - large).abs().max() > 0.05
+    np.testing.assert_allclose(adata.var["imputed_reliability"], 0.25 * small + 0.75 * large, atol=1e-6)
+
+
 @pytest.mark.parametrize("function", [sit.pp.impute, sit.pp.denoise])
 @pytest.mark.parametrize(("base", "target"), [(None, 1e4), (np.e, 1e4), (2, 1e6), (10, 137.0), (3.3, 1e4)])
 def test_counts_give_the_same_answer_on_every_scale(function, base, target):

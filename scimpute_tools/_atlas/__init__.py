@@ -12,7 +12,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 import scipy.sparse as sp
 
-from .._engine.cells import Cells, places_in
+from .._engine.cells import Cells
 from .._engine.population import SAMPLE_SIZE, Population
 from .._engine.sparse import row_sums
 from .._problems import Declined
@@ -67,8 +67,8 @@ class Atlas:
     def place(self, cells: Cells) -> list[Placed]:
         signal = Signal.of(cells)
         features = self.features(signal)
-        places = places_in(self.sample_rows, cells.rows)
-        in_sample, half = places >= 0, places % 2
+        found = np.searchsorted(self.sample_rows, cells.rows).clip(max=len(self.sample_rows) - 1)
+        in_sample, half = self.sample_rows[found] == cells.rows, found % 2
         placed = []
         for fold in self.folds:
             points = np.asarray(cells.embedding) if fold.projection is None else fold.projection(features)
