@@ -39,6 +39,10 @@ class Folder:
     def path(self, name: str) -> Path:
         return self.root / "data" / f"{name}.h5ad"
 
+    @property
+    def published_network(self) -> Path:
+        return self.root / "data" / "network.coefficients.rda"
+
     def read(self, name: str) -> ad.AnnData:
         return ad.read_h5ad(self.path(name))
 

@@ -57,7 +57,7 @@ def predictors(folder: Folder) -> None:
         for added in ("nothing", "subspace regression", "network"):
             adata = trial.seen.copy()
             if added == "network":
-                sit.tl.add_network(adata, folder.root / "data" / "network.coefficients.rda")
+                sit.tl.add_network(adata, folder.published_network)
             for _ in range(2):  # the first run warms up
                 started = time.process_time()
                 sit.pp.impute(adata, subspaces=added == "subspace regression")

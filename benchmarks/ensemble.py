@@ -71,7 +71,7 @@ def quartiles(folder: Folder, name: str) -> None:
     """The paper's comparison: the published methods without their safeguards, on a tenth of the non-zeros."""
     adata = folder.read(name)
     adata = adata[:, adata.X.getnnz(axis=0) >= 10].copy()
-    sit.tl.add_network(adata, folder.root / "data" / "network.coefficients.rda")
+    sit.tl.add_network(adata, folder.published_network)
     methods = {method: method for method in ALL} | {
         "scisr": partial(sit.pp.scisr, dropouts="hypergeometric", force=True),
         "scimpute": partial(sit.pp.scimpute, dropouts="mixture"),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import anndata as ad
@@ -20,17 +19,13 @@ PUBLISHED = {"dropouts": "all", "calibrate": False}
 FORMS = {"defaults": {}, "published": PUBLISHED}
 
 
-def published_network(folder: Folder) -> Path:
-    return folder.root / "data" / "network.coefficients.rda"
-
-
 def some_genes(bulk: ad.AnnData, n_genes: int | None) -> ad.AnnData:
     return bulk[:, np.sort(np.random.default_rng(0).permutation(bulk.n_vars)[:n_genes])].copy()
 
 
 def prepare_imputing(folder: Folder, method: str, options: dict[str, Any]) -> Callable[[], None]:
     adata = folder.read("pbmc3k")
-    sit.tl.add_network(adata, published_network(folder))
+    sit.tl.add_network(adata, folder.published_network)
     getattr(sit.pp, method)(adata[:100].copy(), **options)
     return partial(getattr(sit.pp, method), adata, **options)
 
@@ -38,7 +33,7 @@ def prepare_imputing(folder: Folder, method: str, options: dict[str, Any]) -> Ca
 def imputing(folder: Folder) -> None:
     yardstick = folder.yardstick()
     trial = yardstick.deal(folder.read("pbmc3k"))
-    sit.tl.add_network(trial.seen, published_network(folder))
+    sit.tl.add_network(trial.seen, folder.published_network)
     rows = []
     for method in ("network", "baseline"):
         for form, options in FORMS.items():
@@ -106,7 +101,7 @@ def held_out(folder: Folder, n_genes: int = 4000) -> None:
     for centring, batch_key in {"overall": None, "within cohorts": "label"}.items():
         learned = sit.tl.learn_network(some_genes(bulk[~tested], n_genes), batch_key=batch_key, copy=True)
         scores = {}
-        for name, network in {"learned": learned, "published": published_network(folder)}.items():
+        for name, network in {"learned": learned, "published": folder.published_network}.items():
             data = sit.tl.add_network(bulk[tested], network, copy=True)
             sit.tl.score_network(data, batch_key=batch_key)
             scores[name] = data.var.loc[learned.var_names].rename(columns=lambda c: c.removeprefix("network_score_"))

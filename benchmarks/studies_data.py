@@ -11,7 +11,6 @@ import anndata as ad
 import numpy as np
 import scipy.sparse as sp
 from common import Folder
-from network import published_network
 from peers import magic
 from sklearn.decomposition import PCA
 
@@ -84,7 +83,7 @@ def imputed(folder: Folder, adata: ad.AnnData, is_logged: bool = False, has_netw
         if method != "network":
             answers[method] = answer(method, given)
         elif has_network:
-            answers[method] = answer(method, sit.tl.add_network(given, published_network(folder), copy=True))
+            answers[method] = answer(method, sit.tl.add_network(given, folder.published_network, copy=True))
         if method == "scisr":  # which by default declines most data of this size
             answers["scisr, forced"] = answer(method, given, force=True)
     if is_logged:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 from common import Folder, write_table
-from network import FORMS, published_network
+from network import FORMS
 from scipy import stats
 from studies_data import NOTHING, Case, answer, log_normalised, some_cells
 
@@ -111,7 +111,7 @@ def randomised_network(folder: Folder, name: str) -> None:
     """All detected genes take part, so that the network keeps its predictors."""
     yardstick, rows = folder.yardstick(), []
     trial = yardstick.deal(some_cells(folder.read(name)))
-    real = sit.tl.add_network(trial.seen[:, ~trial.decoy].copy(), published_network(folder), copy=True)
+    real = sit.tl.add_network(trial.seen[:, ~trial.decoy].copy(), folder.published_network, copy=True)
     seen, hidden = real.X.toarray(), trial.hidden[:, ~trial.decoy]
     randomised, weights = real.copy(), real.varp["gene_network"].copy()
     predictors = np.unique(weights.indices)

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._engine.products import product
-from .._engine.sparse import membership, scale_rows
+from .._engine.sparse import averaging
 from .._jit import kernel
 
 
@@ -43,8 +43,8 @@ def fit_landmarks(points: np.ndarray, rng: np.random.Generator) -> Landmarks:
         newest = points[np.argsort(-nearest / rng.exponential(size=len(points)))[: 1 + count // 8]]
         centres = np.vstack([centres, newest])[:count]
     for _ in range(3):
-        _, owner, sizes = np.unique(_distances(points, centres).argmin(axis=1), return_inverse=True, return_counts=True)
-        centres = product(scale_rows(membership(owner), 1 / sizes), points)
+        _, owner = np.unique(_distances(points, centres).argmin(axis=1), return_inverse=True)
+        centres = product(averaging(owner), points)
     return Landmarks(centres)
 
 

@@ -87,7 +87,7 @@ def answer_of(
             error.add_note(f"tl.assess ran {name!r} on a sample with decoy genes, and without layers, obsm or obsp.")
             raise
     notes = [warning.message for warning in caught if isinstance(warning.message, ImputationWarning)]
-    for other in (warning for warning in caught if warning.message not in notes):
+    for other in (warning for warning in caught if not isinstance(warning.message, ImputationWarning)):
         warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
     result = own if result is None else result
     answer = _changed_matrix(name, result, data) if isinstance(result, AnnData) else result

@@ -42,6 +42,11 @@ def membership(labels: np.ndarray, n_labels: int | None = None) -> sp.csr_matrix
     return sp.csr_matrix((np.ones(len(labels), np.float32), (labels, np.arange(len(labels)))), shape=shape)
 
 
+def averaging(labels: np.ndarray) -> sp.csr_matrix:
+    """Like `membership`, but a product with it gives each label's mean row. Every label must occur."""
+    return scale_rows(membership(labels), 1 / np.bincount(labels))
+
+
 def column_sums(block: sp.csr_matrix) -> np.ndarray:
     """Column totals in float64, whatever the values' type."""
     return np.bincount(block.indices, block.data, block.shape[1])

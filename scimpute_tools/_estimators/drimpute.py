@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from .._engine.cells import Cells, places_in, unlogged
 from .._engine.model import Estimate, Fit, status_of
 from .._engine.population import Population
-from .._engine.sparse import membership, per_entry, row_sums, scale_rows, with_data
+from .._engine.sparse import averaging, per_entry, row_sums, scale_rows, with_data
 from .._engine.workers import slices
 from .._numerics.donors import nearest
 from .._numerics.hartigan import kmeans
@@ -74,12 +74,12 @@ def fit_drimpute(population: Population, ks: Sequence[int], linear: bool) -> Fit
     n_starts = int(np.clip(1_000_000 // embedded[0][1].size, 5, 100))  # many on small data, where they are cheap
     tasks = [(points, k) for _, points in embedded for k in ks]
     labels = population.workers.map(lambda task: kmeans(*task, n_starts, population.rng()), tasks, "Clustering")
-    averaging = [_averaging(own) for own in labels]
-    centres = [own @ points for own, (points, _) in zip(averaging, tasks, strict=True)]
+    averagers = [averaging(own) for own in labels]
+    centres = [own @ points for own, (points, _) in zip(averagers, tasks, strict=True)]
     by_embedding = [(embedded[0][0], centres[: len(ks)]), (embedded[1][0], centres[len(ks) :])]
 
     genes = np.flatnonzero(population.wanted & (sample.counts.getnnz(axis=0) > 0))
-    every = sp.vstack(averaging, format="csr")
+    every = sp.vstack(averagers, format="csr")
     means = (every @ (sample.counts if linear else logged)[:, genes]).toarray()
     if linear:
         means /= (every @ sample.depth)[:, None]
@@ -87,11 +87,6 @@ def fit_drimpute(population: Population, ks: Sequence[int], linear: bool) -> Fit
     model = ClusterMeans(genes, sample.rows, clusters, means, linear, by_embedding)
     chosen = {"n_dims": tasks[0][0].shape[1], "n_starts": n_starts}
     return Fit(model, status_of(genes, len(population.wanted), "too rare"), chosen=chosen)
-
-
-def _averaging(labels: np.ndarray) -> sp.csr_matrix:
-    """Clusters × cells. Its product with a matrix is the clusters' means."""
-    return scale_rows(membership(labels), 1 / np.bincount(labels))
 
 
 def _embed(

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import scipy.sparse as sp
 
-from .._engine.products import STRIP, aligned_zeros, strip_product
+from .._engine.products import STRIP, aligned_zeros, rows_of, strip_product
 from .._engine.workers import slices
 from .._jit import kernel
 
@@ -32,7 +32,7 @@ def iterate(
     A cell diverges if its steps have stopped shrinking. Its genes that still move get A_um·Y_m, which rests on
     measured values alone.
     """
-    step = partial(_step, weights.data, weights.indices.astype(np.uint32), weights.indptr.astype(np.uint32), unknown)
+    step = partial(_step, *rows_of(weights), unknown)
     values, moving = aligned_zeros(known.shape), np.ones(TILE, bool)
     values[:] = known
     steps: list[np.ndarray] = []
@@ -109,7 +109,7 @@ def _step(
         if indptr[gene] == indptr[gene + 1]:
             continue
         weights, predictors = data[indptr[gene] : indptr[gene + 1]], indices[indptr[gene] : indptr[gene + 1]]
-        for first in range(0, TILE, STRIP):
+        for first in range(0, TILE, STRIP):  # not `row_product`: with so few edges per gene, its call costs too much
             strip_product(weights, predictors, values, first, total)
         for cell in range(len(total)):
             old, new = values[gene, cell], min(max(total[cell], -limit), limit)
