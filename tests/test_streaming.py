@@ -1,4 +1,4 @@
-"""From file to file, on dask and on a cluster: the same result, and nothing lost when things go wrong."""
+"""From file to file, on dask and on a cluster: the same result."""
 
 import os
 import signal
@@ -17,7 +17,7 @@ import pytest
 import scipy.sparse as sp
 from contract_setup import OPTIONS, PREPARE
 from distributed import Client, LocalCluster
-from helpers import as_adata, cell_types, command, contents, dense, read, write
+from helpers import as_adata, cell_types, command, dense, read, write
 
 import scimpute_tools as sit
 from scimpute_tools._engine import writing
@@ -143,69 +143,6 @@ sit.pp.impute(adata)
 np.testing.assert_array_equal(adata.layers["imputed"].compute(scheduler="threads", num_workers=4), expected)
 """
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"NUMBA_THREADING_LAYER": "workqueue"})
-
-
-@pytest.fixture
-def earlier(tmp_path):
-    """An input and an earlier output."""
-    return write(cell_types((900, 600, 500)), tmp_path / "in.h5ad"), write(cell_types(), tmp_path / "out.h5ad")
-
-
-def run_with(preparation, *words):
-    script = f"import os, sys, resource\nfrom scimpute_tools.cli import main\n{preparation}\nsys.exit(main())"
-    return subprocess.run([sys.executable, "-c", script, *map(str, words)], capture_output=True, text=True)
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_signal_while_writing(number, earlier, tmp_path):
-    preparation = f"""
-import signal
-signal.signal(signal.SIGINT, signal.default_int_handler)
-from scimpute_tools._engine import fill, matrix
-matrix.BLOCK_ENTRIES, call = 5000, fill.Filler.__call__
-def stopping(self, given, rows):
-    if rows[0] <= 1000 <= rows[-1] and len(rows) == rows[-1] - rows[0] + 1:
-        os.kill(os.getpid(), {int(number)})
-    return call(self, given, rows)
-fill.Filler.__call__ = stopping
-"""
-    before = contents(tmp_path)
-    run = run_with(preparation, "impute", *earlier, "--force")
-    if number != signal.SIGKILL:
-        assert (run.returncode, "Traceback" in run.stderr) == (130, False)
-        assert contents(tmp_path) == before
-        return
-    assert {path: path.read_bytes() for path in earlier} == before
-    assert [path.suffix for path in tmp_path.iterdir() if path not in earlier] == [".partial"]
-    assert command("impute", *earlier, "--force") == 0
-    assert set(tmp_path.iterdir()) == set(earlier)
-
-
-@pytest.mark.parametrize("room", [-10_000, 100_000])
-def test_the_disk_fills_up(room, earlier, tmp_path):
-    before, limit = contents(tmp_path), earlier[0].stat().st_size + room
-    run = run_with(f"resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))", "impute", *earlier, "--force")
-    assert (run.returncode, "Traceback" in run.stderr) == (1, False)
-    assert "too large" in run.stderr
-    assert contents(tmp_path) == before
-
-
-def test_a_truncated_file(earlier, tmp_path, capsys):
-    os.truncate(earlier[0], earlier[0].stat().st_size // 2)
-    before = contents(tmp_path)
-    assert command("impute", *earlier, "--force") == 1
-    assert "truncated" in capsys.readouterr().err
-    assert contents(tmp_path) == before
-
-
-@pytest.mark.parametrize("damage", ["cut", "lost"])
-def test_a_truncated_zarr_store(damage, tmp_path, capsys):
-    source = write(cell_types(), tmp_path / "in.zarr")
-    chunk = max((path for path in (source / "X" / "data").rglob("[0-9]*") if path.is_file()), key=str)
-    os.truncate(chunk, 50) if damage == "cut" else chunk.unlink()
-    assert command("impute", source, tmp_path / "out.zarr") == 1
-    assert "damaged" in capsys.readouterr().err
-    assert list(tmp_path.iterdir()) == [source]
 
 
 def test_offsets_and_counts_past_32_bits(tmp_path, monkeypatch):

@@ -15,6 +15,8 @@ import scipy.linalg  # noqa: F401  (loads scipy's own BLAS now, so that the thre
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
+from .._interrupts import stop_if_interrupted
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -61,6 +63,7 @@ def with_progress(results: Iterable[Result], total: int, label: str) -> Iterator
     shape = "{l_bar}{bar}| {elapsed}<{remaining}"
     with tqdm(total=total, desc=label, delay=PROGRESS_DELAY.get(), leave=False, bar_format=shape) as bar:
         for result in results:
+            stop_if_interrupted()
             yield result
             bar.update()
 

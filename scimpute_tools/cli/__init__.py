@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from types import FrameType
 
+from .._interrupts import interruptible
 from .._problems import ImputationWarning
 from ._arguments import build_parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
-    # A job scheduler's request to stop cleans up as Ctrl-C does.
-    previous = signal.signal(signal.SIGTERM, _interrupt)
     try:
-        with warnings.catch_warnings():
+        with interruptible(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the libraries' remarks are addressed to programmers
             warnings.simplefilter("default", ImputationWarning)
             warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
@@ -33,13 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:  # from a library: a cluster that lost its workers, a codec
         _tell("error", f"{type(error).__name__}: {error}")
         return 1
-    finally:
-        signal.signal(signal.SIGTERM, previous)
     return 0
-
-
-def _interrupt(number: int, frame: FrameType | None) -> None:
-    raise KeyboardInterrupt
 
 
 def _tell(kind: str, message: object) -> None:

@@ -17,6 +17,7 @@ import zarr
 
 from .._engine.workers import slices
 from .._engine.writing import CHUNK, create_array
+from .._interrupts import stop_if_interrupted
 
 _CONTAINERS = ("anndata", "dict", "raw", "csr_matrix", "csc_matrix")
 
@@ -102,6 +103,7 @@ def _convert(source: Any, target: Any) -> None:
             array = create_array(target, name, element.shape, element.dtype, chunks)
             array.attrs.update(_attributes(element))
             for part in slices(element.shape[0], 8 * step):
+                stop_if_interrupted()
                 array[part] = element[part]
         else:
             ad.io.write_elem(target, name, ad.io.read_elem(element) if element.attrs else element[...])

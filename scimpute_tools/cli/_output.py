@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from .._interrupts import stop_if_interrupted, uninterrupted
+
 
 def is_zarr(path: Path) -> bool:
     return (path / "zarr.json").is_file() or (path / ".zgroup").is_file()
@@ -43,16 +45,17 @@ def drafting(path: Path, force: bool) -> Iterator[Path]:
     _remove_abandoned(target.parent, prefix)
     folder = target.parent / f"{prefix}{os.getpid()}.partial"
     try:
-        folder.mkdir()
-    except OSError as error:
-        raise OSError(f"Cannot write to the folder of {path}: {error.strerror}.") from None
-    try:
+        try:
+            folder.mkdir()
+        except OSError as error:
+            raise OSError(f"Cannot write to the folder of {path}: {error.strerror}.") from None
         yield folder / "draft"
         if target.exists() and not force:
             raise FileExistsError(f"{path} has appeared in the meantime. Pass --force to replace it.")
         _put_in_place(folder / "draft", target)
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        with uninterrupted():
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _remove_abandoned(parent: Path, prefix: str) -> None:
@@ -71,6 +74,7 @@ def _put_in_place(draft: Path, target: Path) -> None:
         for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
             with file.open("rb") as opened:
                 os.fsync(opened.fileno())
+    stop_if_interrupted()
     if not (draft.is_dir() and target.exists()):
         draft.replace(target)
         return

@@ -1,0 +1,140 @@
+"""Signals, a full disk and damaged input: the command stops, says why, and loses nothing."""
+
+import os
+import signal
+import subprocess
+import sys
+from textwrap import indent
+
+import pytest
+from helpers import cell_types, command, contents, read, write
+
+
+@pytest.fixture
+def earlier(tmp_path):
+    """An input and an earlier output."""
+    return write(cell_types((900, 600, 500)), tmp_path / "in.h5ad"), write(cell_types(), tmp_path / "out.h5ad")
+
+
+def run_with(preparation, *words):
+    script = f"import os, sys, resource\nfrom scimpute_tools.cli import main\n{preparation}\nsys.exit(main())"
+    return subprocess.run([sys.executable, "-c", script, *map(str, words)], capture_output=True, text=True)
+
+
+def run_signalled(sending, *words, number=signal.SIGINT, preparation=""):
+    """Run the statement `sending` at the block of the middle cell. Later blocks print their first cell."""
+    script = f"""
+import ctypes, signal, weakref
+from scimpute_tools._engine import fill, matrix
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def send():
+    os.kill(os.getpid(), {int(number)})
+matrix.BLOCK_ENTRIES, call = 5000, fill.Filler.__call__
+def stopping(self, given, rows):
+    if len(rows) == rows[-1] - rows[0] + 1:
+        if rows[0] <= 1000 <= rows[-1]:
+{indent(sending, " " * 12)}
+        elif rows[0] > 1000:
+            print(rows[0], flush=True)
+    return call(self, given, rows)
+fill.Filler.__call__ = stopping
+{preparation}
+"""
+    return run_with(script, "impute", *words, "--force")
+
+
+def assert_interrupted(run):
+    assert (run.returncode, "Traceback" in run.stderr) == (130, False), run.stderr
+    assert run.stderr.endswith("error: Interrupted.\n")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_writing(number, earlier, tmp_path):
+    before = contents(tmp_path)
+    assert_interrupted(run_signalled("send()", *earlier, number=number))
+    assert contents(tmp_path) == before
+
+
+LOSSES = {
+    "in a finalizer": "weakref.finalize(set(), send)",
+    "in a callback from C": "ctypes.CFUNCTYPE(None)(send)()",
+    "caught": "try: send()\nexcept BaseException: pass",
+    "turned into an error": "try: send()\nexcept BaseException: raise ImportError",
+}
+
+
+@pytest.mark.parametrize("sending", LOSSES.values(), ids=LOSSES)
+def test_an_interrupt_that_is_lost_still_stops_the_run(sending, earlier, tmp_path):
+    before = contents(tmp_path)
+    run = run_signalled(sending, *earlier, "--n-jobs", 1)  # one thread, so that the signal is handled where it is sent
+    assert_interrupted(run)
+    assert run.stdout == ""
+    assert contents(tmp_path) == before
+
+
+def test_an_interrupt_that_is_lost_after_the_last_block(earlier, tmp_path):
+    before = contents(tmp_path)
+    run = run_signalled("pass", *earlier, preparation="os.fsync = lambda file: weakref.finalize(set(), send)")
+    assert_interrupted(run)
+    assert contents(tmp_path) == before
+
+
+def test_a_second_interrupt_lets_the_draft_be_removed(earlier, tmp_path):
+    before = contents(tmp_path)
+    preparation = "import shutil; remove = shutil.rmtree; shutil.rmtree = lambda *a, **k: (send(), remove(*a, **k))"
+    assert_interrupted(run_signalled("send()", *earlier, preparation=preparation))
+    assert contents(tmp_path) == before
+
+
+def test_a_background_job_ignores_ctrl_c(earlier):
+    run = run_signalled("send()", *earlier, preparation="signal.signal(signal.SIGINT, signal.SIG_IGN)")
+    assert run.returncode == 0
+    assert "imputed" in read(earlier[1]).layers
+
+
+def test_an_interrupt_does_not_outlast_its_run(earlier, monkeypatch):
+    def handlers():
+        return signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM), sys.unraisablehook
+
+    before = handlers()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", lambda file: signal.raise_signal(signal.SIGTERM))
+        assert command("impute", *earlier, "--force") == 130
+    assert handlers() == before
+    assert command("impute", *earlier, "--force") == 0
+
+
+def test_a_kill_while_writing(earlier, tmp_path):
+    before = contents(tmp_path)
+    run_signalled("send()", *earlier, number=signal.SIGKILL)
+    assert {path: path.read_bytes() for path in earlier} == before
+    assert [path.suffix for path in tmp_path.iterdir() if path not in earlier] == [".partial"]
+    assert command("impute", *earlier, "--force") == 0
+    assert set(tmp_path.iterdir()) == set(earlier)
+
+
+@pytest.mark.parametrize("room", [-10_000, 100_000])
+def test_the_disk_fills_up(room, earlier, tmp_path):
+    before, limit = contents(tmp_path), earlier[0].stat().st_size + room
+    run = run_with(f"resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))", "impute", *earlier, "--force")
+    assert (run.returncode, "Traceback" in run.stderr) == (1, False)
+    assert "too large" in run.stderr
+    assert contents(tmp_path) == before
+
+
+def test_a_truncated_file(earlier, tmp_path, capsys):
+    os.truncate(earlier[0], earlier[0].stat().st_size // 2)
+    before = contents(tmp_path)
+    assert command("impute", *earlier, "--force") == 1
+    assert "truncated" in capsys.readouterr().err
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("damage", ["cut", "lost"])
+def test_a_truncated_zarr_store(damage, tmp_path, capsys):
+    source = write(cell_types(), tmp_path / "in.zarr")
+    chunk = max((path for path in (source / "X" / "data").rglob("[0-9]*") if path.is_file()), key=str)
+    os.truncate(chunk, 50) if damage == "cut" else chunk.unlink()
+    assert command("impute", source, tmp_path / "out.zarr") == 1
+    assert "damaged" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [source]
