@@ -45,7 +45,7 @@ fill.Filler.__call__ = stopping
 
 def assert_interrupted(run):
     assert (run.returncode, "Traceback" in run.stderr) == (130, False), run.stderr
-    assert run.stderr.endswith("error: Interrupted.\n")
+    assert "error: Interrupted." in run.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -84,6 +84,20 @@ def test_a_second_interrupt_lets_the_draft_be_removed(earlier, tmp_path):
     preparation = "import shutil; remove = shutil.rmtree; shutil.rmtree = lambda *a, **k: (send(), remove(*a, **k))"
     assert_interrupted(run_signalled("send()", *earlier, preparation=preparation))
     assert contents(tmp_path) == before
+
+
+def test_the_message_has_its_own_line_after_a_progress_bar(earlier):
+    preparation = """
+import h5py, itertools, time
+resize, calls = h5py.Dataset.resize, itertools.count()
+def resize_slowly(self, shape):
+    time.sleep(0.3) if next(calls) < 4 else send()
+    resize(self, shape)
+h5py.Dataset.resize = resize_slowly
+"""
+    run = run_signalled("pass", *earlier, preparation=preparation)
+    assert "%|" in run.stderr
+    assert run.stderr.splitlines()[-1] == "scimpute-tools: error: Interrupted."
 
 
 def test_a_background_job_ignores_ctrl_c(earlier):

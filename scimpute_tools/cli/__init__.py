@@ -21,16 +21,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             from . import _commands
 
             _commands.run(arguments)
+        return 0
     except KeyboardInterrupt:
-        _tell("error", "Interrupted.")
-        return 130
+        status, message = 130, "Interrupted."
     except (ValueError, TypeError, OSError, MemoryError, ImportError) as error:
-        _tell("error", str(error) or type(error).__name__)
-        return 1
+        status, message = 1, str(error) or type(error).__name__
     except Exception as error:  # from a library: a cluster that lost its workers, a codec
-        _tell("error", f"{type(error).__name__}: {error}")
-        return 1
-    return 0
+        status, message = 1, f"{type(error).__name__}: {error}"
+    _tell("error", message)  # not sooner, since a progress bar stays on the line for as long as the exception lives
+    return status
 
 
 def _tell(kind: str, message: object) -> None:
