@@ -23,6 +23,12 @@ def test_the_data_are_the_truth_with_zeros_and_follow_the_seed(name):
     assert (dense(other.X) != values).any()
 
 
+def test_a_seed_gives_the_same_counts_whatever_the_engines_blocks(monkeypatch):
+    expected = dense(datasets.simulate_counts(50, 80).X)
+    monkeypatch.setattr("scimpute_tools._engine.matrix.BLOCK_ENTRIES", 800)
+    np.testing.assert_array_equal(dense(datasets.simulate_counts(50, 80).X), expected)
+
+
 def test_the_papers_design():
     adata = datasets.simulate_uniform_dropout(400, 300, dropout=0.7)
     means = 3 + np.repeat([-1, 0, 1, 1.5], 100)[:, None] + np.repeat([-1, 0, 1], 100)

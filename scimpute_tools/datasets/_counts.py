@@ -8,7 +8,6 @@ from anndata import AnnData
 from scipy.special import expit
 
 from .._boundary.arguments import Seed
-from .._engine.matrix import block_rows
 from .._engine.workers import slices
 from .._problems import check_count, check_number
 from ._simulation import assemble, check_size, equal_groups
@@ -74,7 +73,8 @@ def simulate_counts(
     gene_spread = np.sqrt(60 / rng.chisquare(60, n_genes))
     label, depths = equal_groups(n_cells, n_types), depth * rng.lognormal(0, 0.2, n_cells)
     truth, observed = [], []
-    for part in slices(n_cells, block_rows(n_genes)):
+    # Not the engine's blocks, which are tuned for speed: other pieces would draw other data from the same seed.
+    for part in slices(n_cells, int(np.clip(2**23 // n_genes, 1, 2048))):
         expected = np.maximum(profiles[label[part]] * depths[part, None], 1e-12)
         dispersion = ((bcv + 1 / np.sqrt(expected)) * gene_spread) ** 2
         rates = rng.gamma(1 / dispersion, expected * dispersion)
