@@ -45,7 +45,7 @@ fill.Filler.__call__ = stopping
 
 def assert_interrupted(run):
     assert (run.returncode, "Traceback" in run.stderr) == (130, False), run.stderr
-    assert "error: Interrupted." in run.stderr
+    assert run.stderr.endswith("error: Interrupted.\n")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
