@@ -11,21 +11,18 @@ import scipy.sparse as sp
 from anndata import AnnData
 
 from .._engine import collect
-from .._engine.cells import Reader
 from .._engine.memory import require_memory
 from .._engine.population import Population
-from .._engine.scale import KINDS, Scale, detect_scale
-from .._engine.sparse import keep_columns
-from .._engine.survey import BadValue, survey
-from .._engine.workers import Workers, serial_libraries
+from .._engine.scale import KINDS, Scale
+from .._engine.workers import Workers, serial_libraries, spaced
 from .._problems import Declined, check_choice, listing, warn
 from .._table import METHODS
 from . import arguments, store
+from .inspection import inspect_values
 from .streamed import destination_of
 
 Result = TypeVar("Result")
 
-PROBE_CELLS = 500
 MIN_CELLS = 3
 MIN_GENES = 2
 
@@ -63,14 +60,15 @@ class Call:
         self.is_expression = arguments.expression_columns(self.adata)
         self.selected = arguments.gene_mask(self.adata, self.params.get("mask_var"))
         self.seed = arguments.seed_of(self.params.get("rng", 0))
-        embedding = arguments.embedding_of(self.adata, self.params.get("use_rep"))
         arguments.warn_if_transposed(self.adata)
-        signed &= self.params.get("scale", "auto") in ("auto", "log")
-        try:
-            self.survey = survey(self.matrix, self.is_expression, self.group_of, self.workers, signed)
-        except BadValue as bad:
-            raise ValueError(arguments.explain(bad, self.adata, self.layer)) from None
-        self.reader = Reader(self._detect_scale(), self.is_expression, embedding)
+        self.inspection = inspect_values(
+            self.adata, self.matrix, self.params, self.is_expression, self.group_of, self.workers, signed
+        )
+        self.survey, self.readers = self.inspection.survey, self.inspection.readers
+        #: Per cell: its group, or -1 if it passes through.
+        self.usable_group = np.where(self.survey.genes_per_cell > 0, self.group_of, np.int32(-1))
+        #: That of the largest group.
+        self.reader = self.readers[np.bincount(self.group_of, self.usable_group >= 0).argmax()]
         #: Groups × genes: what may be imputed.
         self.wanted = self.selected & (self.survey.cells_per_gene > 0)
 
@@ -94,10 +92,10 @@ class Call:
         """One for each group, in the order of `group_names`."""
         detected = self.survey.genes_per_cell
         for group, cells_per_gene in enumerate(self.survey.cells_per_gene):
-            rows = np.flatnonzero((self.group_of == group) & (detected > 0))
+            rows = np.flatnonzero(self.usable_group == group)
             yield Population(
                 self.matrix,
-                self.reader,
+                self.readers[group],
                 rows,
                 detected[rows],
                 cells_per_gene,
@@ -137,7 +135,7 @@ class Call:
         if dense:
             self.check_room(n_cells * n_genes * dtype.itemsize)
             return None
-        rows = _spaced(np.arange(n_cells), min(200, 1 + n_cells // 50))
+        rows = spaced(np.arange(n_cells), min(200, 1 + n_cells // 50))
         expected = int(function(self.matrix.take(rows), rows).nnz / len(rows) * n_cells)
         index_bytes = 4 if self.destination or expected < 2**31 else 12  # scipy then widens the indices, in a copy
         self.check_room(expected * (dtype.itemsize + index_bytes))
@@ -161,17 +159,8 @@ class Call:
         described: dict[str, Any] = {"scale": scale.kind, "umi": scale.umi, "counts_recovered": scale.recovered}
         if scale.kind == "log":
             described["log_base"] = scale.base
-        entry = store.record(self.name, self.params, **described, **details)
+        entry = store.record(self.name, self.params, **described, **self.inspection.notes, **details)
         return store.store(self.adata, self.copy, **slots, uns={self.key: entry})
-
-    def _detect_scale(self) -> Scale:
-        if self.survey.smallest < 0:
-            return Scale("log")
-        rows = _spaced(np.flatnonzero(self.survey.genes_per_cell), PROBE_CELLS)
-        probe = keep_columns(self.matrix.take(rows), self.is_expression) if len(rows) else sp.csr_matrix((0, 0))
-        note = self.adata.uns.get("log1p")
-        note = dict(note) if isinstance(note, Mapping) else None
-        return detect_scale(probe, self.params.get("scale", "auto"), self.params.get("umi"), note)
 
 
 def check_memory(n_bytes: int) -> None:
@@ -180,10 +169,6 @@ def check_memory(n_bytes: int) -> None:
         "scimpute-tools impute IN OUT."
     )
     require_memory(n_bytes, "This", advice)
-
-
-def _spaced(rows: np.ndarray, size: int) -> np.ndarray:
-    return rows[np.linspace(0, len(rows) - 1, min(size, len(rows))).astype(np.int64)]
 
 
 def _try(function: Callable[[Population], Result], population: Population) -> Result | Declined:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,19 +21,19 @@ Readouts = Mapping[int, Callable[[Cells], np.ndarray]]
 class Groupwise:
     """Applies each group's function to that group's cells in a block of the user's values."""
 
-    reader: Reader
+    readers: Sequence[Reader]
     functions: Readouts
     group_of: np.ndarray  # -1 for empty cells
 
     @classmethod
     def of(cls, call: Call, functions: Readouts) -> Groupwise:
-        return cls(call.reader, functions, np.where(call.survey.genes_per_cell > 0, call.group_of, -1))
+        return cls(call.readers, functions, call.usable_group)
 
     def fill(self, out: np.ndarray, given: sp.csr_matrix, rows: np.ndarray) -> np.ndarray:
         """Empty cells, and groups without a function, keep what `out` holds."""
         for group in self.functions.keys() & set(self.group_of[rows].tolist()):
             own = self.group_of[rows] == group
-            out[own] = self.functions[group](self.reader(given[own], rows[own]))
+            out[own] = self.functions[group](self.readers[group](given[own], rows[own]))
         return out
 
 

@@ -74,7 +74,7 @@ def fill_layer(
 
     A streamed result is in its file already, and leaves nothing to store. A lazy one has not been counted yet.
     """
-    filler = Filler(call.reader, models, call.group_of, call.wanted, keep_measured, dense, call.dtype)
+    filler = Filler(call.readers, models, call.usable_group, call.wanted, keep_measured, dense, call.dtype)
     if call.is_lazy:
         return {key: call.layer_from(filler.values, call.dtype, dense)}, {"n_filled": None}
     tallies = Counter({"n_filled": 0})

@@ -12,7 +12,6 @@ import scipy.sparse as sp
 from .cells import Cells, Reader
 from .merge import merge
 from .model import Model
-from .sparse import keep_columns
 
 
 @dataclass(frozen=True)
@@ -26,9 +25,9 @@ class Filled:
 class Filler:
     """Gives the result for a block of the user's values, on their scale."""
 
-    reader: Reader
+    readers: Sequence[Reader]  # one per group
     models: Sequence[Model | None]  # one per group; None passes the group through
-    group_of: np.ndarray  # per cell
+    group_of: np.ndarray  # per cell; -1 passes it through
     wanted: np.ndarray  # groups × genes: the columns that may change
     keep_measured: bool
     dense: bool
@@ -36,8 +35,7 @@ class Filler:
 
     def __call__(self, given: sp.csr_matrix, rows: np.ndarray) -> Filled:
         given = given.astype(self.dtype, copy=False)
-        has_counts = np.diff(keep_columns(given, self.reader.is_expression).indptr) > 0
-        group_of = np.where(has_counts, self.group_of[rows], -1)
+        group_of = self.group_of[rows]
         groups = np.unique(group_of)
         if len(groups) == 1:
             return self._fill_group(given, rows, groups[0])
@@ -57,7 +55,7 @@ class Filler:
         model = self.models[group] if group >= 0 else None
         if model is None or len(model.genes) == 0:
             return Filled(given.toarray() if self.dense else given, 0, Counter())
-        cells = self.reader(given, rows)
+        cells = self.readers[group](given, rows)
         estimate = model.predict(cells)
         genes, values = model.genes, estimate.values
         if not (wanted := self.wanted[group, genes]).all():

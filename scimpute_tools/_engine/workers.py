@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import TypeVar
 
 import numba
+import numpy as np
 import scipy.linalg  # noqa: F401  (loads scipy's own BLAS now, so that the thread limit reaches it)
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
@@ -71,6 +72,11 @@ def with_progress(results: Iterable[Result], total: int, label: str) -> Iterator
 def slices(length: int, step: int) -> list[slice]:
     """`range(length)` cut into pieces of `step`."""
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+def spaced(rows: np.ndarray, size: int) -> np.ndarray:
+    """At most `size` of the rows, at even steps."""
+    return rows[np.linspace(0, len(rows) - 1, min(size, len(rows))).astype(np.int64)]
 
 
 _limit_lock = threading.Lock()
