@@ -67,21 +67,6 @@ def open_matrix(adata: AnnData, layer: str | None, n_groups: int = 1) -> Matrix:
     return destination.cluster.matrix(matrix) if destination and destination.cluster else matrix
 
 
-def expression_columns(adata: AnnData) -> np.ndarray:
-    """Per column: is it gene expression, rather than an antibody, a guide or a peak."""
-    if "feature_types" not in adata.var:
-        return np.ones(adata.n_vars, bool)
-    types = adata.var["feature_types"]
-    names = types.astype(str).str.lower().str.replace("[^a-z]", "", regex=True)
-    found = np.array(names.isin(["geneexpression", "gex", "rna", "gene"]) | types.isna(), bool)
-    if not found.any():
-        raise ValueError(
-            f"var['feature_types'] has no 'Gene Expression', only {listing(types.unique())}. "
-            "If these are all genes, rename or delete that column."
-        )
-    return found
-
-
 def gene_mask(adata: AnnData, mask_var: GeneMask) -> np.ndarray:
     """Per gene: is it chosen, by a boolean `var` column, a boolean array or a list of names."""
     if mask_var is None:

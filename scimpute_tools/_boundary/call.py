@@ -18,6 +18,7 @@ from .._engine.workers import Workers, serial_libraries, spaced
 from .._problems import Declined, check_choice, listing, warn
 from .._table import METHODS
 from . import arguments, store
+from .features import expression_columns
 from .inspection import inspect_values
 from .streamed import destination_of
 
@@ -57,7 +58,7 @@ class Call:
         if self.is_lazy and name in METHODS and METHODS[name].whole_matrix:
             raise ValueError(f"pp.{name} needs the whole matrix in memory, not a dask array. Use adata.to_memory().")
         self.destination = destination_of(self.adata)
-        self.is_expression = arguments.expression_columns(self.adata)
+        self.is_expression = expression_columns(self.adata)
         self.selected = arguments.gene_mask(self.adata, self.params.get("mask_var"))
         self.seed = arguments.seed_of(self.params.get("rng", 0))
         arguments.warn_if_transposed(self.adata)

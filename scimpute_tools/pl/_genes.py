@@ -10,8 +10,9 @@ import numpy as np
 import scipy.sparse as sp
 from anndata import AnnData
 
-from .._boundary.arguments import embedding_of, expression_columns, open_matrix
+from .._boundary.arguments import embedding_of, open_matrix
 from .._boundary.call import Call
+from .._boundary.features import expression_columns
 from .._docs import documented
 from .._engine.sparse import keep_columns, row_sums
 from .._engine.workers import Workers

@@ -18,7 +18,7 @@ from anndata import AnnData
 from ..._network.graph import Network, match_names, without_diagonal
 from ..._problems import check_choice, listing, warn
 from .. import keys, store
-from ..arguments import expression_columns
+from ..features import expression_columns
 from . import files
 
 NetworkSource: TypeAlias = AnnData | pd.DataFrame | str | os.PathLike[str]
