@@ -4,12 +4,16 @@ import anndata as ad
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from helpers import dense
+from scale_helpers import cells_of, data, inspected, logged, normalised, reads, tpm, umis, without_ambient
 
-from scimpute_tools._engine.scale import as_counts, detect_scale
+import scimpute_tools as sit
+
+COUNTS = umis()
 
 
 def scale_of(values, kind="auto", note=None):
-    return detect_scale(sp.csr_matrix(values, dtype=np.float32), kind, None, note)
+    return inspected(values, note=note, scale=kind).scale
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -18,15 +22,15 @@ def test_counts_come_back_from_any_normalisation_and_base(seed):
     counts = rng.poisson(np.outer(rng.lognormal(0, 0.5, 80), rng.lognormal(-1, 2, 300)))
     base = rng.choice([np.e, 2, 10, rng.uniform(2, 12)])
     given = sp.csr_matrix(np.log1p(counts * rng.lognormal(1, 1, (80, 1))) / np.log(base), dtype=np.float32)
-    scale = detect_scale(given, "auto", None, None)
+    scale = scale_of(given)
     assert (scale.kind, scale.umi, scale.base) == ("log", True, pytest.approx(base, rel=1e-4))
-    np.testing.assert_array_equal(as_counts(given, scale)[0].toarray(), counts)
+    np.testing.assert_array_equal(cells_of(given).counts.toarray(), counts)
 
 
 def test_a_cell_whose_smallest_count_is_not_one():
     counts = np.array([[1, 2, 5]] * 20 + [[2, 3, 7]])
     given = sp.csr_matrix(counts * 0.37)
-    np.testing.assert_array_equal(as_counts(given, scale_of(given))[0].toarray(), counts)
+    np.testing.assert_array_equal(cells_of(given).counts.toarray(), counts)
 
 
 @pytest.mark.parametrize("note", [None, {}, {"base": 2}])
@@ -47,15 +51,16 @@ def test_a_wrong_claim_of_logarithms_is_refused():
 @pytest.mark.parametrize(
     ("name", "kind", "umi"),
     [
-        *[(name, "counts", True) for name in ("pbmc3k", "cellbench_celseq2_5cl", "cite_malt")],
+        *[(name, "counts", True) for name in ("pbmc3k", "cellbench_celseq2_5cl", "cite_malt", "paul15")],
         *[(name, "counts", False) for name in ("goolam", "pollen", "ipsc_cardio")],
         ("yan", "linear", False),
         ("chu_time_100_genes", "log", False),
         ("bulk_meso_cnv", "log", False),
+        ("bulk_gtex_tcga", "log", False),
     ],
 )
 def test_real_data(name, kind, umi, shared):
-    found = scale_of(ad.read_h5ad(shared / "data" / f"{name}.h5ad").X[:300])
+    found = scale_of(ad.read_h5ad(shared / "data" / f"{name}.h5ad").X)
     assert (found.kind, found.umi) == (kind, umi)
 
 
@@ -64,3 +69,149 @@ def test_logarithms_saved_with_three_decimals():
 
     found = scale_of(sc.datasets.pbmc68k_reduced().raw.X)
     assert (found.kind, found.recovered, found.umi, round(found.base, 2)) == ("log", True, True, 2.72)
+
+
+SECOND = np.arange(len(COUNTS))[:, None] >= 120
+SIZE_FACTORS = np.random.default_rng(0).lognormal(0, 0.2, (len(COUNTS), 1))
+RECOVERABLE = {
+    "two targets": logged(COUNTS, np.where(SECOND, 1e6, 1e4)),
+    "two medians": logged(COUNTS, np.where(SECOND, 700, 1000)),
+    "counts and normalised": np.where(SECOND, COUNTS, normalised(COUNTS)),
+    "size factors": logged(COUNTS, 900 * SIZE_FACTORS),
+    "Seurat's CLR": np.log1p(COUNTS / np.exp(np.log1p(COUNTS).mean(1, keepdims=True))),
+    "logged counts": np.log2(COUNTS + 1),
+    "two decimals": logged(COUNTS).round(2),
+    "float16": logged(COUNTS).astype(np.float16).astype(float),
+    "whole CPM": normalised(COUNTS, 1e6).round(),
+    "whole per 10,000": normalised(COUNTS).round(),
+    "rounded, then logged": np.log1p(normalised(COUNTS).round()),
+}
+
+
+@pytest.mark.parametrize("form", RECOVERABLE)
+def test_each_cell_gets_its_own_molecules_and_depth_back(form):
+    cells = cells_of(RECOVERABLE[form])
+    assert cells.scale.umi
+    np.testing.assert_array_equal(dense(cells.counts)[COUNTS < 20], COUNTS[COUNTS < 20])
+    np.testing.assert_allclose(cells.depth, COUNTS.sum(1), rtol=0.01)
+
+
+def test_a_cell_is_read_alike_in_any_block():
+    call = inspected(np.where(SECOND, logged(without_ambient(COUNTS)), logged(COUNTS))[:, :500].round(3))
+    rows = np.arange(len(COUNTS))
+    whole, part = call.reader(call.adata.X, rows), call.reader(call.adata.X[110:130], rows[110:130])
+    np.testing.assert_array_equal(dense(whole.counts[110:130]), dense(part.counts))
+    np.testing.assert_array_equal(whole.depth[110:130], part.depth)
+
+
+def test_the_depth_includes_genes_that_were_dropped_after_normalising():
+    np.testing.assert_allclose(cells_of(logged(COUNTS)[:, :300]).depth, COUNTS.sum(1), rtol=1e-4)
+
+
+@pytest.mark.parametrize("form", ["two targets", "two medians", "size factors"])
+def test_without_one_target_a_subset_has_the_depth_of_its_own_counts(form):
+    np.testing.assert_allclose(cells_of(RECOVERABLE[form][:, :300]).depth, COUNTS[:, :300].sum(1))
+
+
+CORRECTED = {
+    "decontX": without_ambient(COUNTS),
+    "SoupX": (COUNTS - 0.1 * np.outer(COUNTS.sum(1), COUNTS.sum(0)) / COUNTS.sum()).clip(0),
+}
+
+
+@pytest.mark.parametrize("umi", [None, True])
+@pytest.mark.parametrize("step", [np.asarray, normalised, logged, lambda x: normalised(x, 1e6).round()])
+@pytest.mark.parametrize("tool", CORRECTED)
+def test_corrected_counts_stay_shallow(tool, step, umi):
+    cells = cells_of(step(CORRECTED[tool]), umi=umi)
+    assert cells.scale.umi
+    np.testing.assert_allclose(cells.depth, COUNTS.sum(1), rtol=0.3)
+
+
+@pytest.mark.parametrize("function", [sit.pp.impute, sit.pp.baseline])
+def test_fills_do_not_depend_on_the_form(function):
+    def fills(values, total):
+        result = dense(function(data(values), key_added="result", copy=True).layers["result"])
+        return ((result if total is None else np.expm1(result) / total * COUNTS.sum(1)[:, None]) * (COUNTS == 0)).sum(1)
+
+    due = fills(COUNTS, None)
+    np.testing.assert_allclose(fills(RECOVERABLE["two targets"], np.where(SECOND, 1e6, 1e4)), due, rtol=0.02)
+    assert fills(logged(CORRECTED["decontX"]), 1e4).sum() == pytest.approx(due.sum(), rel=0.15)
+
+
+@pytest.mark.parametrize("values", [RECOVERABLE["two targets"], logged(CORRECTED["decontX"])], ids=["two", "corrected"])
+def test_assessment_hides_molecules_on_these_forms_too(values):
+    due, found = (sit.tl.assess(data(each), "impute").loc["impute"] for each in (COUNTS, values))
+    assert found["recovery"] == pytest.approx(due["recovery"], abs=0.1)
+    assert found["verdict"] == due["verdict"]
+
+
+DETECTED = COUNTS[:, COUNTS.any(0)]
+EXPECTED = np.outer(DETECTED.sum(1), DETECTED.sum(0)) / DETECTED.sum()
+UNREADABLE = {
+    "roots": (np.sqrt(normalised(COUNTS)), "square roots"),
+    "roots of TPM": (np.sqrt(tpm(reads())), "square roots"),
+    "arcsinh": (np.arcsinh(normalised(COUNTS)), "arcsinh"),
+    "scaled": (logged(DETECTED) / logged(DETECTED).std(0), "scaled one by one"),
+    "residuals": (((DETECTED - EXPECTED) / np.sqrt(EXPECTED)).clip(0, 14), "scaled one by one"),
+    "logged twice": (np.log1p(logged(COUNTS)), "scale="),
+    "normalised after logging": (normalised(logged(COUNTS)), "scale="),
+}
+
+
+@pytest.mark.parametrize("note", [None, {"base": None}])
+@pytest.mark.parametrize("form", UNREADABLE)
+def test_other_transforms_are_refused(form, note):
+    values, message = UNREADABLE[form]
+    with pytest.raises(ValueError, match=message):
+        inspected(values, note=note)
+
+
+MANY = umis(1500, 600, 500)
+FORMS = {
+    "counts": MANY,
+    "normalised": normalised(MANY),
+    "logged": logged(MANY),
+    "log2": logged(MANY) / np.log(2),
+    "roots": np.sqrt(normalised(MANY)),
+    "corrected": normalised(without_ambient(MANY)),
+    "logged corrected": logged(without_ambient(MANY)),
+}
+
+
+@pytest.mark.parametrize(
+    ("most", "odd"),
+    [
+        *[("logged", odd) for odd in ("counts", "normalised", "log2", "roots", "corrected")],
+        *[(most, "logged") for most in ("counts", "normalised", "corrected")],
+        *[(most, "logged corrected") for most in ("counts", "corrected")],
+        ("logged corrected", "counts"),
+    ],
+)
+def test_one_cell_on_another_scale_is_found_between_the_probed_ones(most, odd):
+    values = FORMS[most].copy()
+    values[1] = FORMS[odd][1]
+    with pytest.raises(ValueError, match=r"different scales.*'cell1'"):
+        inspected(values)
+
+
+def test_fpkm_gives_no_numpy_warning():
+    values = tpm(reads()) * np.random.default_rng(0).uniform(0.3, 0.8, (100, 1))
+    values[3] = 0
+    cells = cells_of(values)
+    assert (cells.scale.kind, cells.scale.umi) == ("linear", False)
+    with np.errstate(all="raise"):
+        assert np.isfinite(cells_of(np.vstack([COUNTS, 0 * COUNTS[:1]])).to_normalized).all()
+
+
+@pytest.mark.parametrize("name", ["pbmc3k", "xenium_breast", "papalexi_crispr", "pollen", "ipsc_cardio"])
+def test_real_counts_come_back_from_their_usual_forms(name, shared):
+    import scanpy as sc
+
+    adata = ad.read_h5ad(shared / "data" / f"{name}.h5ad")
+    counts, umi = sp.csr_matrix(adata.X, copy=True), scale_of(adata.X).umi
+    for step in (sc.pp.normalize_total, sc.pp.log1p):
+        step(adata)
+        cells = cells_of(adata.X)
+        assert cells.scale.umi == umi
+        np.testing.assert_allclose(cells.depth, counts.sum(1).A1, rtol=1e-3)

@@ -9,7 +9,7 @@ import scipy.sparse as sp
 
 from .._engine.cells import Cells
 from .._engine.scale import Scale
-from .._engine.sparse import column_sums, row_minima, row_sums, scale_rows
+from .._engine.sparse import column_sums, row_minima, row_sums, scale_rows, with_data
 from .._holdout import split_entries, split_molecules
 
 MIN_CELLS = 30
@@ -66,9 +66,9 @@ class Trial:
 
 
 def set_trial(cells: Cells, batch: np.ndarray, rng: np.random.Generator) -> Trial:
-    scale, molecules = cells.scale, _holds_molecules(cells)
+    scale, molecules = cells.scale, cells.scale.umi
     if molecules:
-        seen, hidden = split_molecules(cells.counts, HIDDEN_MOLECULES, rng)
+        seen, hidden = split_counts(cells.counts, scale, HIDDEN_MOLECULES, rng)
     else:
         # Zeros in a gene that has few would be unlike any real dropout, and mislead methods that trust such genes.
         zeros = 1 - cells.counts.getnnz(axis=0) / len(cells)
@@ -92,8 +92,7 @@ def set_trial(cells: Cells, batch: np.ndarray, rng: np.random.Generator) -> Tria
         depth = row_sums(seen) + (cells.depth - row_sums(cells.counts)).clip(0) * (1 - HIDDEN_MOLECULES)
         decoys = _drawn_decoys(totals[models], depth, rng)
         depth += decoys.sum(axis=1)
-        if scale.target is not None:
-            unit = scale.target / depth
+        unit = renormalised(cells, depth)
         factor = 1 / unit
     else:
         decoys = _shuffled_decoys(seen, models, cells, rng)
@@ -112,11 +111,21 @@ def set_trial(cells: Cells, batch: np.ndarray, rng: np.random.Generator) -> Tria
     return Trial(given, seen, hidden, cells.rows, columns, batch, depth, factor, scale, molecules, _is_relative(cells))
 
 
-def _holds_molecules(cells: Cells) -> bool:
-    """Fractional UMI counts can be split, but not once they were normalised beyond recovery."""
-    scale = cells.scale
-    unnormalised = scale.kind == "linear" and not _has_equal_totals(cells)
-    return bool(scale.umi and (scale.kind == "counts" or scale.recovered or unnormalised))
+def split_counts(
+    counts: sp.csr_matrix, scale: Scale, share: float, rng: np.random.Generator
+) -> tuple[sp.csr_matrix, sp.csr_matrix]:
+    """The seen and the hidden molecules. An estimated count of 1.1 is one molecule, and must not land on both sides."""
+    if not scale.estimated:
+        return split_molecules(counts, share, rng)
+    molecules = np.maximum(counts.data.round(), 1)
+    worth = with_data(counts, counts.data / molecules)
+    seen, hidden = split_molecules(with_data(counts, molecules), share, rng)
+    return seen.multiply(worth).tocsr(), hidden.multiply(worth).tocsr()
+
+
+def renormalised(cells: Cells, depth: np.ndarray) -> np.ndarray:
+    """The unit that each cell would have, had it been normalised with only `depth` molecules."""
+    return cells.unit * cells.depth / depth if cells.scale.normalised else cells.unit
 
 
 def _is_relative(cells: Cells) -> bool:

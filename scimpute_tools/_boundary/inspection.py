@@ -7,18 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 from anndata import AnnData
 
+from .._engine.barcodes import near_empty
 from .._engine.cells import Reader
+from .._engine.detection import Mixture, Values, detect_scale
 from .._engine.matrix import Matrix
-from .._engine.scale import Scale, detect_scale
-from .._engine.sparse import keep_columns
-from .._engine.survey import BadValue, Survey, survey
-from .._engine.workers import Workers, spaced
+from .._engine.scale import Scale
+from .._engine.survey import BadValue, Survey, survey, without
+from .._engine.transforms import Claims
+from .._engine.workers import Workers
 from . import arguments
-
-PROBE_CELLS = 500
 
 
 @dataclass(frozen=True)
@@ -44,11 +43,61 @@ def inspect_values(
         found = survey(matrix, is_expression, group_of, workers, signed and kind in ("auto", "log"))
     except BadValue as bad:
         raise ValueError(arguments.explain(bad, adata, params.get("layer"))) from None
-    if found.smallest < 0:
-        scale = Scale("log")
-    else:
-        rows = spaced(np.flatnonzero(found.genes_per_cell), PROBE_CELLS)
-        probe = keep_columns(matrix.take(rows), is_expression) if len(rows) else sp.csr_matrix((0, 0))
-        note = adata.uns.get("log1p")
-        scale = detect_scale(probe, kind, params.get("umi"), dict(note) if isinstance(note, Mapping) else None)
-    return Inspection(found, [Reader(scale, is_expression, embedding)] * len(found.cells_per_gene), {})
+    if len(droplets := near_empty(found.genes_per_cell, group_of)):
+        found = without(found, droplets, matrix, is_expression, group_of, workers)
+    values = Values(matrix, is_expression, found, workers, np.flatnonzero(found.genes_per_cell))
+    claims = Claims(kind, params.get("umi"), _noted_log(adata))
+    try:
+        scales = [Scale("log")] * len(found.cells_per_gene) if found.smallest < 0 else _scales(values, claims, group_of)
+    except Mixture as mixture:
+        raise ValueError(_explain(mixture, adata, found, params.get("batch_key"))) from None
+    readers = {scale: Reader(scale, is_expression, embedding) for scale in scales}
+    notes: dict[str, Any] = {"n_near_empty": len(droplets)}
+    if any(scale.estimated for scale in readers):
+        notes["counts_estimated"] = True
+    if len(readers) > 1:
+        notes |= {"scale_by_group": [each.kind for each in scales], "umi_by_group": [each.umi for each in scales]}
+    return Inspection(found, [readers[scale] for scale in scales], notes)
+
+
+def _noted_log(adata: AnnData) -> float | None:
+    note = adata.uns.get("log1p")
+    return float(np.log(note.get("base") or np.e)) if isinstance(note, Mapping) else None
+
+
+def _scales(values: Values, claims: Claims, group_of: np.ndarray) -> list[Scale]:
+    """Per group. All have one, unless some hold UMIs and others reads: then each of the two kinds has its own."""
+    n_groups, groups = len(values.survey.cells_per_gene), group_of[values.rows]
+    try:
+        return [detect_scale(values, claims)] * n_groups
+    except (Mixture, ValueError):
+        if n_groups == 1:
+            raise
+        umi = np.array([detect_scale(values[groups == group], claims).umi for group in range(n_groups)])
+        if len(set(umi[groups])) == 1:
+            raise
+    kinds = [detect_scale(values[umi[groups] == kind], claims) for kind in (False, True)]
+    return [kinds[kind] for kind in umi.tolist()]
+
+
+def _explain(mixture: Mixture, adata: AnnData, found: Survey, batch_key: str | None) -> str:
+    def cells(rows: np.ndarray) -> str:
+        first, sketch = rows[0], found.sketch
+        return (
+            f"{len(rows):,} cell{'s' * (len(rows) != 1)} (such as {adata.obs_names[first]!r}, with values from "
+            f"{sketch.lowest[first]:.3g} to {sketch.highest[first]:.3g})"
+        )
+
+    these, those = cells(mixture.these), cells(mixture.those)
+    within = "" if batch_key is None else f" The groups of obs[{batch_key!r}] do not part them."
+    if mixture.of_protocols:
+        return (
+            f"UMI counts seem to be joined to reads, which need a model of their own: UMIs in {these}, and reads or "
+            f"TPM in {those}.{within} Pass batch_key, with a column of obs that tells the protocols apart. If all "
+            "cells are of one protocol, pass umi=True or umi=False."
+        )
+    return (
+        f"The cells are on different scales, as when counts are joined to logarithms: {those} cannot be read like the "
+        f"other {these}. Join the samples as counts, or bring them to one scale first. If they are UMIs and reads, "
+        "pass batch_key with a column of obs that tells the protocols apart."
+    )

@@ -18,8 +18,8 @@ class Cells:
     Columns are the user's columns. Those that are not gene expression are empty. Treat all arrays as read-only.
     """
 
-    counts: sp.csr_matrix  # float32; whole molecules or reads where those can be had back, else the unlogged input
-    unit: np.ndarray  # per cell: counts × unit is the unlogged input
+    counts: sp.csr_matrix  # float32; molecules or reads, had back or estimated; failing that, the unlogged input
+    unit: np.ndarray  # per cell: counts × unit is the unlogged input, but for its rounding
     depth: np.ndarray  # per cell: its total count, including genes that were dropped after normalising
     rows: np.ndarray  # positions in the whole matrix, rising
     scale: Scale
@@ -40,11 +40,13 @@ class Cells:
 
     @property
     def to_normalized(self) -> np.ndarray:
-        """Per cell, the factor from `counts` to CPM if the input is counts, and otherwise to its unlogged values."""
-        return 1e6 / self.depth if self.scale.kind == "counts" else self.unit
+        """Per cell, the factor from `counts` to CPM where there are counts, and otherwise to the unlogged input."""
+        if self.scale.kind != "counts" and not self.scale.recovered:
+            return self.unit
+        return 1e6 / np.where(self.depth > 0, self.depth, 1)
 
     def log_normalized(self) -> sp.csr_matrix:
-        """The scale that ADImpute works on: log2(CPM + 1) of counts, and log2(x + 1) of other input."""
+        """The scale that ADImpute works on: log2(CPM + 1) where there are counts, and otherwise log2(x + 1)."""
         return self.logged(self.to_normalized)
 
     def logged(self, factor: np.ndarray) -> sp.csr_matrix:
@@ -82,5 +84,5 @@ class Reader:
         if self.scale.target is not None:
             # After a gene subset the total misleads, but the normalisation still tells the depth.
             implied = self.scale.target / unit
-            depth = np.where(np.abs(depth / implied - 1) < 1e-4, depth, implied)
+            depth = np.where((depth > 0) & (implied > depth * (1 + 1e-4)), implied, depth)
         return Cells(counts, unit, depth, rows, self.scale, None if self.embedding is None else self.embedding[rows])

@@ -1,13 +1,15 @@
-"""The first pass over a matrix: are its values usable, and where are its non-zeros."""
+"""The first pass over a matrix: are its values usable, where are its non-zeros, and are they plain counts."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
+from .._jit import kernel
 from .matrix import Matrix
 from .sparse import keep_columns
 from .workers import Workers
@@ -21,51 +23,103 @@ class BadValue(Exception):
         self.cell, self.gene, self.value = cell, gene, value
 
 
+class Sketch(NamedTuple):
+    """Per cell, of its non-zero values as they are given."""
+
+    total: np.ndarray
+    lowest: np.ndarray
+    highest: np.ndarray
+    fractional: np.ndarray  # how many are not whole
+    ones: np.ndarray  # how many round to one
+    few: np.ndarray  # how many round to at most five
+    tied: np.ndarray  # how many equal the lowest
+
+
 @dataclass(frozen=True)
 class Survey:
     genes_per_cell: np.ndarray
     cells_per_gene: np.ndarray  # groups × genes
     largest: float
     smallest: float  # at most 0
+    sketch: Sketch
 
 
 def survey(
     matrix: Matrix, is_expression: np.ndarray, group_of: np.ndarray, workers: Workers, signed: bool = False
 ) -> Survey:
     """Count detections per cell, and per gene in each group. Raises `BadValue` at the first unusable value."""
+    return _survey(matrix, np.arange(matrix.shape[0]), is_expression, group_of, workers, signed)
+
+
+def without(
+    found: Survey, rows: np.ndarray, matrix: Matrix, is_expression: np.ndarray, group_of: np.ndarray, workers: Workers
+) -> Survey:
+    """As if these cells were empty."""
+    theirs = _survey(matrix, rows, is_expression, group_of, workers, signed=True)
+    return replace(
+        found,
+        genes_per_cell=found.genes_per_cell - theirs.genes_per_cell,
+        cells_per_gene=found.cells_per_gene - theirs.cells_per_gene,
+    )
+
+
+def _survey(
+    matrix: Matrix, rows: np.ndarray, is_expression: np.ndarray, group_of: np.ndarray, workers: Workers, signed: bool
+) -> Survey:
     genes_per_cell = np.zeros(matrix.shape[0], np.int32)
     cells_per_gene = np.zeros((group_of.max() + 1, matrix.shape[1]), np.int64)
+    sketches = np.zeros((len(Sketch._fields), matrix.shape[0]), np.float32)
     largest = smallest = 0.0
     inspect = partial(_inspect, is_expression=is_expression, group_of=group_of, signed=signed)
-    for found in matrix.map(inspect, np.arange(matrix.shape[0]), workers, "Checking"):
+    for found in matrix.map(inspect, rows, workers, "Checking"):
         if isinstance(found, BadValue):
             raise found
-        rows, per_cell, groups, per_gene, block_largest, block_smallest = found
-        genes_per_cell[rows] = per_cell
+        own, per_cell, groups, per_gene, sketch = found
+        genes_per_cell[own] = per_cell
         cells_per_gene[groups] += per_gene
-        largest, smallest = max(largest, block_largest), min(smallest, block_smallest)
-    return Survey(genes_per_cell, cells_per_gene, largest, smallest)
+        sketches[:, own] = sketch.clip(-1e38, 1e38)
+        largest, smallest = max(largest, sketch[2].max()), min(smallest, sketch[1].min())
+    return Survey(genes_per_cell, cells_per_gene, float(largest), float(smallest), Sketch(*sketches))
 
 
 def _inspect(
     block: sp.csr_matrix, rows: np.ndarray, is_expression: np.ndarray, group_of: np.ndarray, signed: bool
-) -> BadValue | tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, float, float]:
+) -> BadValue | tuple[np.ndarray, ...]:
     block = keep_columns(block, is_expression)
-    bad = ~np.isfinite(block.data) | (block.data < (-np.inf if signed else 0))
-    if bad.any():
+    groups, local = np.unique(group_of[rows], return_inverse=True)
+    per_gene, sketch = np.zeros((len(groups), block.shape[1]), np.int32), np.zeros((len(Sketch._fields), len(rows)))
+    _tally(block.data, block.indices, block.indptr, local, per_gene, sketch)
+    floor = -np.inf if signed else 0
+    # A value that is not finite spoils its cell's total.
+    if not np.isfinite(sketch[0]).all() or sketch[1].min() < floor:
         # Returned, not raised, so that the first one is reported however the blocks are scheduled.
-        entry = int(bad.argmax())
+        entry = int((~np.isfinite(block.data) | (block.data < floor)).argmax())
         row = np.searchsorted(block.indptr, entry, side="right") - 1
         return BadValue(int(rows[row]), int(block.indices[entry]), float(block.data[entry]))
-    per_cell = np.diff(block.indptr)
-    groups, local = np.unique(group_of[rows], return_inverse=True)
-    bins = block.indices + np.repeat(local * block.shape[1], per_cell) if len(groups) > 1 else block.indices
-    per_gene = np.bincount(bins, minlength=len(groups) * block.shape[1]).reshape(len(groups), -1)
-    return (
-        rows,
-        per_cell,
-        groups,
-        per_gene.astype(np.int32),
-        float(block.data.max(initial=0)),
-        float(block.data.min(initial=0)),
-    )
+    return rows, np.diff(block.indptr), groups, per_gene, sketch
+
+
+@kernel
+def _tally(
+    data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, group: np.ndarray, per_gene: np.ndarray, out: np.ndarray
+) -> None:
+    for cell in range(len(group)):
+        values, detections = data[indptr[cell] : indptr[cell + 1]], per_gene[group[cell]]
+        if len(values) == 0:
+            continue
+        for gene in indices[indptr[cell] : indptr[cell + 1]]:
+            detections[np.uint32(gene)] += 1
+        lowest = highest = values[0]
+        for value in values:
+            lowest, highest = value if value < lowest else lowest, value if value > highest else highest
+        total, fractional, ones, few, tied = 0.0, 0, 0, 0, 0
+        for entry in range(len(values)):
+            value = values[entry]
+            whole = np.rint(value)
+            total += value
+            fractional += whole != value
+            ones += whole == 1
+            few += whole <= 5
+            tied += value == lowest
+        out[0, cell], out[1, cell], out[2, cell], out[3, cell] = total, lowest, highest, fractional
+        out[4, cell], out[5, cell], out[6, cell] = ones, few, tied

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._assess.trial import Trial
+from .._assess.trial import Trial, renormalised, split_counts
 from .._engine.cells import Cells
 from .._engine.scale import Scale
 from .._engine.sparse import column_sums, row_sums, scale_rows
-from .._holdout import split_entries, split_molecules
+from .._holdout import split_entries
 
 MASKINGS = ("auto", "molecules", "uniform", "expression")
 
@@ -19,17 +19,17 @@ SHARES = {"molecules": 0.2, "uniform": 0.1}
 
 
 def holds_molecules(scale: Scale) -> bool:
-    return scale.umi and (scale.kind != "log" or scale.recovered)
+    return scale.umi
 
 
 def hide(cells: Cells, columns: np.ndarray, masking: str, share: float | None, rng: np.random.Generator) -> Trial:
     """The `columns` of `cells` with values hidden. The trial's `hidden` holds only what lies behind a zero."""
     scale, counts, molecules = cells.scale, cells.counts[:, columns], masking == "molecules"
     chance = _dropout_rates(cells)[columns] if share is None else share
-    seen, hidden = split_molecules(counts, float(chance), rng) if molecules else split_entries(counts, chance, rng)
+    seen, hidden = split_counts(counts, scale, float(chance), rng) if molecules else split_entries(counts, chance, rng)
     depth = np.maximum(cells.depth - row_sums(hidden), 1e-3 * cells.depth)
     # Whoever had only the seen molecules would have normalised those.
-    unit = scale.target / depth if molecules and scale.target is not None else cells.unit
+    unit = renormalised(cells, depth) if molecules else cells.unit
     given = scale_rows(seen, unit)
     scale.apply_log(given.data)
     if molecules:
@@ -41,7 +41,7 @@ def hide(cells: Cells, columns: np.ndarray, masking: str, share: float | None, r
         seen, hidden = (scale_rows(part, to_logged).log1p() for part in (seen, hidden))
     batch = np.zeros(len(cells), np.int32)
     depth, factor = depth.astype(np.float32), factor.astype(np.float32)
-    is_relative = molecules or scale.kind == "counts"
+    is_relative = molecules or scale.kind == "counts" or scale.recovered
     return Trial(given, seen, hidden, cells.rows, columns, batch, depth, factor, scale, molecules, is_relative)
 
 

@@ -1,0 +1,203 @@
+"""The scale of a set of cells. Some of them suggest it, and every one of them must bear it out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import scipy.sparse as sp
+
+from .depth import common_target
+from .ladder import BENT, LINEAR, LOOSE, MAX_LOG, PEAKED, RIVAL, ROOT, SILENT, SURE, Ladders, examine
+from .matrix import Matrix
+from .protocols import are_umis, two_protocols
+from .scale import Scale
+from .sparse import keep_columns
+from .survey import Sketch, Survey
+from .transforms import LOGS, OVERRULE, START_OVER, Claims, by_ladders, by_shape, has_set_totals, spread
+from .workers import Workers, spaced
+
+PROBE_CELLS = 500
+_TELLING_GENES = 30  # with fewer, a cell without a ladder has no shape to go by
+
+
+class Mixture(Exception):
+    """Two sets of rows that one scale does not describe: on different scales, or else UMIs and reads."""
+
+    def __init__(self, these: np.ndarray, those: np.ndarray, of_protocols: bool = False) -> None:
+        super().__init__()
+        self.these, self.those, self.of_protocols = these, those, of_protocols
+
+
+@dataclass(frozen=True)
+class Values:
+    """Some non-empty cells of a surveyed matrix."""
+
+    matrix: Matrix
+    is_expression: np.ndarray
+    survey: Survey
+    workers: Workers
+    rows: np.ndarray
+
+    def __getitem__(self, which: np.ndarray) -> Values:
+        return replace(self, rows=self.rows[which])
+
+    @property
+    def n_genes(self) -> np.ndarray:
+        return self.survey.genes_per_cell[self.rows]
+
+    @property
+    def sketch(self) -> Sketch:
+        return Sketch(*(part[self.rows] for part in self.survey.sketch))
+
+    def probe(self) -> sp.csr_matrix:
+        return keep_columns(self.matrix.take(spaced(self.rows, PROBE_CELLS)), self.is_expression)
+
+    def examine(self, transform: float) -> Ladders:
+        blocks = self.matrix.map(partial(_examine, self.is_expression, transform), self.rows, self.workers, "Checking")
+        return Ladders(*np.hstack(list(blocks)))
+
+    def refuse(self, odd: np.ndarray) -> None:
+        if odd.any() and not odd.all():
+            raise Mixture(self.rows[~odd], self.rows[odd])
+
+
+def _examine(is_expression: np.ndarray, transform: float, block: sp.csr_matrix, rows: np.ndarray) -> np.ndarray:
+    return np.array(examine(keep_columns(block, is_expression), transform, (LINEAR, *LOGS, ROOT)))
+
+
+def detect_scale(values: Values, claims: Claims) -> Scale:
+    """Raises `Mixture` if the cells need more than one scale, and `ValueError` if they show none."""
+    if len(values.rows) == 0:
+        return Scale("counts" if claims.kind == "auto" else claims.kind, bool(claims.umi), _base(claims.logs[0]))
+    sketch = values.sketch
+    if claims.kind == "log" and (largest := sketch.highest.max()) > MAX_LOG:
+        raise ValueError(f"scale='log', but the values reach {largest:g}, too high for logged expression.")
+    whole = claims.kind == "auto" and not sketch.fractional.any()
+    if claims.kind == "counts" or (whole and not _may_be_normalised(sketch, values.n_genes)):
+        return _counts(values, claims)
+    transform, cells = (LINEAR, values.examine(LINEAR)) if whole else _transform(values, claims)
+    if claims.kind == "auto" and transform == LINEAR and _are_counts(values, cells, whole):
+        return _counts(values, claims)
+    if whole:
+        _refuse_bent(values, cells)
+    return _describe(values, claims, transform, cells)
+
+
+def _may_be_normalised(sketch: Sketch, n_genes: np.ndarray) -> bool:
+    """Whole numbers may have been rounded, if some cell has a crowded floor above one, or all have one total."""
+    raised = (sketch.lowest > 1) & (sketch.tied >= np.maximum(8, 0.15 * n_genes))
+    return bool(raised.any() or np.median(sketch.lowest) > 1 or has_set_totals(sketch.total, 0.02))
+
+
+def _are_counts(values: Values, cells: Ladders, whole: bool) -> bool:
+    """Whether one molecule, or one read, is worth about 1 in every cell."""
+    sketch, n_genes, loose = values.sketch, values.n_genes, cells.state >= LOOSE
+    peaked = (cells.ones >= PEAKED) & (n_genes >= _TELLING_GENES)
+    if whole:
+        # Where ones were dropped from counts, the floor is raised too, but it is the same in all cells.
+        if np.ptp(sketch.lowest) == 0 and loose.mean() > 0.5 and sketch.highest.max() > 20:
+            return True
+        raised = (cells.unit > 1.4) & (sketch.tied >= 8) & (cells.ones >= PEAKED) & (sketch.lowest > 1)
+        return not (raised.any() or (peaked & loose).mean() > 0.3)
+    if loose.mean() < 0.1 or has_set_totals(cells.total, 2e-3):
+        return False
+    if peaked.mean() < 0.5:
+        return bool(np.quantile(sketch.ones / n_genes, 0.1) > 0.3)
+    return bool(0.5 < np.median(cells.unit[peaked]) < 1.2 and (abs(np.log(cells.unit[peaked])) < 0.9).all())
+
+
+def _counts(values: Values, claims: Claims) -> Scale:
+    sketch, n_genes = values.sketch, values.n_genes
+    ones = sketch.ones / n_genes
+    return Scale("counts", _umi(values, claims, ones, np.where(sketch.fractional > 0, ones, sketch.few / n_genes)))
+
+
+def _umi(values: Values, claims: Claims, ones: np.ndarray, few: np.ndarray) -> bool:
+    if claims.umi is not None:
+        return bool(claims.umi)
+    if both := two_protocols(ones, few, values.n_genes):
+        raise Mixture(values.rows[both[0]], values.rows[both[1]], of_protocols=True)
+    return are_umis(ones, few, values.n_genes)
+
+
+def _transform(values: Values, claims: Claims) -> tuple[float, Ladders]:
+    probe = values.probe()
+    from_ladders = by_ladders(probe, claims)
+    transform = by_shape(probe, claims) if from_ladders is None else from_ladders
+    cells = values.examine(transform)
+    if claims.kind == "auto" or (cells.state == SURE).any():
+        values.refuse(cells.state == RIVAL)
+    if claims.kind == "auto":
+        _refuse_bent(values, cells)
+        if transform != LINEAR:
+            sketch = values.sketch
+            are_whole = (sketch.fractional == 0) & (sketch.highest > sketch.lowest + 2) & (cells.state != SURE)
+            values.refuse((sketch.highest > MAX_LOG) | (are_whole & (values.n_genes >= _TELLING_GENES)))
+        _check_loose(values, claims, transform, cells, from_ladders is not None)
+    return transform, cells
+
+
+def _refuse_bent(values: Values, cells: Ladders) -> None:
+    # Without zeros, a crowded floor is the zero of a transform such as DESeq2's, and no count.
+    bent = (cells.state >= BENT) & (values.n_genes < values.is_expression.sum())
+    if bent.mean() > 0.5 or (bent.any() and not (cells.state == SURE).any()):
+        raise ValueError(
+            "These values were counts, but neither a factor per cell nor log(1 + x) leads back to them. They may be "
+            f"arcsinh values, or have been transformed or rounded more than once. {START_OVER} {OVERRULE}"
+        )
+    values.refuse(bent)
+
+
+def _check_loose(values: Values, claims: Claims, transform: float, cells: Ladders, from_ladders: bool) -> None:
+    """A cell without a ladder must have the total of the others, or show the same transform with those like it."""
+    loose = (cells.state == LOOSE) & (values.n_genes >= _TELLING_GENES)
+    totals = np.log(cells.total)
+    usual = totals[cells.state == SURE] if from_ladders and (cells.state == SURE).any() else totals
+    centre = np.quantile(usual, 0.5, method="lower")
+    has_target = (abs(usual - centre) < 0.02).mean() > 0.4
+    odd = loose & (abs(totals - centre) > 0.05) if has_target else loose
+    if not (from_ladders or has_target):
+        odd &= _stand_out(values, transform, cells)
+    if not odd.any() or odd.all():
+        return
+    try:
+        theirs, _ = _transform(values[odd], claims)
+    except ValueError:
+        theirs = None
+    if theirs is None or abs(theirs - transform) > 1e-3:
+        values.refuse(odd)
+    # Without counts or a factor per cell, logarithms at two levels cannot be brought to one.
+    if transform != LINEAR and has_target and np.median(cells.ones) < PEAKED and abs(totals[odd] - centre).max() > 1:
+        values.refuse(odd)
+
+
+def _stand_out(values: Values, transform: float, cells: Ladders) -> np.ndarray:
+    """Among logarithms, cells with absurd totals. Among unlogged values, cells with the short tail of logarithms."""
+    if transform != LINEAR:
+        return np.log(cells.total / np.median(cells.total)) > max(4, 8 * spread(cells.total))
+    sketch = values.sketch
+    tail = sketch.highest * values.n_genes / sketch.total
+    like_counts = (cells.ones >= PEAKED) & (cells.unit < 1.15)
+    short = (sketch.highest < 20) & (tail < min(7, np.quantile(tail, 0.99) / 5))
+    return short & (values.n_genes >= 200) & ~like_counts
+
+
+def _describe(values: Values, claims: Claims, transform: float, cells: Ladders) -> Scale:
+    fits = cells.state <= SILENT
+    has_counts = fits.mean() >= 0.9 and (cells.state == SURE).mean() >= 0.3
+    # Values without zeros are no UMIs, however they crowd.
+    is_sparse = fits | (values.n_genes < values.is_expression.sum())
+    umi = _umi(values, claims, cells.ones * is_sparse, cells.few * is_sparse)
+    scale = Scale("linear" if transform == LINEAR else "log", umi, _base(transform or 1.0))
+    if not (has_counts or umi):
+        return scale
+    normalised = bool(spread(cells.unit) > (1e-3 if has_counts else 0.1))
+    target = common_target(cells) if normalised else None
+    return replace(scale, recovered=True, estimated=not has_counts, normalised=normalised, target=target)
+
+
+def _base(transform: float) -> float:
+    base = float(np.exp(transform))
+    return float(round(base)) if abs(base - round(base)) < 1e-9 else base

@@ -1,0 +1,277 @@
+"""Reading one cell's values as a ladder: the value of one count, of two, of three.
+
+However a cell was normalised, its distinct values are whole multiples of one unit once the right transform is undone.
+A transform is a number here: `LINEAR`, `ROOT`, or the natural logarithm of a logarithm's base.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._jit import kernel
+from .sparse import with_data
+
+LINEAR, ROOT = 0.0, -1.0
+MAX_LOG = 40.0  # no logged expression value is larger, in any usual base
+
+# What a cell says of a transform.
+SURE = 0  # its two lowest values are one count and two, and the others are whole
+SILENT = 1  # it fits, as it might by chance
+LOOSE = 2  # it has no ladder: TPM, or counts that were corrected gene by gene
+BENT = 3  # it has the ties of counts, at distances that no known transform explains
+RIVAL = 4  # it has a ladder under another transform
+
+PEAK_WIDTH = 1.5  # values within this ratio of each other may all be one molecule
+PEAKED = 0.28  # that many are 35-70% of corrected UMI counts, and under 20% of TPM
+FEW = 5  # counts; most non-zeros of UMI data are no higher, and most of reads are
+
+_FLOAT32 = 4e-7
+_SLACK = 2e-3  # for rounding that later steps have hidden
+
+
+class Ladders(NamedTuple):
+    """Per cell."""
+
+    state: np.ndarray
+    unit: np.ndarray  # the unlogged value of one count; of a cell without a ladder, its commonest low value
+    total: np.ndarray  # unlogged
+    ones: np.ndarray  # the share of its non-zeros that are one count
+    few: np.ndarray  # and that are at most `FEW`
+    exact: np.ndarray  # the unit is as precise as float32
+
+
+def examine(given: sp.csr_matrix, transform: float, rivals: tuple[float, ...] = ()) -> Ladders:
+    found = np.zeros((len(Ladders._fields), given.shape[0]))
+    _examine(given.data.astype(np.float64), given.indptr, transform, np.array(rivals, np.float64), found)
+    return Ladders(*found)
+
+
+def recover(given: sp.csr_matrix, transform: float, umi: bool) -> tuple[sp.csr_matrix, np.ndarray]:
+    """The counts, and each cell's unit. They are whole in the cells that have a ladder."""
+    counts, unit = np.empty(given.nnz, np.float32), np.ones(given.shape[0])
+    _recover(given.data.astype(np.float64), given.indptr, transform, umi, counts, unit)
+    return with_data(given, counts), unit
+
+
+@kernel
+def _examine(data: np.ndarray, indptr: np.ndarray, transform: float, rivals: np.ndarray, found: np.ndarray) -> None:
+    for cell in range(len(indptr) - 1):
+        values = data[indptr[cell] : indptr[cell + 1]]
+        levels, times = _levels(values)
+        linear = _all_undone(levels, transform)
+        state, unit, _, exact = _fit(levels, times, linear, transform)
+        if state != SURE and _has_rival(levels, times, state, transform, rivals):
+            state = RIVAL
+        total = ones = few = 0.0
+        for level in range(len(levels)):
+            total += linear[level] * times[level]
+            ones += times[level] / len(values) * (linear[level] < 1.5 * unit)
+            few += times[level] / len(values) * (linear[level] < (FEW + 0.5) * unit)
+        if unit == 0:
+            unit, ones = _peak(linear, times)
+            few = ones
+        found[0, cell], found[1, cell], found[2, cell] = state, unit, total
+        found[3, cell], found[4, cell], found[5, cell] = ones, few, exact
+
+
+@kernel
+def _recover(
+    data: np.ndarray, indptr: np.ndarray, transform: float, umi: bool, counts: np.ndarray, units: np.ndarray
+) -> None:
+    for cell in range(len(units)):
+        if indptr[cell] == indptr[cell + 1]:
+            continue
+        levels, times = _levels(data[indptr[cell] : indptr[cell + 1]])
+        linear = _all_undone(levels, transform)
+        unit = _fit(levels, times, linear, transform)[1]
+        units[cell] = unit if unit else _peak(linear, times)[0] if umi else linear[0]
+        for level in range(len(levels)):
+            count = linear[level] / units[cell]
+            linear[level] = max(np.rint(count), 1.0) if unit else count
+        for entry in range(indptr[cell], indptr[cell + 1]):
+            counts[entry] = linear[_place(levels, data[entry])]
+
+
+@kernel
+def _place(levels: np.ndarray, value: float) -> int:
+    low, high = 0, 0 if value == levels[0] else len(levels) - 1
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if levels[middle] < value else (low, middle)
+    return low
+
+
+@kernel
+def _levels(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values, rising, and how often each occurs. Most are the lowest, which need no sorting."""
+    lowest, n_higher = np.inf, 0
+    for value in values:
+        lowest = min(lowest, value)
+    higher = np.empty(len(values))
+    for value in values:
+        higher[n_higher] = value
+        n_higher += value > lowest
+    higher[:n_higher].sort()
+    levels, times, last = np.empty(n_higher + 1), np.zeros(n_higher + 1), 0
+    levels[0], times[0] = lowest, len(values) - n_higher
+    for value in higher[:n_higher]:
+        last += value > levels[last]
+        levels[last] = value
+        times[last] += 1
+    return levels[: last + 1], times[: last + 1]
+
+
+@kernel
+def _undone(value: float, transform: float) -> float:
+    if transform == LINEAR:
+        return value
+    return value * value if transform == ROOT else np.expm1(min(value * transform, 200.0))
+
+
+@kernel
+def _all_undone(levels: np.ndarray, transform: float) -> np.ndarray:
+    linear = np.empty(len(levels))
+    for level in range(len(levels)):
+        linear[level] = _undone(levels[level], transform)
+    return linear
+
+
+@kernel
+def _fit(levels: np.ndarray, times: np.ndarray, linear: np.ndarray, transform: float) -> tuple[int, float, int, bool]:
+    """The state, the unit (0 without a ladder), the number of rungs before the first gap, and whether it is exact."""
+    step = _rounding_step(levels, _FLOAT32)
+    if step == 1 and transform != LINEAR:
+        step = 0.1  # within half a logarithm, anything would fit
+    unit, rungs = _climb(levels, times, transform, 1, 0.0, _FLOAT32, 0.0, 0.0)
+    exact, relative = unit > 0, _relative_error(levels)
+    grain = _rounding_step(linear, 1e-5) if transform > 0 else 0.0
+    for before in (0.0, grain):  # rounded after the logarithm, or before it too
+        if unit == 0 or rungs < min(2, len(levels)):
+            other, other_rungs = _climb(levels, times, transform, 1, step, relative, before, _SLACK)
+            if unit == 0 or (other > 0 and other_rungs > rungs):
+                unit, rungs, exact = other, other_rungs, False
+    # In a cell of few genes, or of many reads, the lowest value can be several counts.
+    for first in range(2, 7 if times[0] <= 10 else 2):
+        if unit == 0:
+            unit = _climb(levels, times, transform, first, 0.0, _FLOAT32, 0.0, 0.0)[0]
+            rungs, exact = (0, True) if unit else (rungs, False)
+    for first in range(2, 7 if times[0] <= 10 else 2):
+        if unit == 0:
+            unit = _climb(levels, times, transform, first, step, relative, 0.0, _SLACK)[0]
+            rungs = 0 if unit else rungs
+    n_values = times.sum()
+    if unit and n_values >= 50 and times[0] < 0.15 * n_values and _peak(linear, times)[1] >= PEAKED:
+        return LOOSE, 0.0, 0, False  # the ladder is that of the rounding, and single molecules lie far up it
+    if unit == 0:
+        return BENT if rungs < 2 and _is_tied(levels, times, step) else LOOSE, 0.0, 0, False
+    # Rounded values are a ladder too. Under a logarithm, that ladder still shows the base.
+    if step < 1 and unit < _undone(1.5 * step, transform):
+        return SILENT, unit, rungs, False
+    return SURE if rungs >= 2 and (grain == 1 or unit > 1.5 * grain) else SILENT, unit, rungs, exact
+
+
+@kernel
+def _is_tied(levels: np.ndarray, times: np.ndarray, step: float) -> bool:
+    """Whether the two lowest values are crowded as ones and twos are, and not through rounding."""
+    if len(levels) < 2 or (step < 1 and levels[0] < 1.5 * step):
+        return False
+    if times[0] >= max(10, times.sum() / 4):
+        return times[1] >= max(3, times[0] / 10)
+    return times[0] >= 50 and times[1] >= times[0] / 4 and min(levels[0], levels[1] - levels[0]) > 2.5 * step
+
+
+@kernel
+def _climb(
+    levels: np.ndarray,
+    times: np.ndarray,
+    transform: float,
+    first: int,
+    step: float,
+    relative: float,
+    grain: float,
+    slack: float,
+) -> tuple[float, int]:
+    """Narrow the range of the unit from the lowest value, which is `first` counts, upwards.
+
+    Values were rounded to `step` or by `relative`, and the unlogged ones to `grain` or by `slack`.
+    """
+    least, most, count, rungs = 0.0, np.inf, first - 1.0, 0
+    for level in range(len(levels)):
+        error = step * 0.501 + levels[level] * relative
+        low = max(_undone(levels[level] - error, transform) * (1 - slack - _FLOAT32) - grain / 2, 1e-300)
+        high = _undone(levels[level] + error, transform) * (1 + slack + _FLOAT32) + grain / 2
+        fewest = max(np.ceil(low / most), count + 1)
+        highest = np.floor(high / least) if level else fewest
+        if fewest > highest:
+            if level == len(levels) - 1 and rungs >= 5:
+                break  # the top was clipped
+            return 0.0, rungs
+        # Below a crowded low rung, none is missing.
+        is_next = fewest == count + 1 and fewest <= FEW and times[level] >= 3
+        if fewest == highest or is_next:
+            least, most = max(least, low / fewest), min(most, high / fewest)
+            rungs += fewest == rungs + 1
+        count = fewest
+    return (least + most) / 2 if slack else _undone(levels[0], transform) / first, rungs
+
+
+@kernel
+def _rounding_step(levels: np.ndarray, tolerance: float) -> float:
+    """The decimal or binary fraction to which the values were rounded, or else 0."""
+    for factor in (1.0, 2.0, 4.0, 8.0, 10.0, 16.0, 32.0, 64.0, 100.0, 1000.0, 10000.0):
+        fits = levels[0] * factor * tolerance < 0.05
+        for level in levels:
+            if not fits:
+                break
+            fits = abs(level * factor - np.rint(level * factor)) <= tolerance * level * factor
+        if fits:
+            return 1 / factor
+    return 0.0
+
+
+@kernel
+def _relative_error(levels: np.ndarray) -> float:
+    """Of values that have three significant digits, or that went through bfloat16 or float16."""
+    for radix, digits in ((10.0, 3.0), (2.0, 8.0), (2.0, 11.0)):
+        fits = True
+        for level in levels:
+            scaled = level * radix ** (digits - 1 - np.floor(np.log(level) / np.log(radix)))
+            fits = abs(scaled - np.rint(scaled)) <= _FLOAT32 * scaled
+            if not fits:
+                break
+        if fits:
+            return radix ** (1 - digits) / 2
+    return _FLOAT32
+
+
+@kernel
+def _has_rival(levels: np.ndarray, times: np.ndarray, state: int, transform: float, rivals: np.ndarray) -> bool:
+    """A cell that fits as it is needs crowded rungs elsewhere to count against the transform."""
+    if len(levels) < 3 or (state == SILENT and (times[0] < 8 or times[1] < 5)):
+        return False
+    for rival in rivals:
+        if rival != transform and (rival <= 0 or levels[-1] <= MAX_LOG):
+            found, _, rungs, exact = _fit(levels, times, _all_undone(levels, rival), rival)
+            if found == SURE and (exact or (rungs >= 3 and times[0] >= 8)):
+                return True
+    return False
+
+
+@kernel
+def _peak(linear: np.ndarray, times: np.ndarray) -> tuple[float, float]:
+    """Where a cell's low values crowd, and the share of them there. Among UMIs, those are the single molecules."""
+    n_values = times.sum()
+    inside = summed = below = best = centre = under = 0.0
+    end = 0
+    for start in range(len(linear)):
+        while end < len(linear) and linear[end] < linear[start] * PEAK_WIDTH:
+            inside, summed, end = inside + times[end], summed + times[end] * linear[end], end + 1
+        if inside > best and below <= n_values / 2:
+            best, centre, under = inside, summed / inside, below
+        inside, summed, below = inside - times[start], summed - times[start] * linear[start], below + times[start]
+    # The fullest of many windows is too full by chance, and a peak with much below it is no floor.
+    share = max(best / n_values - 0.7 / np.sqrt(n_values), 0.0)
+    return centre, share if under < 0.8 * best else min(share, 0.9 * PEAKED)

@@ -1,0 +1,187 @@
+"""Which transform some cells went through. Each is accepted on evidence for it, never as what is left over."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.optimize import brentq
+
+from .ladder import LINEAR, MAX_LOG, PEAKED, ROOT, SILENT, SURE, examine
+from .sparse import column_sums, per_entry, row_sums, with_data
+
+LOGS = (1.0, float(np.log(2)), float(np.log(10)))
+
+START_OVER = "Pass the counts or their log-normalised values, with layer= if a layer holds them."
+OVERRULE = "If you know what they are, pass scale='log', scale='linear' or scale='counts'."
+
+
+@dataclass(frozen=True)
+class Claims:
+    """What is said of the values."""
+
+    kind: str = "auto"
+    umi: bool | None = None
+    noted: float | None = None  # the transform in scanpy's `uns["log1p"]`, which counts only where values cannot
+
+    @property
+    def logs(self) -> tuple[float, ...]:
+        return tuple(dict.fromkeys([self.noted or LOGS[0], *LOGS]))
+
+
+def by_ladders(probe: sp.csr_matrix, claims: Claims) -> float | None:
+    """The transform under which most cells are whole counts times a factor, if there is one."""
+    # A cell with one distinct value fits any scale, and so says nothing.
+    probe = probe[
+        np.maximum.reduceat(probe.data, probe.indptr[:-1]) > np.minimum.reduceat(probe.data, probe.indptr[:-1])
+    ]
+    if probe.shape[0] == 0:
+        return None
+    known = {"auto": (LINEAR, *claims.logs, ROOT), "linear": (LINEAR,), "log": claims.logs}[claims.kind]
+    support = {transform: _support(probe, transform) for transform in known}
+    if max(support.values()) < 0.5 and claims.kind != "linear":
+        support |= {transform: _support(probe, transform) - 0.3 for transform in _implied_log(probe)}
+    best = max(support, key=support.__getitem__)
+    if support[best] < 0.3:
+        return None
+    if best == ROOT:
+        raise _roots()
+    return best
+
+
+def _support(probe: sp.csr_matrix, transform: float) -> float:
+    if transform > 0 and np.median(probe.data) > MAX_LOG:
+        return 0.0
+    cells = examine(probe, transform)
+    return float((cells.state == SURE).mean() + 0.35 * ((cells.state == SILENT) & (cells.exact > 0)).mean())
+
+
+def _implied_log(probe: sp.csr_matrix) -> list[float]:
+    """The logarithm under which a typical cell's two smallest values are one molecule and two."""
+
+    def excess(log_base: float, one: float, two: float) -> float:
+        return np.expm1(two * log_base) / np.expm1(one * log_base) - 2
+
+    found = []
+    for cell in range(min(probe.shape[0], 201)):
+        pair = tuple(np.unique(probe[cell].data).astype(np.float64)[:2])
+        if pair[1] <= MAX_LOG and excess(0.05, *pair) < 0 < excess(7.0, *pair):
+            found.append(brentq(excess, 0.05, 7.0, args=pair))
+    return [float(np.median(found))] if found else []
+
+
+def by_shape(probe: sp.csr_matrix, claims: Claims) -> float:
+    """For values that hide no whole counts: TPM, FPKM, expected or corrected counts, and their logarithms."""
+    if claims.kind == "linear":
+        return LINEAR
+    found = _by_totals(probe, claims)
+    if found is not None:
+        return found
+    if claims.kind == "log":
+        if claims.noted is None and _is_peaked(probe, LOGS[0]):
+            return max(LOGS, key=lambda transform: _near(probe, transform, (1.8, 2.2))[0])
+        return _likely_log(probe, claims)
+    if _genes_were_scaled(probe):
+        raise ValueError(
+            "The genes seem to have been scaled one by one, as by sc.pp.scale(zero_center=False) or in Pearson "
+            f"residuals: abundant genes vary no more than rare ones. {START_OVER} {OVERRULE}"
+        )
+    found = _by_tail(probe, claims)
+    if found is None or not _has_twos(probe, found):
+        raise ValueError(
+            f"Cannot tell whether these values (at most {probe.data.max():.3g}, with no counts to be seen in them) "
+            f"are logged. {OVERRULE}"
+        )
+    return found
+
+
+def _by_totals(probe: sp.csr_matrix, claims: Claims) -> float | None:
+    """The transform under which the cells have one total, or a few."""
+    given = row_sums(probe)
+    if probe.shape[0] < 3 or has_set_totals(given, 3e-4):
+        return LINEAR if claims.kind == "auto" and probe.shape[0] >= 3 else None
+    known = claims.logs if probe.data.max() <= MAX_LOG else ()
+    totals = {transform: row_sums(undone(probe, transform)) for transform in (*known, ROOT)}
+    if claims.kind == "auto" and _bunching(totals[ROOT]) < min(2e-3, _bunching(given) / 5):
+        raise _roots()
+    best = min(known, key=lambda transform: _bunching(totals[transform]), default=None)
+    if best is None or not (spread(totals[best]) < 0.02 or _bunching(totals[best]) < min(4e-3, _bunching(given) / 3)):
+        return None
+    return best
+
+
+def _by_tail(probe: sp.csr_matrix, claims: Claims) -> float | None:
+    """Unlogged expression has a long upper tail. Misread as a logarithm, its totals would differ absurdly."""
+    largest, typical = probe.data.max(), np.median(probe.data)
+    if largest > MAX_LOG:
+        return LINEAR
+    if typical >= 3 and largest <= 6 * typical:
+        return _likely_log(probe, claims)
+    if claims.noted and spread(row_sums(undone(probe, claims.noted))) < 1.5:
+        return claims.noted
+    return LINEAR if largest > 20 and largest > 10 * typical else None
+
+
+def _likely_log(probe: sp.csr_matrix, claims: Claims) -> float:
+    return claims.noted or LOGS[int(probe.data.max() >= 20)]
+
+
+def _genes_were_scaled(probe: sp.csr_matrix) -> bool:
+    """Expression is no higher where a gene is rare. Divided by the gene's deviation, it is."""
+    n_cells, detections = probe.shape[0], probe.getnnz(axis=0)
+    genes = detections >= 3
+    if genes.sum() < 20 or n_cells < 20:
+        return False
+    means = column_sums(probe)[genes] / n_cells
+    variances = column_sums(with_data(probe, probe.data.astype(np.float64) ** 2))[genes] / n_cells - means**2
+    if (abs(variances - 1) < 0.2).mean() > 0.9:
+        return True
+    rate, level = np.log(detections[genes]), np.log(means / detections[genes])
+    (of_rate, shared), (_, of_level) = np.cov(rate, level)
+    return bool(of_rate > 0.05 and shared < -0.15 * of_rate and shared**2 > 0.25 * of_rate * of_level)
+
+
+def _is_peaked(probe: sp.csr_matrix, transform: float) -> bool:
+    return bool(np.median(examine(probe, transform).ones) >= PEAKED)
+
+
+def _has_twos(probe: sp.csr_matrix, transform: float) -> bool:
+    """Where single molecules make a peak, pairs must lie at twice that, and not nearer, as under a root."""
+    if not _is_peaked(probe, transform):
+        return True
+    between, twos, beyond = _near(probe, transform, (1.25, 1.7, 2.35, 3.25))
+    return bool(twos > 0.8 * max(between, beyond))
+
+
+def _near(probe: sp.csr_matrix, transform: float, edges: tuple[float, ...]) -> np.ndarray:
+    """How many values lie between these multiples of their cell's unit."""
+    return np.histogram(undone(probe, transform).data / per_entry(probe, examine(probe, transform).unit), edges)[0]
+
+
+def _roots() -> ValueError:
+    return ValueError(f"These values are square roots of expression. Square them. Or: {START_OVER}")
+
+
+def undone(given: sp.csr_matrix, transform: float) -> sp.csr_matrix:
+    data = given.data.astype(np.float64)
+    if transform == LINEAR:
+        return with_data(given, data)
+    return with_data(given, data**2 if transform == ROOT else np.expm1(np.minimum(data * transform, 200)))
+
+
+def spread(positive: np.ndarray) -> float:
+    """Relative variation, leaving out the extremes."""
+    low, high = np.quantile(np.log(positive), [0.1, 0.9])
+    return float(high - low) / 2.56
+
+
+def has_set_totals(totals: np.ndarray, tolerance: float) -> bool:
+    """Whether the totals take one value or a few, as after normalising one sample or several."""
+    return _bunching(totals) < tolerance
+
+
+def _bunching(totals: np.ndarray) -> float:
+    """The usual relative range of a tenth of the totals that lie next to each other."""
+    ordered, reach = np.sort(np.log(totals)), max(len(totals) // 10, min(len(totals) - 1, 5))
+    return float(np.median(ordered[reach:] - ordered[: len(ordered) - reach]))

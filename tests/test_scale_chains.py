@@ -1,0 +1,78 @@
+"""Random chains of normalising, logging, rounding and joining: right or refused, never wrong."""
+
+import numpy as np
+from helpers import dense
+from scale_helpers import cells_of, normalised, umis, without_ambient
+
+
+def random_recipe(rng):
+    return {
+        "corrected": rng.random() < 0.2,
+        "target": rng.choice(["none", "median", "size factors", "1e3", "1e4", "1e5", "1e6"]),
+        "transform": rng.choice(
+            ["none", "e", "2", "10", "5", "root", "arcsinh"], p=[0.25, 0.35, 0.15, 0.1] + [0.05] * 3
+        ),
+        "storage": rng.choice(["float32", "float16", "1", "2", "3", "digits"], p=[0.5] + [0.1] * 5),
+    }
+
+
+def follow(recipe, counts, rng):
+    """The values, and what they were before the transform."""
+    linear = without_ambient(counts, rng) if recipe["corrected"] else counts
+    median = np.median(linear.sum(1))
+    if recipe["target"] != "none":
+        named = {"median": median, "size factors": median * rng.lognormal(0, 0.2, (len(counts), 1))}
+        linear = normalised(linear, named[recipe["target"]] if recipe["target"] in named else float(recipe["target"]))
+    transforms = {"none": np.asarray, "e": np.log1p, "root": np.sqrt, "arcsinh": np.arcsinh}
+    values = transforms.get(recipe["transform"], lambda x: np.log1p(x) / np.log(float(recipe["transform"])))(linear)
+    if recipe["storage"] == "float16":
+        values = values.astype(np.float16).astype(float) if values.max() < 6e4 else values
+    elif recipe["storage"] == "digits":
+        power = 10 ** (3 - np.floor(np.log10(values + (values == 0))))
+        values = (values * power).round() / power
+    elif recipe["storage"] != "float32":
+        values = values.round(int(recipe["storage"]))
+    return values, linear
+
+
+def outcome(seed):
+    """Whether the chain was read right, refused or read wrong, and its recipes."""
+    rng = np.random.default_rng(seed)
+    counts = umis(120, 700, rng.choice([300, 900, 2500]), seed)
+    recipes = [first := random_recipe(rng)]
+    if rng.random() < 0.6:
+        recipes.append(random_recipe(rng) | ({"transform": first["transform"]} if rng.random() < 0.5 else {}))
+    parts = np.split(counts, [rng.choice([1, 5, 30, 60, 115])] if len(recipes) > 1 else [])
+    made = [follow(recipe, part, rng) for recipe, part in zip(recipes, parts, strict=True)]
+    genes = rng.random(700) < rng.choice([1, 1, 0.95, 0.4])
+    values, linear = (np.vstack(each)[:, genes] for each in zip(*made, strict=True))
+    try:
+        cells = cells_of(values, note={} if first["transform"] == "e" else None)
+    except ValueError:
+        return "refused", recipes
+    found, own = dense(cells.counts), counts[:, genes].sum(1)
+    # The molecules, the way back to the user's values, and the depth, over all genes or over those that are left.
+    right = [
+        cells.scale.umi,
+        is_near(found.sum(1) / own, 1.5),
+        is_near(ratio := cells.depth / own, 1.5) or is_near((ratio := cells.depth / counts.sum(1)) / ratio.mean(), 2),
+        is_near(found.sum(1) * cells.unit / linear.sum(1), 1.15),
+    ]
+    return "right" if all(right) else "wrong", recipes
+
+
+def is_near(ratios, factor):
+    return bool((np.abs(np.log(ratios)) < np.log(factor)).all())
+
+
+def is_everyday(recipes):
+    readable = all(not each["corrected"] and each["storage"] != "1" for each in recipes)
+    return readable and {each["transform"] for each in recipes} in ({"none"}, {"e"}, {"2"}, {"10"})
+
+
+def test_right_or_refused():
+    outcomes = {seed: outcome(seed) for seed in range(200)}
+    assert not {seed: recipes for seed, (what, recipes) in outcomes.items() if what == "wrong"}
+    everyday = {seed: what for seed, (what, recipes) in outcomes.items() if is_everyday(recipes)}
+    assert len(everyday) > 40
+    assert not [seed for seed, what in everyday.items() if what != "right"]
