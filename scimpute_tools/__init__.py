@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from ._problems import ImputationWarning
 
 if TYPE_CHECKING:
-    from . import datasets, metrics, pl, pp, tl
+    from . import datasets, get, metrics, pl, pp, tl
 
 __version__ = "0.1.0"
-__all__ = ["ImputationWarning", "__version__", "datasets", "metrics", "pl", "pp", "tl"]
+__all__ = ["ImputationWarning", "__version__", "datasets", "get", "metrics", "pl", "pp", "tl"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -8,12 +8,27 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _PARAGRAPHS = {
     "adata": "Cells × genes.",
+    "fitted: adata": "Cells × genes, with a model from :func:`~scimpute_tools.tl.fit_factors`.",
+    "fitted: layer": "The layer with the measured values. By default, what the model was fitted on.",
+    "fitted: use_raw": """
+        Read the measured values from `adata.raw`. By default that is done if the model was fitted on it, if `X` has
+        been scaled since, or if a gene is in `raw` alone.""",
+    "genes": "One gene or several.",
     "layer": "The layer to read, or None for `X`.",
+    "use_raw": "Read `adata.raw`. All its genes inform the result, which is stored for the genes of `adata`.",
+    "output_scale": """
+        The scale of the result, measured values included: that of the `"input"`, `"counts"`, or `"log1p"` of counts
+        per 10,000.""",
+    "reference": """
+        An AnnData with a model from :func:`~scimpute_tools.tl.fit_factors`, or `adata` itself. The cells are placed in
+        that model, and genes are matched by name. Cells that it explains badly are marked, and left as they are.""",
     "scale": """
         What the values are: `"counts"`, `"linear"` (normalised counts, CPM, TPM, expected counts), `"log"`, or
-        `"auto"` to tell from the values. Imputed values are on the same scale.""",
+        `"auto"` to tell from the values. Imputed values are on the same scale by default.""",
     "umi": "Whether the counts are independent molecules, rather than reads. By default the values decide.",
-    "batch_key": "A column of `obs`. Each of its groups gets a model of its own, and borrows from no other.",
+    "batch_key": """
+        A column of `obs`, such as the condition or the sample. Each of its groups keeps its own level of every gene,
+        and the choice of which zeros to fill is made for all groups alike.""",
     "mask_var": """
         The genes to impute: a boolean column of `var`, a boolean array, or a list of names. All genes still inform
         the model, and the others pass through.""",
@@ -22,7 +37,7 @@ _PARAGRAPHS = {
     "rng": "A seed or a NumPy generator.",
     "copy": "Return a copy of `adata` with the result, and leave `adata` as it is.",
     "use_rep": "A key of `obsm`: your own embedding (Harmony, scVI), in which to look for similar cells.",
-    "subspaces": "Add scISR's subspace regression to the predictors. It takes longer, and seldom adds anything.",
+    "subspaces": "Add scISR's gene subspaces as further factors. It takes longer, and seldom adds anything.",
     "dropouts": """
         Which zeros to fill: `"neighbors"` (those of genes that are on among similar cells), `"hypergeometric"`
         (scISR's test), `"mixture"` (a probability of at least 0.5 by scImpute's model; `"mixture:0.2"` sets another
@@ -45,7 +60,10 @@ def documented(function: Function) -> Function:
     for line in inspect.cleandoc(function.__doc__ or "").splitlines():
         if line.startswith("{") and line.endswith("}"):
             for name in line[1:-1].split(", "):
-                lines += [name, *(f"    {text}" for text in inspect.cleandoc(_PARAGRAPHS[name]).splitlines())]
+                lines += [
+                    name.rpartition(" ")[2],
+                    *(f"    {text}" for text in inspect.cleandoc(_PARAGRAPHS[name]).splitlines()),
+                ]
         else:
             lines.append(line)
     function.__doc__ = "\n".join(lines)

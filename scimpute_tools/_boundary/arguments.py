@@ -15,7 +15,7 @@ from .._engine.disk import DiskMatrix, StripedMatrix
 from .._engine.matrix import Matrix
 from .._engine.survey import BadValue
 from .._problems import check_choice, listing, warn
-from .streamed import destination_of
+from .streamed import Destination
 
 GeneMask: TypeAlias = str | Sequence[str] | Sequence[bool] | np.ndarray | pd.Series | pd.Index | None
 Seed: TypeAlias = int | np.random.Generator | np.random.SeedSequence | None
@@ -37,7 +37,7 @@ def layer_names(adata: AnnData) -> list[str]:
     return [name for name in adata.layers if name is not None]  # from anndata 0.13, None is X
 
 
-def open_matrix(adata: AnnData, layer: str | None, n_groups: int = 1) -> Matrix:
+def open_matrix(adata: AnnData, layer: str | None, destination: Destination | None = None) -> Matrix:
     if layer is not None:
         check_choice("layer", layer, layer_names(adata))
     if adata.isbacked and adata.is_view:
@@ -53,7 +53,6 @@ def open_matrix(adata: AnnData, layer: str | None, n_groups: int = 1) -> Matrix:
         from .._engine.lazy import LazyMatrix
 
         return LazyMatrix(array)
-    destination = destination_of(adata)
     if not hasattr(array, "group"):
         matrix = Matrix(array)
     elif array.format == "csr":
@@ -62,19 +61,46 @@ def open_matrix(adata: AnnData, layer: str | None, n_groups: int = 1) -> Matrix:
         matrix = StripedMatrix(array.group, str(destination.scratch))
     else:
         raise ValueError("A backed CSC matrix cannot be read by cells. Use adata.to_memory(), or the command line.")
-    # Each group's model has a fixed cost in every block that it meets, which adds up where the groups are shuffled.
-    matrix.stretch = 2 if n_groups > 4 else 1
     return destination.cluster.matrix(matrix) if destination and destination.cluster else matrix
 
 
-def gene_mask(adata: AnnData, mask_var: GeneMask) -> np.ndarray:
+def gene_names(adata: AnnData, gene_symbols: str | None) -> pd.Index:
+    if gene_symbols is None:
+        return adata.var_names
+    check_choice("var column for gene_symbols", gene_symbols, adata.var.columns)
+    return pd.Index(adata.var[gene_symbols].astype(str))
+
+
+def gene_columns(names: pd.Index, wanted: Sequence[str]) -> np.ndarray:
+    """Of genes with the same name, the first counts."""
+    check_genes(wanted, names)
+    first = np.flatnonzero(~names.duplicated())
+    return first[names[first].get_indexer(wanted)]
+
+
+def places_by_name(names: pd.Index, among: pd.Index) -> np.ndarray:
+    """Each name's place `among` others, or -1. Equal names pair up in their order."""
+
+    def numbered(index: pd.Index) -> pd.Index:
+        series = pd.Series(index, dtype=object)
+        return pd.MultiIndex.from_arrays([series, series.groupby(series).cumcount()])
+
+    return (
+        among.get_indexer(names)
+        if names.is_unique and among.is_unique
+        else numbered(among).get_indexer(numbered(names))
+    )
+
+
+def gene_mask(adata: AnnData, mask_var: GeneMask, gene_symbols: str | None = None) -> np.ndarray:
     """Per gene: is it chosen, by a boolean `var` column, a boolean array or a list of names."""
+    names = gene_names(adata, gene_symbols)
     if mask_var is None:
         return np.ones(adata.n_vars, bool)
-    if isinstance(mask_var, str) and mask_var not in adata.var and mask_var in adata.var_names:
+    if isinstance(mask_var, str) and mask_var not in adata.var and mask_var in names:
         mask_var = [mask_var]
     if isinstance(mask_var, pd.Series) and pd.api.types.is_bool_dtype(mask_var):
-        mask_var = _in_gene_order(mask_var, adata.var_names)
+        mask_var = _in_gene_order(mask_var, adata.var_names if adata.var_names.isin(mask_var.index).all() else names)
     if isinstance(mask_var, str):
         check_choice("var column for mask_var", mask_var, adata.var.columns)
         if not pd.api.types.is_bool_dtype(adata.var[mask_var]):
@@ -85,8 +111,8 @@ def gene_mask(adata: AnnData, mask_var: GeneMask) -> np.ndarray:
         if len(given) != adata.n_vars:
             raise ValueError(f"mask_var has {len(given)} values, but there are {adata.n_vars} genes.")
         return np.array(given.notna() & given.astype("boolean").fillna(False), bool)
-    check_genes(given, adata.var_names)
-    return np.array(adata.var_names.isin(given))
+    check_genes(given, names)
+    return np.array(names.isin(given))
 
 
 def _in_gene_order(mask: pd.Series, genes: pd.Index) -> pd.Series:
@@ -141,13 +167,13 @@ def explain(bad: BadValue, adata: AnnData, layer: str | None) -> str:
     if layer is not None and adata.X is not None:
         others["X (layer=None)"] = adata.X
     if adata.raw is not None:
-        others["adata.raw.to_adata()"] = adata.raw.X
-    usable = [name for name, array in others.items() if _starts_non_negative(array)]
+        others["use_raw=True"] = adata.raw.X
+    usable = [name for name, array in others.items() if starts_non_negative(array)]
     advice = f"Use {' or '.join(usable)}." if usable else "Start from counts or log-normalised values."
     return f"{where} has negative values ({first}), as scaled data do, so its zeros are lost. {advice}"
 
 
-def _starts_non_negative(array: Any) -> bool:
+def starts_non_negative(array: Any) -> bool:
     head = array[:200]
     head = head.compute() if hasattr(head, "compute") else head
     return bool(head.min() >= 0)

@@ -23,7 +23,8 @@ from .network import attached_weights
 Candidate: TypeAlias = str | Callable[..., Any]
 Candidates: TypeAlias = Candidate | Sequence[Candidate] | Mapping[str, Candidate]
 
-_ANSWER = "answer"
+#: What our own functions are told of the data that they are given, and where to put their answer.
+_GIVEN = {"layer": None, "use_raw": False, "output_scale": "input", "key_added": "answer"}
 
 
 def named(methods: Candidates, ours: Mapping[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
@@ -99,15 +100,22 @@ def answer_of(
     return answer, notes
 
 
+def is_ours(function: Callable[..., Any]) -> bool:
+    inner = function.func if isinstance(function, partial) else function
+    return getattr(inner, "__module__", "").startswith("scimpute_tools.pp.") and _name_of(inner) in METHODS
+
+
 def _options(function: Callable[..., Any], call: Call) -> dict[str, Any]:
     """For one of our functions, or a `partial` of one, the common arguments that the user has not fixed."""
-    inner, fixed = (function.func, function.keywords) if isinstance(function, partial) else (function, {})
-    is_ours = getattr(inner, "__module__", "").startswith("scimpute_tools.pp.") and _name_of(inner) in METHODS
-    if not is_ours:
+    if not is_ours(function):
         return {}
-    common = {"scale": call.scale.kind, "umi": call.scale.umi, "batch_key": call.params["batch_key"]}
+    fixed = function.keywords if isinstance(function, partial) else {}
+    common: dict[str, Any] = (
+        {"scale": call.scale.kind, "umi": call.scale.umi} if len(set(map(id, call.readers))) == 1 else {}
+    )
+    common["batch_key"] = call.params["batch_key"]
     common |= {"n_jobs": call.workers.count, "rng": call.seed}
-    return {name: value for name, value in common.items() if name not in fixed} | {"layer": None, "key_added": _ANSWER}
+    return {name: value for name, value in common.items() if name not in fixed} | _GIVEN
 
 
 def _changed_matrix(name: str, result: AnnData, given: AnnData) -> Any:

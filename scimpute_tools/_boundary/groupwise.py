@@ -27,7 +27,7 @@ class Groupwise:
 
     @classmethod
     def of(cls, call: Call, functions: Readouts) -> Groupwise:
-        return cls(call.readers, functions, call.usable_group)
+        return cls(call.readers, functions, np.where(call.usable, call.group_of, -1))
 
     def fill(self, out: np.ndarray, given: sp.csr_matrix, rows: np.ndarray) -> np.ndarray:
         """Empty cells, and groups without a function, keep what `out` holds."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from .._engine.fill import Filled, Filler
+from .._engine.fill import Filled, Filler, Reads
 from .._engine.model import IMPUTED, Fit, Fitter, Model
 from .._engine.workers import serial_libraries
 from .._engine.writing import write_blocks
@@ -34,17 +34,22 @@ def run_method(
     keep_measured: bool = True,
     fills_all: bool | None = None,
     extra_layers: Callable[[], Mapping[str, Any]] = dict,
+    reader: Reads | None = None,
+    obs: Mapping[str, np.ndarray] | None = None,
     details: Callable[[], Mapping[str, Any]] = dict,
     advice: str = "",
 ) -> AnnData | None:
     """Impute, and store the result. `advice` says what to try if nothing is filled.
 
     `fills_all` overrides the table of methods, for options under which a method fills nearly every entry.
+    `reader` replaces the call's own for filling. `obs` is stored with the result.
     `details` and `extra_layers` are called once all groups are fitted, and give further entries for `uns` and `layers`.
     """
     fills_all = METHODS[call.name].fills_all if fills_all is None else fills_all
-    dense = not call.matrix.is_sparse or (fills_all and call.selected.mean() > 0.5)
+    dense = not call.matrix.is_sparse or (fills_all and call.selected.sum() > call.target.n_vars / 2)
     call.check_room(call.dense_bytes if dense else 0)
+    # Each group's model has a fixed cost in every block that it meets, which adds up where the groups are shuffled.
+    call.matrix.stretch = 2 if len(call.group_names) > 4 else 1
     destination = call.destination
     if destination and len(call.group_names) > MODELS_IN_MEMORY:
         fits = call.fit(lambda population: destination.set_aside(fitter(population)))
@@ -52,7 +57,9 @@ def run_method(
         fits = call.fit(fitter)
     overall = details()
     models = [None if isinstance(fit, Declined) else fit.model for fit in fits]
-    layers, tallies = fill_layer(call, call.key, models, keep_measured, dense)
+    layers, tallies = fill_layer(
+        call, call.key, call.readers if reader is None else [reader], models, keep_measured, dense
+    )
     status = _status(call, fits, keep_measured)
     fitted = {group: fit for group, fit in enumerate(fits) if not isinstance(fit, Declined)}
     if fitted and (tallies["n_filled"] == 0 or (keep_measured and IMPUTED not in status)):
@@ -62,21 +69,33 @@ def run_method(
     return call.finish(
         {**tallies, **overall, **per_group(call, {group: fit.chosen for group, fit in fitted.items()})},
         layers={**layers, **extra_layers()},
+        obs=obs or {},
         var={keys.status(call.key): status, **var},
         varp=combine(call, {group: fit.varp for group, fit in fitted.items()}),
     )
 
 
 def fill_layer(
-    call: Call, key: str, models: Sequence[Model | None], keep_measured: bool, dense: bool
+    call: Call, key: str, readers: Sequence[Reads], models: Sequence[Model | None], keep_measured: bool, dense: bool
 ) -> tuple[dict[str, Any], dict[str, int | None]]:
     """The input with each group's estimates merged in, as layers to store, and the tallies.
 
     A streamed result is in its file already, and leaves nothing to store. A lazy one has not been counted yet.
     """
-    filler = Filler(call.readers, models, call.usable_group, call.wanted, keep_measured, dense, call.dtype)
+    filler = Filler(
+        readers,
+        models,
+        call.group_of,
+        call.usable,
+        call.wanted,
+        keep_measured,
+        dense,
+        call.dtype,
+        call.output_scale,
+        call.columns,
+    )
     if call.is_lazy:
-        return {key: call.layer_from(filler.values, call.dtype, dense)}, {"n_filled": None}
+        return {key: call.lazy_layer(filler.values, call.dtype, dense)}, {"n_filled": None}
     tallies = Counter({"n_filled": 0})
 
     def counted(blocks: Iterator[Filled]) -> Iterator[Any]:
@@ -94,13 +113,13 @@ def fill_layer(
             list(counted(destination.cluster.write(call.matrix, filler, parent, key, expected, destination.scratch)))
         else:
             parent = destination.open_layers(key)
-            write_blocks(parent, key, counted(call.blocks(filler)), call.matrix.shape, call.dtype, expected)
+            write_blocks(parent, key, counted(call.blocks(filler)), call.target.shape, call.dtype, expected)
     return layers, dict(tallies)
 
 
 def per_group(call: Call, chosen: Mapping[int, Mapping[str, Any]]) -> dict[str, Any]:
     """What each group chose, for `uns`. Groups go by number, since their names may not be valid keys."""
-    if call.params.get("batch_key") is None:
+    if not call.is_grouped:
         return dict(chosen.get(0, {}))
     return {"groups": call.group_names, "by_group": {str(group): entry for group, entry in chosen.items()}}
 

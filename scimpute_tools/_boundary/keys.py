@@ -1,7 +1,7 @@
 """Names under which results are stored. Users' files depend on them."""
 
 #: The layout of what is stored, as docs/format.md describes it.
-FORMAT = 1
+FORMAT = 2
 
 #: The gene network: its weights in `varp` and its record in `uns`, and what accompanies it in `varp` and `var`.
 NETWORK = "gene_network"
@@ -9,6 +9,12 @@ NETWORK_FREQUENCY = "gene_network_frequency"
 NETWORK_TARGET = "gene_network_target"
 NETWORK_PREDICTORS = "gene_network_n_predictors"
 NETWORK_COPY_NUMBER = "gene_network_copy_number"
+
+#: The factor model: its record in `uns` and its loadings in `varm`, and the cells' factors in `obsm`.
+FACTORS = "factors"
+CELL_FACTORS = "X_factors"
+#: Accompanies a result from a reference, in `obs`.
+UNEXPLAINED = "unexplained"
 
 #: The layer of a simulation that holds its values before dropout.
 TRUTH = "truth"

@@ -10,7 +10,7 @@ import pandas as pd
 from anndata import AnnData
 
 from .._problems import check_choice, check_count
-from .arguments import groups_of
+from .arguments import gene_names, groups_of
 
 GeneValues: TypeAlias = str | Sequence[float] | np.ndarray | pd.Series
 
@@ -24,15 +24,16 @@ def mixture_labels(adata: AnnData, labels_key: str | None, n_clusters: int | Non
     return None if labels_key is None else groups_of(adata, labels_key, "labels_key")[0]
 
 
-def gene_values(adata: AnnData, values: GeneValues, name: str) -> np.ndarray:
+def gene_values(adata: AnnData, values: GeneValues, name: str, gene_symbols: str | None) -> np.ndarray:
     """A number per gene, or NaN: from a `var` column, a Series indexed by gene names, or an array."""
+    genes = gene_names(adata, gene_symbols)
     if isinstance(values, str):
         check_choice(f"var column for {name}", values, adata.var.columns)
         values = adata.var[values]
     elif isinstance(values, pd.Series) and not values.index.equals(adata.var_names):
-        if not values.index.is_unique or not values.index.isin(adata.var_names).any():
+        if not values.index.is_unique or not values.index.isin(genes).any():
             raise ValueError(f"As a Series, {name} must be indexed by the data's gene names, each at most once.")
-        values = values.reindex(adata.var_names)
+        values = values.reindex(genes)
     column = pd.Series(np.ravel(np.asarray(values))).infer_objects()
     if len(column) != adata.n_vars:
         raise ValueError(f"{name} has {len(column)} values, but there are {adata.n_vars} genes.")

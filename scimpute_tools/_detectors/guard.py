@@ -74,7 +74,7 @@ def guarded(
         fit_detector = dropouts if callable(dropouts) else partial(_fit_mask, dropouts)
 
     def fit(population: Population) -> Fit:
-        detector = fit_detector(population) if fit_detector else None
+        detector = fit_detector(population.joint) if fit_detector else None
         calibrated = is_calibrated(calibrate, population.scale.umi)
         allowed = np.ones(len(population.wanted), bool)
         if needs_evidence or isinstance(detector, NeighborDetector):
@@ -109,9 +109,7 @@ class _Guarded:
         measured = cells.counts[:, self.genes].nonzero()
         at_measured = estimate.values[measured]
         if self.calibration is not None:
-            rate = self.calibration.detection_rate(cells, self.genes)
-            if self.detector is self.calibration:  # its dropouts follow from the same rates
-                rate *= rate > self.calibration.limit[self.genes]
+            rate = self.calibration.detection_rate(cells, self.genes, keep_off=self.detector is self.calibration)
             estimate.values *= rate
             if cells.scale.umi:
                 # The mean behind a zero is at most -log(1 - rate), which this form is close to and cheaper than.

@@ -1,4 +1,4 @@
-"""A zero stays where the gene is off among similar cells, and where nothing shows how the gene varies."""
+"""A zero stays where the factor model has the gene off, and in genes that show no structure."""
 
 from __future__ import annotations
 
@@ -6,64 +6,56 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._atlas import Atlas, Fold, Placed, fit_atlas
-from .._atlas.off import off_below
 from .._engine.cells import Cells
 from .._engine.population import Population
-from .._engine.products import product
-from .._engine.sparse import non_zeros
-
-#: Landmarks that a cell reads from, and that it adds its detections to: together, some fifty to a hundred cells.
-WIDTHS = (6, 8)
+from .._factors.fit import fit_factor_model
+from .._factors.model import FactorModel
 
 
 @dataclass(frozen=True)
 class NeighborDetector:
-    atlas: Atlas
-    tables: list[np.ndarray]  # per fold, landmarks × its genes: detection rates
-    overall: np.ndarray  # per gene, the detection rate in all cells
-    limit: np.ndarray  # per gene, the rate under which it is off; infinite without evidence
+    model: FactorModel
+    group_of: np.ndarray
+    overall: np.ndarray  # per gene, the share of all cells that detect it
+    to_detection: np.ndarray  # per gene: from its rate to minus the log of the chance of a zero, or else to a share
 
     @property
     def has_evidence(self) -> np.ndarray:
-        return np.isfinite(self.limit)
+        return self.model.genes.evidence
 
-    def detection_rate(self, cells: Cells, genes: np.ndarray) -> np.ndarray:
-        """Cells × `genes`: the share of similar cells that detect the gene.
+    def detection_rate(self, cells: Cells, genes: np.ndarray, keep_off: bool = False) -> np.ndarray:
+        """Cells × `genes`: the share of similar cells, of typical depth, that detect the gene.
 
-        A gene without evidence has one rate everywhere, since its noise, smoothed, would look like a marker.
+        A gene without evidence has one rate everywhere. With `keep_off` it is zero, as it is where a gene is off.
         """
-        parts: list[np.ndarray] = []
-        source = np.full(len(self.overall), -1)  # each gene's column in the joined parts; the last one is zero
-        for fold, table, placed in zip(self.atlas.folds, self.tables, self.atlas.place(cells), strict=True):
-            source[fold.genes] = sum(part.shape[1] for part in parts) + np.arange(len(fold.genes))
-            parts.append(product(fold.landmarks.memberships(placed.points, WIDTHS[:1])[0], table))
-        local = np.hstack([*parts, np.zeros((len(cells), 1), np.float32)]).take(source[genes], axis=1)
-        local += np.where(source[genes] < 0, self.overall[genes], 0)
-        return local
+        values = self._rates(cells, genes, -self.to_detection[genes] * self.has_evidence[genes], keep_off)
+        values = np.expm1(values, out=values) if self.model.umi else np.maximum(values, -1, out=values)
+        return np.subtract(0 if keep_off else self.overall[genes] * ~self.has_evidence[genes], values, out=values)
 
     def dropouts(self, cells: Cells, genes: np.ndarray) -> np.ndarray:
-        return self.detection_rate(cells, genes) > self.limit[genes]
+        return self._rates(cells, genes, self.has_evidence[genes].astype(np.float32), keep_off=True) > 0
+
+    def _rates(self, cells: Cells, genes: np.ndarray, per_gene: np.ndarray, keep_off: bool) -> np.ndarray:
+        factors, ones = self.model.place(cells).factors, np.ones(len(cells), np.float32)
+        group = self.group_of[cells.rows]
+        return self.model.genes[genes].expected(
+            factors, group, ones, self.model.umi, per_gene=per_gene, keep_off=keep_off
+        )
 
 
 def fit_neighbor_detector(population: Population) -> NeighborDetector:
-    if "neighbor detector" not in population.memo:
-        atlas, sample = fit_atlas(population)
-        limit = np.full(len(atlas.tested), np.inf, np.float32)
-        tables = []
-        for fold, placed in zip(atlas.folds, sample, strict=True):
-            table, sums = _landmark_rates(fold, placed)
-            tables.append(table)
-            limit[fold.genes] = off_below(sums, population.scale.umi)
-        overall = (population.cells_per_gene / len(population)).astype(np.float32)
-        population.memo["neighbor detector"] = NeighborDetector(atlas, tables, overall, limit)
-    return population.memo["neighbor detector"]
-
-
-def _landmark_rates(fold: Fold, placed: Placed) -> tuple[np.ndarray, np.ndarray]:
-    """Detection rates at each landmark, and the sums of their powers over the cells."""
-    shares = fold.landmarks.memberships(placed.points, WIDTHS[1:])[0]
-    n_cells = np.asarray(shares.sum(axis=0)).ravel() + 1e-9
-    detected = non_zeros(placed.own).T.tocsr()
-    table = np.ascontiguousarray(product(detected, shares.toarray()).T / n_cells[:, None], np.float32)
-    return table, np.array([n_cells @ table**power for power in (1, 2, 3)])
+    """One for all groups. Were each to decide for itself which zeros to fill, they would come to differ."""
+    joint = population.joint
+    if "neighbor detector" not in joint.memo:
+        model = fit_factor_model(joint)
+        assert model.known is not None
+        overall = (joint.cells_per_gene / len(joint)).astype(np.float32)
+        if model.umi:
+            phi = np.maximum(model.genes.dispersion, 1e-6)
+            to_detection = np.median(model.known.size) * np.log1p(phi) / phi
+        else:
+            mean = model.genes.level * (1 + model.genes.loadings @ model.known.factors.mean(axis=0))
+            to_detection = overall / np.maximum(mean, 1e-9)
+        detector = NeighborDetector(model, joint.groups.of_cell, overall, to_detection.astype(np.float32))
+        joint.memo["neighbor detector"] = detector
+    return joint.memo["neighbor detector"]

@@ -40,12 +40,14 @@ class LazyMatrix(Matrix):
         for results in with_progress((dask.compute(*tasks[part]) for part in rounds), len(rounds), label):
             yield from (result for chunk in results for result in chunk)
 
-    def map_lazily(self, function: Callable[[sp.csr_matrix, np.ndarray], Any], dtype: np.dtype, dense: bool) -> Any:
-        """A dask array of the same shape, each block of which is `function(block, its rows)`."""
+    def map_lazily(
+        self, function: Callable[[sp.csr_matrix, np.ndarray], Any], width: int, dtype: np.dtype, dense: bool
+    ) -> Any:
+        """A dask array with the same rows, each block of which is `function(block, its rows)`."""
         shared = _once(function)
         meta = np.empty((0, 0), dtype) if dense else sp.csr_matrix((0, 0), dtype=dtype)
         parts = [
-            da.from_delayed(dask.delayed(_fill_chunk)(shared, chunk, start), (size, self.shape[1]), dtype, meta)
+            da.from_delayed(dask.delayed(_fill_chunk)(shared, chunk, start), (size, width), dtype, meta)
             for chunk, start, size in zip(self.chunks, self.starts, self.array.chunks[0], strict=False)
             if size
         ]

@@ -23,6 +23,8 @@ class Estimate:
     values: np.ndarray
     #: Events to count over all blocks and report in `uns`.
     tallies: dict[str, int] = field(default_factory=dict)
+    #: The cells' total counts, if the model knows them better than `Cells.depth`.
+    depth: np.ndarray | None = None
 
 
 class Model(Protocol):

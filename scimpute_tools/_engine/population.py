@@ -23,8 +23,17 @@ SAMPLE_SIZE = 10_000
 
 
 @dataclass(frozen=True)
+class Groups:
+    """The `batch_key` groups of a population. Without that argument there is one."""
+
+    of_cell: np.ndarray  # per cell of the whole matrix
+    n_cells: np.ndarray  # per group; zero for one outside this population
+    detections: np.ndarray  # groups × genes: how many cells detect each, in outside groups too
+
+
+@dataclass(frozen=True)
 class Population:
-    """The non-empty cells of one `batch_key` group, or of the whole matrix. They need not fit in memory."""
+    """The non-empty cells of one `batch_key` group, or of several. They need not fit in memory."""
 
     matrix: Matrix
     reader: Reader
@@ -34,10 +43,13 @@ class Population:
     wanted: np.ndarray  # per gene: asked for and detected here. A method may skip the rest, if no answer changes
     workers: Workers
     seed: int
+    groups: Groups
     #: Steps that several parts of one method need, such as the sample, are worked out once.
     memo: dict[Any, Any] = field(default_factory=dict)
     #: A method may lower this, to bound the samples of all its parts.
     max_sample: int = sys.maxsize
+    #: If this is one group of several, all of them together.
+    parent: Population | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -45,6 +57,11 @@ class Population:
     @property
     def scale(self) -> Scale:
         return self.reader.scale
+
+    @property
+    def joint(self) -> Population:
+        """The cells on which to choose the genes and the zeros to fill, so that all groups are treated alike."""
+        return self if self.parent is None else self.parent
 
     def require(self, n_cells: int, n_genes: int) -> None:
         """Decline unless there are this many cells and detected genes."""

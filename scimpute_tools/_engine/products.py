@@ -6,6 +6,7 @@ near a threshold falls on the same side however the cells are cut into blocks.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,23 +16,40 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from .._jit import kernel
+from .workers import Workers, slices
 
 #: Columns that are summed at once, in registers.
 STRIP = 32
 
 
-def product(weights: sp.csr_matrix | np.ndarray, table: np.ndarray) -> np.ndarray:
-    """`weights @ table`, in float32."""
-    padded = widened(table)
-    out = np.empty((weights.shape[0], padded.shape[1]), np.float32)
-    _product(*rows_of(weights), padded, out)
+def product(
+    weights: sp.csr_matrix | np.ndarray,
+    table: np.ndarray,
+    workers: Workers | None = None,
+    rows: np.ndarray | None = None,
+) -> np.ndarray:
+    """`weights[rows] @ table`, in float32."""
+    padded, rows = widened(table), np.arange(weights.shape[0]) if rows is None else rows
+    out = np.empty((len(rows), padded.shape[1]), np.float32)
+    if isinstance(weights, np.ndarray):
+        work = partial(_dense_product, np.ascontiguousarray(weights, np.float32), padded)
+    else:
+        work = partial(_product, *rows_of(weights), padded)
+    if workers is None:
+        work(rows, out)
+    else:
+        workers.map(lambda part: work(rows[part], out[part]), slices(len(rows), 1 + len(rows) // (4 * workers.count)))
     return np.ascontiguousarray(out[:, : table.shape[1]])
 
 
 def widened(table: np.ndarray) -> np.ndarray:
     """As `row_product` needs it: contiguous float32, and padded with zeros to at least one strip."""
-    missing = STRIP - table.shape[1]
-    return np.ascontiguousarray(np.pad(table, [(0, 0), (0, missing)]) if missing > 0 else table, np.float32)
+    ready = table.shape[1] >= STRIP and table.dtype == np.float32 and table.flags.c_contiguous
+    if ready and table.flags.writeable:
+        return table
+    padded = aligned_zeros((len(table), max(STRIP, table.shape[1])))
+    padded[:, : table.shape[1]] = table
+    return padded
 
 
 def sparse_product(left: sp.csr_matrix, right: sp.csr_matrix) -> np.ndarray:
@@ -47,18 +65,13 @@ def aligned_zeros(shape: tuple[int, int]) -> np.ndarray:
     return memory[-memory.ctypes.data % 64 // 4 :][: shape[0] * shape[1]].reshape(shape)
 
 
-def rows_of(matrix: sp.csr_matrix | np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def rows_of(matrix: sp.csr_matrix) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Values, columns and row offsets (of CSC, the reverse), in one set of types.
 
     Unsigned columns spare kernels a test for wrapping.
     """
-    if isinstance(matrix, np.ndarray):
-        n_rows, width = matrix.shape
-        parts = matrix.ravel(), np.tile(np.arange(width, dtype=np.int32), n_rows), np.arange(n_rows + 1) * width
-    else:
-        parts = matrix.data, matrix.indices, matrix.indptr
-    data, indices = np.ascontiguousarray(parts[0], np.float32), np.ascontiguousarray(parts[1], np.int32)
-    return data, indices.view(np.uint32), parts[2].astype(np.int64)
+    data, indices = np.ascontiguousarray(matrix.data, np.float32), np.ascontiguousarray(matrix.indices, np.int32)
+    return data, indices.view(np.uint32), matrix.indptr.astype(np.int64)
 
 
 @intrinsic
@@ -108,9 +121,24 @@ def row_product(weights: np.ndarray, rows: np.ndarray, table: np.ndarray, total:
 
 
 @kernel
-def _product(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
-    for row in range(len(out)):
-        row_product(data[indptr[row] : indptr[row + 1]], indices[indptr[row] : indptr[row + 1]], table, out[row])
+def _product(
+    data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, table: np.ndarray, rows: np.ndarray, out: np.ndarray
+) -> None:
+    for place in range(len(rows)):
+        start, end = indptr[rows[place]], indptr[rows[place] + 1]
+        row_product(data[start:end], indices[start:end], table, out[place])
+
+
+@kernel
+def _dense_product(weights: np.ndarray, table: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    """A strip of the table serves several rows while it is in the cache."""
+    every, width = np.empty(weights.shape[1], np.uint32), table.shape[1]
+    for at in range(len(every)):
+        every[at] = at
+    for first in range(0, len(rows), 8):
+        for column in range(0, width, STRIP):
+            for place in range(first, min(first + 8, len(rows))):
+                strip_product(weights[rows[place]], every, table, min(column, width - STRIP), out[place])
 
 
 @kernel

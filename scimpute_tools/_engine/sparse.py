@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import scipy.sparse as sp
+
+from .._jit import kernel
+from .workers import Workers, slices
 
 
 def keep_columns(block: sp.csr_matrix, keep: np.ndarray) -> sp.csr_matrix:
@@ -63,3 +68,53 @@ def row_sums(block: sp.csr_matrix) -> np.ndarray:
 def row_minima(block: sp.csr_matrix) -> np.ndarray:
     """Each row's smallest stored value. No row may be empty."""
     return np.minimum.reduceat(block.data, block.indptr[:-1])
+
+
+def transposed(block: sp.csr_matrix, workers: Workers) -> sp.csr_matrix:
+    """`block.T` as CSR."""
+    parts = slices(block.shape[0], 1 + block.shape[0] // workers.count)
+    columns = block.indices.view(np.uint32)
+    counts = np.zeros((len(parts), block.shape[1]), np.int64)
+    spans = [slice(block.indptr[part.start], block.indptr[part.stop]) for part in parts]
+    workers.map(lambda number: _count(columns[spans[number]], counts[number]), range(len(parts)))
+    indptr = np.r_[0, np.cumsum(counts.sum(axis=0))]
+    places = (indptr[:-1] + np.cumsum(counts, axis=0) - counts).astype(np.uint32)
+    data, indices = np.empty_like(block.data), np.empty_like(block.indices)
+
+    def deal(number: int) -> None:
+        part = parts[number]
+        _deal(block.data, columns, block.indptr, part.start, part.stop, places[number], data, indices)
+
+    workers.map(deal, range(len(parts)))
+    return sp.csr_matrix((data, indices, indptr.astype(np.int32)), shape=block.shape[::-1])
+
+
+@kernel
+def _count(columns: np.ndarray, counts: np.ndarray) -> None:
+    for column in columns:
+        counts[column] += 1
+
+
+@kernel
+def _deal(
+    data: np.ndarray,
+    columns: np.ndarray,
+    indptr: np.ndarray,
+    first: int,
+    last: int,
+    places: np.ndarray,
+    out_data: np.ndarray,
+    out_rows: np.ndarray,
+) -> None:
+    for row in range(first, last):
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            place = places[columns[entry]]
+            out_data[place], out_rows[place] = data[entry], row
+            places[columns[entry]] += np.uint32(1)
+
+
+def take_columns(block: Any, columns: np.ndarray | None) -> Any:
+    """Those columns of a sparse or dense block, or with None all."""
+    if columns is None:
+        return block
+    return block[:, columns].sorted_indices() if sp.issparse(block) else block.take(columns, axis=1)

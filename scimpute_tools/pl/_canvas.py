@@ -6,10 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-import pandas as pd
 from anndata import AnnData
 
-from .._boundary.arguments import check_genes
 from .._problems import check_choice, listing
 
 if TYPE_CHECKING:
@@ -87,16 +85,3 @@ def of_batch(record: Mapping[str, Any], batch: str | None) -> tuple[Mapping[str,
     name = names[0] if batch is None else str(batch)
     check_choice("batch", name, names)
     return record["by_group"].get(str(names.index(name)), {}), names.index(name)
-
-
-def gene_names(adata: AnnData, gene_symbols: str | None) -> pd.Index:
-    if gene_symbols is None:
-        return adata.var_names
-    check_choice("var column for gene_symbols", gene_symbols, adata.var.columns)
-    return pd.Index(adata.var[gene_symbols].astype(str))
-
-
-def gene_columns(names: pd.Index, wanted: Sequence[str]) -> list[int]:
-    """Of genes with the same name, the first counts."""
-    check_genes(wanted, names)
-    return [int(np.argmax(names == name)) for name in wanted]

@@ -3,21 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 from anndata import AnnData
 
-from .._boundary.arguments import embedding_of, open_matrix
-from .._boundary.call import Call
-from .._boundary.features import expression_columns
+from .._boundary.arguments import embedding_of
 from .._docs import documented
-from .._engine.sparse import keep_columns, row_sums
-from .._engine.workers import Workers
 from .._problems import check_choice
-from ._canvas import AS_TEXT, Panels, finish, gene_columns, gene_names, panels
+from ._canvas import AS_TEXT, Panels, finish, panels
+from ._shown import shown_values
 
 _SHADES = ["#d9d9d9", "#fdc086", "#f0653c", "#b5121b", "#4d0010"]
 
@@ -30,6 +24,7 @@ def genes(
     key: str | Sequence[str] = "imputed",
     basis: str = "umap",
     layer: str | None = None,
+    use_raw: bool | None = None,
     scale: str = "auto",
     gene_symbols: str | None = None,
     cmap: str | None = None,
@@ -47,12 +42,13 @@ def genes(
     names
         One gene or several.
     key
-        The imputed layer, or several to compare.
+        The imputed layer, or several to compare. Without such a layer, `"imputed"` and `"denoised"` come from the model
+        of :func:`~scimpute_tools.tl.fit_factors`.
     basis
         A key of `obsm`, with or without its `X_`.
     layer
         The layer with the measured values. By default, what the method read.
-    {scale, gene_symbols}
+    {fitted: use_raw, scale, gene_symbols}
     cmap
         A colour map. The default rises from the grey of the zeros, so that a faint value looks faint.
     size
@@ -65,10 +61,9 @@ def genes(
     wanted, results = ([value] if isinstance(value, str) else list(value) for value in (names, key))
     if not wanted or not results:
         raise ValueError("Name at least one gene and one imputed layer.")
-    columns = gene_columns(gene_names(adata, gene_symbols), wanted)
     points = _points(adata, basis)
-    values, unit = _shown_values(adata, layer, scale, results, columns)
-    axes = panels(ax, (len(values), len(columns)), (3.2 * len(columns) + 0.3, 2.6 * len(values)))
+    values, unit = shown_values(adata, wanted, results, layer, use_raw, scale, gene_symbols)
+    axes = panels(ax, (len(values), len(wanted)), (3.2 * len(wanted) + 0.3, 2.6 * len(values)))
     style = {"s": size or min(40_000 / adata.n_obs, 40), "linewidths": 0, "rasterized": True}
     chart = (mpl.colormaps.get_cmap(cmap) if cmap else LinearSegmentedColormap.from_list("", _SHADES)).with_extremes(
         bad=_SHADES[0]
@@ -99,30 +94,3 @@ def _points(adata: AnnData, basis: str) -> np.ndarray:
     if points is None or points.shape[1] < 2:
         raise ValueError(f"obsm[{name!r}] has fewer than two dimensions.")
     return points[:, :2]
-
-
-def _shown_values(
-    adata: AnnData, layer: str | None, scale: str, results: list[str], columns: list[int]
-) -> tuple[np.ndarray, str]:
-    """Layers × cells × genes, the measured first, and what the values are."""
-    records = [adata.uns.get(name, {}) for name in results]
-    layer = layer or records[0].get("params", {}).get("layer")
-    read = partial(_columns_and_totals, columns, expression_columns(adata))
-    matrices = [open_matrix(adata, name) for name in (layer, *results)]
-    tables = np.array([np.vstack(list(each.map(read, np.arange(adata.n_obs), Workers(), ""))) for each in matrices])
-    values, totals = tables[..., :-1], tables[0, :, -1:]
-    stated = records[0].get("params", {}).get("scale", scale) if scale == "auto" else scale
-    kind = Call("pl.genes", {"adata": adata, "layer": layer, "scale": stated}).scale.kind
-    for name, record in zip(results, records, strict=True):
-        if record.get("scale", kind) != kind:
-            raise ValueError(
-                f"{name!r} is on the scale {record['scale']!r}, and the measured values on {kind!r}. If they were "
-                "normalised after imputing, name the layer that still holds the method's input with layer=."
-            )
-    if kind == "counts":
-        return np.log1p(values * 1e4 / totals.clip(1e-9)), "log(1 + counts per 10,000)"
-    return (np.log1p(values), "log(1 + value)") if kind == "linear" else (values, "log expression")
-
-
-def _columns_and_totals(columns: list[int], is_expression: np.ndarray, block: sp.csr_matrix, rows: Any) -> np.ndarray:
-    return np.c_[block[:, columns].toarray(), row_sums(keep_columns(block, is_expression))]

@@ -25,10 +25,13 @@ def drimpute(
     adata: AnnData,
     *,
     layer: str | None = None,
+    use_raw: bool = False,
     scale: str = "auto",
     batch_key: str | None = None,
     mask_var: GeneMask = None,
+    gene_symbols: str | None = None,
     key_added: str = "drimpute",
+    output_scale: str = "input",
     n_jobs: int | None = None,
     rng: Seed = 0,
     copy: bool = False,
@@ -43,7 +46,8 @@ def drimpute(
 
     Parameters
     ----------
-    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi}
+    {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale}
+    {n_jobs, rng, copy, umi}
     {dropouts}
     calibrate
         Average the counts, not their logarithms. A mean of logarithms, once unlogged, is far too low for UMI data.
@@ -63,7 +67,7 @@ def drimpute(
     linear = is_calibrated(calibrate, call.scale.umi and call.scale.kind != "log")
 
     def fitter(population: Population) -> Fit:
-        fit = guarded(partial(fit_drimpute, ks=ks, linear=linear), dropouts)(population)
+        fit = guarded(partial(fit_drimpute, ks=ks, linear=linear), call.dropouts)(population)
         return replace(fit, chosen={**fit.chosen, "calibrated": linear})
 
     return run_method(call, fitter, fills_all=is_named(dropouts, "all"), advice=ALL_ZEROS_ADVICE)

@@ -19,10 +19,13 @@ def ensemble(
     adata: AnnData,
     *,
     layer: str | None = None,
+    use_raw: bool = False,
     scale: str = "auto",
     batch_key: str | None = None,
     mask_var: GeneMask = None,
+    gene_symbols: str | None = None,
     key_added: str = "ensemble",
+    output_scale: str = "input",
     n_jobs: int | None = None,
     rng: Seed = 0,
     copy: bool = False,
@@ -41,7 +44,8 @@ def ensemble(
 
     Parameters
     ----------
-    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi}
+    {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale}
+    {n_jobs, rng, copy, umi}
     dropouts
         Which zeros to fill, as in :func:`baseline`, for all members. By default each has its own detector, and your own
         functions get `"neighbors"`.

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from anndata import AnnData
 
 from .._boundary.arguments import GeneMask, Seed
 from .._boundary.call import Call
-from .._boundary.imputation import run_method
-from .._boundary.network import attached_weights
-from .._detectors.guard import Dropouts, guarded, is_named
+from .._boundary.factors.placing import with_reference_defaults
+from .._boundary.factors.views import run_view
+from .._detectors.guard import Dropouts
 from .._docs import documented
-from .._estimators.blend import fit_blend
-
-_ADVICE = "Only zeros of genes that the other genes predict are filled. More cells or more genes may help."
 
 
 @documented
@@ -22,39 +17,39 @@ def impute(
     adata: AnnData,
     *,
     layer: str | None = None,
+    use_raw: bool = False,
     scale: str = "auto",
     batch_key: str | None = None,
     mask_var: GeneMask = None,
+    gene_symbols: str | None = None,
     key_added: str = "imputed",
+    output_scale: str = "input",
     n_jobs: int | None = None,
     rng: Seed = 0,
     copy: bool = False,
     umi: bool | None = None,
+    reference: AnnData | None = None,
     use_rep: str | None = None,
     subspaces: bool = False,
     dropouts: Dropouts = "neighbors",
 ) -> AnnData | None:
     """Fill the zeros for which the data give evidence, and keep every measured value.
 
-    Each gene that varies with the other genes gets a blend of predictors (similar cells, low-rank regression, its mean,
-    and the gene network if one is attached), weighted by how well they predict values that they did not see. A zero
-    stays where the gene is off, and in every gene without such evidence.
+    A zero gets the count that the factor model expects there. It stays zero where the gene is off, and in every gene
+    that does not vary with the other genes. For a few genes, :func:`~scimpute_tools.get.imputed` needs no layer.
 
     Parameters
     ----------
-    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi, use_rep, subspaces, dropouts}
+    {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale}
+    {n_jobs, rng, copy, umi, reference, use_rep, subspaces, dropouts}
 
     Returns
     -------
     None, or a copy if `copy`. Sets `layers[key_added]`, `uns[key_added]`, `var[f"{key_added}_status"]` and
-    `var[f"{key_added}_reliability"]`: the share of the gene's deviance that its held-out predictions explain.
+    `var[f"{key_added}_reliability"]`: the share of the gene's deviance that the model explains. With `reference`, it
+    also sets `obs[f"{key_added}_unexplained"]`.
     """
-    call = Call("impute", locals())
-    own_detector = is_named(dropouts, "neighbors")  # the blend knows best where a gene is off
-    fitter = partial(
-        fit_blend, denoise=False, keep_off=own_detector, network=attached_weights(adata), subspaces=subspaces
-    )
-    return run_method(call, fitter if own_detector else guarded(fitter, dropouts), advice=_ADVICE)
+    return run_view(Call("impute", with_reference_defaults(locals())), denoise=False)
 
 
 @documented
@@ -62,29 +57,33 @@ def denoise(
     adata: AnnData,
     *,
     layer: str | None = None,
+    use_raw: bool = False,
     scale: str = "auto",
     batch_key: str | None = None,
     mask_var: GeneMask = None,
+    gene_symbols: str | None = None,
     key_added: str = "denoised",
+    output_scale: str = "input",
     n_jobs: int | None = None,
     rng: Seed = 0,
     copy: bool = False,
     umi: bool | None = None,
+    reference: AnnData | None = None,
     use_rep: str | None = None,
     subspaces: bool = False,
 ) -> AnnData | None:
     """Estimate every entry, measured ones too, with the model of :func:`impute`.
 
-    A gene without evidence becomes flat: its mean in every cell, at that cell's depth.
+    A gene that does not vary with the other genes borrows nothing from similar cells. It keeps what it shows beyond
+    counting noise, and in reads or TPM it stays as it was measured.
 
     Parameters
     ----------
-    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi, use_rep, subspaces}
+    {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale}
+    {n_jobs, rng, copy, umi, reference, use_rep, subspaces}
 
     Returns
     -------
     None, or a copy if `copy`. Sets what :func:`impute` sets. The layer is dense, unless `mask_var` chooses few genes.
     """
-    call = Call("denoise", locals())
-    fitter = partial(fit_blend, denoise=True, keep_off=False, network=attached_weights(adata), subspaces=subspaces)
-    return run_method(call, fitter, keep_measured=False, advice=_ADVICE)
+    return run_view(Call("denoise", with_reference_defaults(locals())), denoise=True)

@@ -20,10 +20,13 @@ def knn_smoothing(
     adata: AnnData,
     *,
     layer: str | None = None,
+    use_raw: bool = False,
     scale: str = "auto",
     batch_key: str | None = None,
     mask_var: GeneMask = None,
+    gene_symbols: str | None = None,
     key_added: str = "knn_smoothing",
+    output_scale: str = "input",
     n_jobs: int | None = None,
     rng: Seed = 0,
     copy: bool = False,
@@ -40,7 +43,8 @@ def knn_smoothing(
 
     Parameters
     ----------
-    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi}
+    {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale}
+    {n_jobs, rng, copy, umi}
     {dropouts, keep_measured}
     k
         The number of cells to pool, the cell itself included.
@@ -57,5 +61,7 @@ def knn_smoothing(
     check_count("k", k)
     check_count("n_comps", n_comps)
     check_number("dither", dither)
-    fitter = guarded(partial(fit_knn_smoothing, k=k, n_comps=n_comps, dither=dither), dropouts, False, keep_measured)
+    fitter = guarded(
+        partial(fit_knn_smoothing, k=k, n_comps=n_comps, dither=dither), call.dropouts, False, keep_measured
+    )
     return run_method(call, fitter, keep_measured=keep_measured, advice="Try a larger k, or dropouts='all'.")

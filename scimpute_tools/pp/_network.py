@@ -22,10 +22,13 @@ def network(
     adata: AnnData,
     *,
     layer: str | None = None,
+    use_raw: bool = False,
     scale: str = "auto",
     batch_key: str | None = None,
     mask_var: GeneMask = None,
+    gene_symbols: str | None = None,
     key_added: str = "network",
+    output_scale: str = "input",
     n_jobs: int | None = None,
     rng: Seed = 0,
     copy: bool = False,
@@ -42,7 +45,8 @@ def network(
 
     Parameters
     ----------
-    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi, dropouts, calibrate}
+    {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale}
+    {n_jobs, rng, copy, umi, dropouts, calibrate}
     solver
         `"iterative"` applies the network again and again. `"pinv"` gives the pseudoinverse's solution, which is the
         same where the iteration converges, and takes longer.
@@ -57,10 +61,10 @@ def network(
     call = Call("network", locals())
     check_choice("solver", solver, SOLVERS)
     check_count("max_iter", max_iter)
-    attached = attached_network(adata)
+    attached = attached_network(call.adata)
     fitter = partial(fit_network, network=attached, solver=solver, max_iter=max_iter)
     fills_all = is_named(dropouts, "all") and (call.wanted & attached.is_target).mean() > 0.5
-    result = run_method(call, guarded(fitter, dropouts, calibrate), fills_all=fills_all, advice=ALL_ZEROS_ADVICE)
+    result = run_method(call, guarded(fitter, call.dropouts, calibrate), fills_all=fills_all, advice=ALL_ZEROS_ADVICE)
     if n_diverged := (adata if result is None else result).uns[call.key].get("n_diverged"):
         warn(
             f"The iteration diverged in {n_diverged} of {adata.n_obs} cells. There, the genes that did not settle were "
@@ -74,10 +78,13 @@ def baseline(
     adata: AnnData,
     *,
     layer: str | None = None,
+    use_raw: bool = False,
     scale: str = "auto",
     batch_key: str | None = None,
     mask_var: GeneMask = None,
+    gene_symbols: str | None = None,
     key_added: str = "baseline",
+    output_scale: str = "input",
     n_jobs: int | None = None,
     rng: Seed = 0,
     copy: bool = False,
@@ -92,7 +99,8 @@ def baseline(
 
     Parameters
     ----------
-    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi, dropouts, calibrate}
+    {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale}
+    {n_jobs, rng, copy, umi, dropouts, calibrate}
     cell_offset
         Add the cell's mean deviation from those means, over its measured genes.
 
@@ -101,5 +109,5 @@ def baseline(
     None, or a copy if `copy`. Sets `layers[key_added]`, `var[f"{key_added}_status"]` and `uns[key_added]`.
     """
     call = Call("baseline", locals())
-    fitter = guarded(partial(fit_baseline, cell_offset=cell_offset), dropouts, calibrate)
+    fitter = guarded(partial(fit_baseline, cell_offset=cell_offset), call.dropouts, calibrate)
     return run_method(call, fitter, fills_all=is_named(dropouts, "all"), advice=ALL_ZEROS_ADVICE)

@@ -22,7 +22,9 @@ def normalize_tpm(
     lengths: GeneValues = "length",
     *,
     layer: str | None = None,
+    use_raw: bool = False,
     scale: str = "auto",
+    gene_symbols: str | None = None,
     target_sum: float = 1e6,
     key_added: str = "tpm",
     n_jobs: int | None = None,
@@ -37,9 +39,10 @@ def normalize_tpm(
     {adata}
     lengths
         The genes' lengths, in any one unit: a column of `var`, a Series indexed by gene names, or an array.
-    {layer}
+    {layer, use_raw}
     scale
         What the values are: `"counts"`, `"linear"`, `"log"` or `"auto"`. The result is never logged.
+    {gene_symbols}
     target_sum
         The total of each cell.
     {key_added, n_jobs, copy}
@@ -50,10 +53,10 @@ def normalize_tpm(
     """
     call = Call("normalize_tpm", locals())
     check_number("target_sum", target_sum, positive=True)
-    per_gene = gene_values(adata, lengths, "lengths")
-    if (unknown := call.wanted[0] & ~(per_gene > 0)).any():
+    per_gene = gene_values(call.adata, lengths, "lengths", gene_symbols)
+    if (unknown := (call.survey.cells_per_gene[0] > 0) & ~(per_gene > 0)).any():
         raise ValueError(
-            f"Detected genes lack a positive length: {listing(adata.var_names[unknown], 5)}. "
+            f"Detected genes lack a positive length: {listing(call.adata.var_names[unknown], 5)}. "
             "Give them one, or remove them."
         )
     dense = not call.matrix.is_sparse

@@ -26,10 +26,13 @@ def saver(
     adata: AnnData,
     *,
     layer: str | None = None,
+    use_raw: bool = False,
     scale: str = "auto",
     batch_key: str | None = None,
     mask_var: GeneMask = None,
+    gene_symbols: str | None = None,
     key_added: str = "saver",
+    output_scale: str = "input",
     n_jobs: int | None = None,
     rng: Seed = 0,
     copy: bool = False,
@@ -44,7 +47,8 @@ def saver(
 
     Parameters
     ----------
-    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi}
+    {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale}
+    {n_jobs, rng, copy, umi}
     {dropouts, keep_measured}
     standard_errors
         Also store the posterior standard deviation of every entry, as a dense layer on the scale of the input.
@@ -68,7 +72,7 @@ def saver(
         call.check_room(call.dense_bytes)
     return run_method(
         call,
-        guarded(fitter, dropouts, zeros_only=keep_measured and not standard_errors),
+        guarded(fitter, call.dropouts, zeros_only=keep_measured and not standard_errors),
         keep_measured=keep_measured,
         fills_all=is_named(dropouts, "all"),
         extra_layers=error_layer if standard_errors else dict,

@@ -23,10 +23,13 @@ def scimpute(
     adata: AnnData,
     *,
     layer: str | None = None,
+    use_raw: bool = False,
     scale: str = "auto",
     batch_key: str | None = None,
     mask_var: GeneMask = None,
+    gene_symbols: str | None = None,
     key_added: str = "scimpute",
+    output_scale: str = "input",
     n_jobs: int | None = None,
     rng: Seed = 0,
     copy: bool = False,
@@ -45,7 +48,8 @@ def scimpute(
 
     Parameters
     ----------
-    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi}
+    {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale}
+    {n_jobs, rng, copy, umi}
     {dropouts, calibrate, keep_measured}
     labels_key
         A column of `obs` with cell types. Without it, the cells are clustered.
@@ -70,7 +74,7 @@ def scimpute(
     by_mixture = is_named(dropouts, "mixture")
     calibrated = is_calibrated(calibrate, call.scale.umi)
     fitter = partial(fit_scimpute, **model, max_donors=max_donors, valid_only=by_mixture, if_detected=calibrated)
-    detector = partial(fit_mixture_detector, **model) if by_mixture else dropouts
+    detector = partial(fit_mixture_detector, **model) if by_mixture else call.dropouts
     # The mixture takes nearly every zero for a dropout, and filling them would make markers of genes that are noise.
     safe = guarded(fitter, detector, calibrate, keep_measured, needs_evidence=by_mixture and bool(calibrate))
     return run_method(call, safe, keep_measured=keep_measured, advice="Try a lower threshold, or fewer clusters.")

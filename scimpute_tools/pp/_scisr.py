@@ -22,10 +22,13 @@ def scisr(
     adata: AnnData,
     *,
     layer: str | None = None,
+    use_raw: bool = False,
     scale: str = "auto",
     batch_key: str | None = None,
     mask_var: GeneMask = None,
+    gene_symbols: str | None = None,
     key_added: str = "scisr",
+    output_scale: str = "input",
     n_jobs: int | None = None,
     rng: Seed = 0,
     copy: bool = False,
@@ -45,7 +48,8 @@ def scisr(
 
     Parameters
     ----------
-    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi, dropouts, calibrate}
+    {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale}
+    {n_jobs, rng, copy, umi, dropouts, calibrate}
     alpha
         The significance level of the test.
     n_predictors
@@ -66,7 +70,7 @@ def scisr(
     check_alpha(alpha)
     check_count("n_predictors", n_predictors, most=MAX_PREDICTORS)
     own_test = is_named(dropouts, "hypergeometric")
-    detector = partial(fit_hypergeometric_detector, alpha=alpha, force=force) if own_test else dropouts
+    detector = partial(fit_hypergeometric_detector, alpha=alpha, force=force) if own_test else call.dropouts
     cautious = own_test and bool(calibrate) and not force
     fitter = partial(
         fit_scisr,

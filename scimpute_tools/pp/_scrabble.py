@@ -22,10 +22,13 @@ def scrabble(
     adata: AnnData,
     *,
     layer: str | None = None,
+    use_raw: bool = False,
     scale: str = "auto",
     batch_key: str | None = None,
     mask_var: GeneMask = None,
+    gene_symbols: str | None = None,
     key_added: str = "scrabble",
+    output_scale: str = "input",
     n_jobs: int | None = None,
     rng: Seed = 0,
     copy: bool = False,
@@ -47,7 +50,8 @@ def scrabble(
 
     Parameters
     ----------
-    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi}
+    {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale}
+    {n_jobs, rng, copy, umi}
     {dropouts, calibrate, keep_measured}
     bulk
         Each gene's unlogged mean per cell, by a bulk measurement: a column of `var`, a Series or an array; NaN where
@@ -73,7 +77,7 @@ def scrabble(
     check_number("gamma", gamma, positive=True)
     check_count("n_iter", n_iter)
     check_count("max_cells", max_cells, 10)
-    profile = None if bulk is None else gene_values(adata, bulk, "bulk")
+    profile = None if bulk is None else gene_values(call.adata, bulk, "bulk", gene_symbols)
     if profile is not None and not (profile > 0).any():
         raise ValueError("bulk has no positive value.")
     call.check_room(4 * int(np.bincount(call.group_of) @ call.wanted.sum(axis=1)) * 2)  # the estimate and the result
@@ -81,5 +85,8 @@ def scrabble(
         fit_scrabble, bulk=profile, alpha=alpha, beta=beta, gamma=gamma, n_iter=n_iter, max_cells=max_cells
     )
     return run_method(
-        call, guarded(fitter, dropouts, calibrate, keep_measured), keep_measured=keep_measured, advice=ALL_ZEROS_ADVICE
+        call,
+        guarded(fitter, call.dropouts, calibrate, keep_measured),
+        keep_measured=keep_measured,
+        advice=ALL_ZEROS_ADVICE,
     )

@@ -1,9 +1,10 @@
-"""Analyses that write to `var`, `varp` or `uns`."""
+"""Analyses that write to `obs`, `var` and `uns`, and to their matrices."""
 
 from ._assess import assess
 from ._dropout_probability import dropout_probability
 from ._dropout_test import dropout_test
 from ._evaluate_methods import evaluate_methods
+from ._fit_factors import fit_factors
 from ._gene_subspaces import gene_subspaces
 from ._network import add_network, learn_network, score_network
 
@@ -13,6 +14,7 @@ __all__ = [
     "dropout_probability",
     "dropout_test",
     "evaluate_methods",
+    "fit_factors",
     "gene_subspaces",
     "learn_network",
     "score_network",

@@ -36,6 +36,7 @@ def assess(
     *,
     groupby: str | None = None,
     layer: str | None = None,
+    use_raw: bool = False,
     scale: str = "auto",
     batch_key: str | None = None,
     key_added: str = keys.ASSESSMENT,
@@ -58,7 +59,7 @@ def assess(
         scale of your data, and answers on that scale: it returns a matrix, or changes `X`, or adds one layer.
     groupby
         A column of `obs` with cell types, between which markers are sought. By default, the cells are clustered.
-    {layer, scale}
+    {layer, use_raw, scale}
     batch_key
         A column of `obs`. It is passed to the functions of `pp`, and all scores are taken within its groups.
     {key_added, n_jobs, rng, umi}

@@ -22,9 +22,11 @@ def dropout_probability(
     adata: AnnData,
     *,
     layer: str | None = None,
+    use_raw: bool = False,
     scale: str = "auto",
     batch_key: str | None = None,
     mask_var: GeneMask = None,
+    gene_symbols: str | None = None,
     key_added: str = "dropout_probability",
     n_jobs: int | None = None,
     rng: Seed = 0,
@@ -41,7 +43,7 @@ def dropout_probability(
 
     Parameters
     ----------
-    {adata, layer, scale, batch_key, mask_var, key_added, n_jobs, rng, copy, umi}
+    {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, n_jobs, rng, copy, umi}
     labels_key
         A column of `obs` with cell types. Without it, the cells are clustered.
     n_clusters

@@ -26,6 +26,7 @@ def dropout_test(
     adata: AnnData,
     *,
     layer: str | None = None,
+    use_raw: bool = False,
     scale: str = "auto",
     batch_key: str | None = None,
     key_added: str = "dropout_test",
@@ -42,7 +43,7 @@ def dropout_test(
 
     Parameters
     ----------
-    {adata, layer, scale, batch_key, key_added, n_jobs, copy}
+    {adata, layer, use_raw, scale, batch_key, key_added, n_jobs, copy}
     alpha
         The significance level of both one-sided tests.
     force
@@ -67,7 +68,7 @@ def dropout_test(
         check_choice("per_entry", kind, _PER_ENTRY)
     results = call.fit(lambda population: run_test(lambda step: population.map(step, "Testing"), alpha, force))
     tests = {group: test for group, test in enumerate(results) if not isinstance(test, Declined)}
-    untested = {"class": np.full(adata.n_vars, NOT_TESTED)}
+    untested = {"class": np.full(call.adata.n_vars, NOT_TESTED)}
     sizes = {group: {"n_cells": test.n_cells, "n_genes": test.compared.sum()} for group, test in tests.items()}
     return call.finish(
         per_group(call, sizes),

@@ -25,9 +25,11 @@ def evaluate_methods(
     methods: Candidates | None = None,
     *,
     layer: str | None = None,
+    use_raw: bool = False,
     scale: str = "auto",
     batch_key: str | None = None,
     mask_var: GeneMask = None,
+    gene_symbols: str | None = None,
     key_added: str = keys.BEST_METHOD,
     n_jobs: int | None = None,
     rng: Seed = 0,
@@ -54,11 +56,12 @@ def evaluate_methods(
     methods
         The members: names of functions of `pp`, your own functions, or a dict that names them, as in :func:`assess`.
         By default the fast ones: `impute`, `baseline`, `drimpute`, `knn_smoothing`, and `network` if one is attached.
-    {layer, scale}
+    {layer, use_raw, scale}
     batch_key
         A column of `obs`. Each of its groups is evaluated on its own.
     mask_var
         The genes to score: a boolean column of `var`, a boolean array, or a list of names.
+    {gene_symbols}
     {key_added, n_jobs, rng, copy, umi}
     dropouts
         The name of a detector, or `"all"`. It is passed to the members that take it. By default each has its own.

@@ -20,8 +20,10 @@ def gene_subspaces(
     adata: AnnData,
     *,
     layer: str | None = None,
+    use_raw: bool = False,
     scale: str = "auto",
     mask_var: GeneMask = None,
+    gene_symbols: str | None = None,
     key_added: str = "subspace",
     n_jobs: int | None = None,
     rng: Seed = 0,
@@ -36,10 +38,11 @@ def gene_subspaces(
 
     Parameters
     ----------
-    {adata, layer, scale}
+    {adata, layer, use_raw, scale}
     mask_var
         The genes to cluster: a boolean column of `var`, a boolean array, or a list of names. By default, the training
         genes of :func:`~scimpute_tools.pp.scisr`.
+    {gene_symbols}
     {key_added, n_jobs, rng, copy}
     alpha
         The significance level of the test that finds the training genes.
@@ -71,6 +74,8 @@ def gene_subspaces(
 
     (found,) = call.fit(cluster)
     if isinstance(found, Declined):
-        return call.finish({}, var={call.key: subspace_names(adata.n_vars)})
+        return call.finish({}, var={call.key: subspace_names(call.adata.n_vars)})
     genes, subspaces = found
-    return call.finish(subspaces.summary(), var={call.key: subspace_names(adata.n_vars, (genes, subspaces.labels))})
+    return call.finish(
+        subspaces.summary(), var={call.key: subspace_names(call.adata.n_vars, (genes, subspaces.labels))}
+    )

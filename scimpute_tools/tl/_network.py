@@ -31,9 +31,11 @@ def learn_network(
     adata: AnnData,
     *,
     layer: str | None = None,
+    use_raw: bool = False,
     scale: str = "auto",
     batch_key: str | None = None,
     mask_var: GeneMask = None,
+    gene_symbols: str | None = None,
     copy_number: CopyNumber = None,
     pool: bool | None = None,
     groupby: str | None = None,
@@ -50,7 +52,7 @@ def learn_network(
     ----------
     adata
         Samples × genes: bulk or pseudobulk profiles, or single cells. Log values may be centred.
-    {layer}
+    {layer, use_raw}
     scale
         What the values are: `"counts"`, `"linear"`, `"log"`, or `"auto"` to tell from the values.
     batch_key
@@ -58,6 +60,7 @@ def learn_network(
     mask_var
         The genes of the network, as targets and as predictors: a boolean column of `var`, a boolean array, or a list
         of names. Memory grows with the square of their number: 2.6 GB for 18,000.
+    {gene_symbols}
     copy_number
         Each gene's own copy number, as one more candidate predictor: the name of a layer, or a DataFrame of samples ×
         genes, or its key in `obsm`. It may cover only some genes, and hold NaN.
@@ -97,7 +100,8 @@ def learn_network(
         weights, frequency = learn(profiles.values, profiles.copy_number, stability, call.seed, call.workers)
     n_genes, n_samples = profiles.values.shape
     own = None if copy_number is None else weights.diagonal()
-    network = Network(without_diagonal(weights), np.ones(n_genes, bool), own).moved(profiles.genes, adata.n_vars)
+    places = profiles.genes if call.columns is None else pd.Index(call.columns).get_indexer(profiles.genes)
+    network = Network(without_diagonal(weights), np.ones(n_genes, bool), own).moved(places, adata.n_vars)
     if network.weights.nnz == 0:
         warn(f"learn_network found no stable edge in {n_samples} samples. Try more samples, or a higher pfer.")
     logger.info("learn_network: %s edges among %s genes, from %s samples", network.weights.nnz, n_genes, n_samples)
@@ -105,7 +109,7 @@ def learn_network(
     bound = stability.bound(size, n_genes - 1)
     details = {"n_samples": n_samples, "pooled": profiles.pooled, "max_selected": size, "error_bound": bound}
     record = store.record(call.name, call.params, scale=call.scale.kind, **details)
-    return store_network(adata, copy, network, record, moved(frequency, profiles.genes, adata.n_vars))
+    return store_network(adata, copy, network, record, moved(frequency, places, adata.n_vars))
 
 
 @documented
@@ -151,6 +155,7 @@ def score_network(
     adata: AnnData,
     *,
     layer: str | None = None,
+    use_raw: bool = False,
     scale: str = "auto",
     batch_key: str | None = None,
     copy_number: CopyNumber = None,
@@ -167,7 +172,7 @@ def score_network(
     ----------
     adata
         Samples × genes, with a network from :func:`add_network`. Log values may be centred.
-    {layer}
+    {layer, use_raw}
     scale
         What the values are: `"counts"`, `"linear"`, `"log"`, or `"auto"` to tell from the values.
     batch_key
@@ -184,7 +189,7 @@ def score_network(
     `uns[key_added]` holds their medians and `n_scored`.
     """
     call = Call("score_network", locals(), signed=True)
-    found = scores_of(call, attached_network(adata), copy_number)
+    found = scores_of(call, attached_network(call.adata), copy_number)
     n_scored = np.count_nonzero(np.isfinite(found["correlation"]))
     if n_scored == 0:
         warn("score_network scored nothing: no target varies in these data along with one of its predictors.")

@@ -14,11 +14,11 @@ from ..._detectors.guard import guarded
 from ..._engine.model import Fit, Model, status_of
 from ..._engine.population import Population
 from ..._ensemble.answers import Answer, Joined
-from ..._problems import listing
+from ..._problems import Declined, listing
 from .. import candidates
 from ..call import Call
 from ..imputation import run_method
-from .choice import Choice, as_table, check_choice_key, record_of, store_choice, stored_choices
+from .choice import Choice, as_table, check_choice_key, overall_scores, record_of, store_choice, stored_choice
 from .evaluation import Plan, evaluate
 from .members import Functions, Members, members_of, own_members
 
@@ -34,24 +34,26 @@ def run_ensemble(call: Call, methods: candidates.Candidates | None, key: str, un
     functions = members_of(methods, call.adata)
     stored = None
     if key in call.adata.var and (methods is None or _describes(functions, call.adata, key)):
-        stored = stored_choices(call, key)
+        stored = stored_choice(call, key)
         functions = _functions_for(stored, {} if methods is None else functions, call.adata, key)
     else:
-        check_choice_key(call.adata, key)
+        check_choice_key(call.target, key)
     call.params["methods"] = list(functions)
     call.check_room(int(call.survey.genes_per_cell.sum()) * _BYTES_PER_VALUE)
     judged, plan = Members(call, functions), Plan().settled(call.scale)
     members = Members(call, {"baseline": own_members()["baseline"], **functions})
-    scores: dict[int, np.ndarray] = {}
+    # Every gene is scored, so that the stored choice serves any mask_var.
+    found = (
+        []
+        if stored
+        else call.fit(lambda own: evaluate(replace(own, wanted=own.cells_per_gene > 0), judged, plan), quietly=True)
+    )
+    scores = {group: own for group, own in enumerate(found) if not isinstance(own, Declined)}
+    choice = stored or Choice.by(as_table(overall_scores(judged, scores), judged), plan.criterion)
 
     def fit(population: Population) -> Fit:
-        group = int(call.group_of[population.rows[0]])
-        if stored:
-            choice = stored[group]
-        else:
-            # Every gene is scored, so that the stored choice serves any mask_var.
-            scores[group] = evaluate(replace(population, wanted=population.cells_per_gene > 0), judged, plan)
-            choice = Choice.by(as_table(scores[group], judged), plan.criterion)
+        if not (stored or scores):
+            raise next(why for why in found if isinstance(why, Declined))
         return _fit(population, members, choice, "baseline" if undecided == "baseline" else None)
 
     def conclude() -> dict[str, pd.DataFrame]:
@@ -61,9 +63,9 @@ def run_ensemble(call: Call, methods: candidates.Candidates | None, key: str, un
         members.report()
         return {"problems": members.problem_table()}
 
-    result = run_method(call, fit, details=conclude, advice=_ADVICE)
+    result = run_method(call.joined(), fit, details=conclude, advice=_ADVICE)
     if scores:
-        store_choice(call.adata if result is None else result, False, judged, key, plan, scores)
+        store_choice(call.target if result is None else result, False, judged, key, plan, scores)
     return result
 
 
@@ -73,16 +75,16 @@ def _describes(given: Functions, adata: AnnData, key: str) -> bool:
     return not record or set(given) in (set(record["params"]["methods"]), set(record["functions"]))
 
 
-def _functions_for(choices: list[Choice], given: Functions, adata: AnnData, key: str) -> Functions:
+def _functions_for(choice: Choice, given: Functions, adata: AnnData, key: str) -> Functions:
     custom = set(record_of(adata, key).get("functions", ()))
     known = {name: function for name, function in own_members().items() if name not in custom} | dict(given)
-    winners = dict.fromkeys(name for choice in choices for name in choice.best if name is not None)
+    winners = dict.fromkeys(name for name in choice.best if name is not None)
     if missing := [name for name in winners if name not in known]:
         raise ValueError(
             f"var[{key!r}] gives genes to {listing(missing)}. Your own functions and options are not stored: pass them "
             f"again as methods=. Known by name: {listing(known)}."
         )
-    scored = [name for choice in choices for name in choice.scores.columns if name in known]
+    scored = [name for name in choice.scores.columns if name in known]
     return {name: known[name] for name in [*scored, *winners]}
 
 

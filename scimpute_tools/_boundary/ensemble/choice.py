@@ -48,20 +48,20 @@ def check_choice_key(adata: AnnData, key: str) -> None:
         raise ValueError(f"{key!r} exists in var or uns, and is not an evaluation. Choose another name, or delete it.")
 
 
-def stored_choices(call: Call, key: str) -> list[Choice]:
-    """For each group of the call: its own choice if it was evaluated as a group, and otherwise the overall one."""
-    adata, record = call.adata, record_of(call.adata, key)
-    params = record.get("params", {})
-    evaluated = list(record.get("groups", ())) if params.get("batch_key") == call.params["batch_key"] else []
+def stored_choice(call: Call, key: str) -> Choice:
+    """The overall one. Groups that each followed their own would differ by their methods."""
+    adata = call.adata
+    scores = adata.varm.get(keys.scores(key), pd.DataFrame(index=adata.var_names))
+    criterion = record_of(adata, key).get("params", {}).get("criterion", Plan.criterion)
+    return Choice(adata.var[key].astype(object).to_numpy(na_value=None), scores, criterion)
 
-    def read(group: str) -> Choice:
-        own = keys.of(key, str(evaluated.index(group))) if group in evaluated else key
-        own = own if own in adata.var else key
-        best = adata.var[own].astype(object).to_numpy(na_value=None)
-        scores = adata.varm.get(keys.scores(own), pd.DataFrame(index=adata.var_names))
-        return Choice(best, scores, params.get("criterion", Plan.criterion))
 
-    return [read(group) for group in call.group_names]
+def overall_scores(members: Members, scores: Mapping[int, np.ndarray]) -> np.ndarray:
+    """From the scores of each group that was evaluated."""
+    overall = np.full((members.call.adata.n_vars, len(members.functions) + 1), np.nan, np.float32)
+    if scores:
+        overall[:] = _overall(np.array(list(scores.values())), np.bincount(members.call.group_of)[list(scores)])
+    return overall
 
 
 def as_table(scores: np.ndarray, members: Members) -> pd.DataFrame:
@@ -71,9 +71,7 @@ def as_table(scores: np.ndarray, members: Members) -> pd.DataFrame:
 def _slots(members: Members, key: str, plan: Plan, scores: Mapping[int, np.ndarray]) -> dict[str, Any]:
     """`var` and `varm` entries, from the scores of each group that was evaluated."""
     call, names = members.call, list(members.functions)
-    overall = np.full((call.adata.n_vars, len(names) + 1), np.nan, np.float32)
-    if scores:
-        overall[:] = _overall(np.array(list(scores.values())), np.bincount(call.group_of)[list(scores)])
+    overall = overall_scores(members, scores)
     tables = {key: overall}
     if call.params["batch_key"] is not None:
         tables |= {keys.of(key, str(group)): own for group, own in scores.items()}
@@ -92,8 +90,8 @@ def store_choice(
     scores: Mapping[int, np.ndarray],
 ) -> AnnData | None:
     """Replace the evaluation under `key`, with its columns for groups."""
-    call, slots = members.call, _slots(members, key, plan, scores)
-    shared = ("layer", "scale", "umi", "batch_key", "rng", "calibrate")
+    call, slots = members.call, members.call.narrowed(_slots(members, key, plan, scores))
+    shared = ("layer", "use_raw", "scale", "umi", "batch_key", "rng", "calibrate")
     params = {name: call.params[name] for name in shared} | asdict(plan) | {"methods": list(members.functions)}
     params["dropouts"] = members.dropouts
     details: dict[str, Any] = {

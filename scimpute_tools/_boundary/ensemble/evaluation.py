@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._atlas import fit_atlas
+from ..._detectors.neighbors import fit_neighbor_detector
 from ..._engine.population import Population
 from ..._engine.scale import Scale
 from ..._ensemble.masking import MASKINGS, SHARES, hide, holds_molecules
@@ -90,5 +90,5 @@ def _fillable(population: Population, dropouts: str | None, plan: Plan) -> np.nd
     fillable = np.zeros(len(population.wanted), bool)
     if plan.shrink and dropouts in (None, "neighbors"):
         with suppress(Declined):
-            fillable[fit_atlas(population)[0].genes] = True
+            fillable = fit_neighbor_detector(population).has_evidence
     return fillable

@@ -15,9 +15,10 @@ import scipy.sparse as sp
 from anndata import AnnData
 
 from ..._detectors.guard import Dropouts
-from ..._problems import Declined, listing, warn
+from ..._problems import Declined, ImputationWarning, listing, warn
 from ..._table import METHODS
 from .. import candidates, keys
+from ..arguments import groups_of
 from ..call import SHARED_MEMO, Call
 
 Functions = Mapping[str, Callable[..., Any]]
@@ -82,16 +83,27 @@ class Members:
         if self.is_own(name) and METHODS[name].fast:
             context.run(SHARED_MEMO.set, memo)
         try:
-            answer, notes = context.run(candidates.answer_of, name, bound, data, self.call)
+            answer, notes = context.run(self._run, name, bound, data)
         except Exception as error:
             self._error = self._error or error
             self.problems.setdefault(name, f"failed with {type(error).__name__}: {error}")
             return None
         self._any_ran = True
-        if declined := [note.__cause__ for note in notes if isinstance(note.__cause__, Declined)]:
+        declined = [note.__cause__ for note in notes if isinstance(note.__cause__, Declined)]
+        if declined and (answer > 0).sum() <= data.X.nnz:  # and not just a small group
             self.problems.setdefault(name, f"declined: {declined[0]}")
             return None
         return answer
+
+    def _run(self, name: str, function: Callable[..., Any], data: AnnData) -> tuple[Any, list[ImputationWarning]]:
+        """Our own functions are given `batch_key`. Any other is run on each group alone."""
+        group_of = groups_of(data, self.call.params["batch_key"])[0]
+        if candidates.is_ours(function) or not group_of.any():
+            return candidates.answer_of(name, function, data, self.call)
+        rows = [np.flatnonzero(group_of == group) for group in range(group_of.max() + 1)]
+        answers, notes = zip(*(candidates.answer_of(name, function, data[own], self.call) for own in rows), strict=True)
+        stacked = sp.vstack([sp.csr_matrix(answer) for answer in answers], format="csr")
+        return stacked[np.argsort(np.concatenate(rows))], [note for own in notes for note in own]
 
     def require_one(self) -> None:
         """If every member raised an error, the cause is in the call, and there is no result to store."""

@@ -94,7 +94,7 @@ def fit_scimpute(
     With `if_detected`, the estimate is what the gene would read had it been detected, as calibration expects: the mean
     over the donors that detect it. The published sum of logarithms counts the donors' zeros, and is too low already.
     """
-    mixture = fit_mixture(population, labels, n_clusters)
+    mixture = fit_mixture(population.joint, labels, n_clusters)
     sample = mixture_sample(population, labels)
     excess, is_valid = log_excess(sample), np.isfinite(mixture.at_zero)
     genes = np.flatnonzero(population.wanted & (is_valid.any(axis=0) | (not valid_only)))
@@ -104,13 +104,15 @@ def fit_scimpute(
         own = sampled_groups == group
         values = excess[own]
         if isinstance(clusters := mixture.groups_of, Clusters):
-            embedding = Embedding(clusters.embedding.components, clusters.embedding.points[own])
+            components = clusters.embedding.components
+            is_same = population.parent is None
+            embedding = Embedding(components, clusters.embedding.points[own] if is_same else components.scores(values))
         else:
             embedding = embed(values, 3, population.rng())
         ceiling = values.max(axis=0).toarray().ravel()[genes]
         return _Group(sample.rows[own], embedding, keep_columns(values, is_valid[group]), values[:, genes], ceiling)
 
-    usable = mixture.fitted_groups
+    usable = [group for group in mixture.fitted_groups if np.count_nonzero(sampled_groups == group) > 1]
     groups = dict(zip(usable, population.workers.map(describe, usable), strict=True))
     status = status_of(genes, len(population.wanted), "no mixture")
     return Fit(

@@ -63,7 +63,8 @@ def subspace_names(n_genes: int, *labelled: tuple[np.ndarray, np.ndarray]) -> np
 
 def bounded(population: Population) -> Population:
     """The population, with every sample as large as the test's at most. That includes the calibration's."""
-    return replace(population, max_sample=working_size(len(population)))
+    parent = None if population.parent is None else bounded(population.parent)
+    return replace(population, max_sample=working_size(len(population)), parent=parent)
 
 
 def fit_scisr(
@@ -80,12 +81,12 @@ def fit_scisr(
 
     With `cautious`, a gene of UMI data must also vary with the state of the cell.
     """
-    test = fit_hypergeometric_detector(population, alpha, force)
+    test = fit_hypergeometric_detector(population.joint, alpha, force)
     _check_applicable(test, force)
     cells, training = population.sample(LARGE), np.flatnonzero(test.classes == TRAINING)
     candidates = logged_columns(cells, training).toarray()
     subspaces = find_subspaces(candidates, ks, population.rng(), population.workers)
-    status = _status(population, test, own_test)
+    status = _status(population.joint, test, own_test)
     if cautious and population.scale.umi:
         # Any fill differs a little between cell types, and would make a marker of a gene that is only noise.
         status[(status == IMPUTED) & ~fit_neighbor_detector(population).has_evidence] = "no evidence"

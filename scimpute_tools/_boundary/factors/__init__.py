@@ -1,0 +1,1 @@
+"""The factor model in an AnnData: fitting it, storing it, and using a stored one."""

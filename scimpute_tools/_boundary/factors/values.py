@@ -1,0 +1,117 @@
+"""Some genes' values from a stored model, with no layer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from anndata import AnnData
+
+from ..._engine.columns import read_columns
+from ..._engine.fill import OUTPUT_SCALES, Filler, check_output_scale
+from ..._engine.matrix import Matrix
+from ..._engine.memory import require_memory
+from ..._engine.workers import Workers, slices
+from ..._estimators.factors import view_of
+from ..._factors.model import FactorModel
+from ..._factors.transfer import with_genes
+from ..._problems import check_choice
+from .. import keys
+from ..arguments import gene_columns, gene_names, layer_names, open_matrix, starts_non_negative
+from ..call import Call
+from ..features import expression_columns
+from ..raw import raw_data
+from ..streamed import destination_of
+from .placing import in_stored_model
+from .stored import Placed, Stored
+from .units import KnownUnits, known_units
+
+
+@dataclass(frozen=True)
+class Source:
+    """A stored model, with the measured values of its cells."""
+
+    data: AnnData  # the object, or its `raw`
+    matrix: Matrix
+    reader: KnownUnits
+    placed: Placed
+    workers: Workers
+
+
+def source_of(
+    adata: AnnData,
+    layer: str | None,
+    use_raw: bool | None,
+    n_jobs: int | None,
+    genes: Sequence[str] = (),
+    gene_symbols: str | None = None,
+) -> Source:
+    """By default what the model was fitted on; or `raw`, if that has since been scaled or has lost the `genes`."""
+    stored, workers = Stored.of(adata), Workers(n_jobs)
+    if layer is not None and use_raw:
+        raise ValueError("Give layer or use_raw, not both.")
+    if layer is None and not use_raw and (fitted := stored.params.get("layer")) in layer_names(adata):
+        layer, may_fall_back = fitted, use_raw is None
+    else:
+        may_fall_back = layer is None and use_raw is None
+    if may_fall_back and adata.raw is not None:
+        values = adata.X if layer is None else adata.layers[layer]
+        has_genes = pd.Index(genes).isin(gene_names(adata, gene_symbols)).all()
+        use_raw = (
+            bool(stored.params.get("use_raw")) or values is None or not (has_genes and starts_non_negative(values))
+        )
+    data, layer = (raw_data(adata), None) if use_raw else (adata, layer)
+    matrix, placed = open_matrix(data, layer, destination_of(adata)), in_stored_model(adata, data)
+    arguments = {"adata": data, "layer": layer, "umi": stored.scale.umi, "n_jobs": n_jobs}
+    reader = known_units(stored, matrix, expression_columns(data), lambda: Call("get", arguments, key=keys.FACTORS))
+    return Source(data, matrix, reader, placed, workers)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """A few genes of a `Source`."""
+
+    measured: sp.csr_matrix
+    var: pd.DataFrame
+    reader: KnownUnits
+    model: FactorModel
+    source: Source
+
+    @classmethod
+    def of(cls, source: Source, genes: Sequence[str], gene_symbols: str | None) -> Columns:
+        columns = gene_columns(gene_names(source.data, gene_symbols), genes)
+        require_memory(12 * source.data.n_obs * len(columns), f"{len(columns):,} genes", "Ask for fewer at a time.")
+        measured = read_columns(source.matrix, columns, source.workers)
+        if not np.isfinite(measured.data).all():
+            raise ValueError("The measured values of these genes hold NaN or infinity. Replace or remove such values.")
+        reader = replace(source.reader, is_expression=source.reader.is_expression[columns])
+        var = source.data.var.iloc[columns].drop(columns=gene_symbols or []).set_axis(pd.Index(genes, dtype=object))
+        return cls(measured, var, reader, with_genes(source.placed.model, columns), source)
+
+    def estimated(self, denoise: bool | None, output_scale: str) -> tuple[np.ndarray, np.ndarray]:
+        """Cells × genes, and each gene's status. With `denoise` None, the measured values on that scale."""
+        check_choice("output_scale", output_scale, OUTPUT_SCALES)
+        check_output_scale(output_scale, Stored.of(self.source.data).scale)
+        placed, wanted = self.source.placed, self.reader.is_expression
+        fit = view_of(self.model, wanted, placed.group_of, bool(denoise), keep_off=not denoise)
+        one_group, dtype = np.zeros(len(placed.usable), np.int32), self.measured.dtype
+        model = None if denoise is None else fit.model
+        filler = Filler(
+            [self.reader], [model], one_group, placed.usable, wanted[None], not denoise, True, dtype, output_scale
+        )
+        rows = np.arange(len(one_group))
+
+        def fill(part: slice) -> np.ndarray:
+            return filler.values(self.measured[part], rows[part])
+
+        return np.vstack(self.source.workers.map(fill, slices(len(rows), 1 + 2**18 // len(wanted)))), fit.status
+
+
+def gene_list(genes: str | Sequence[str]) -> list[str]:
+    names = list(dict.fromkeys([genes] if isinstance(genes, str) else genes))
+    if not names:
+        raise ValueError("Name at least one gene.")
+    return names

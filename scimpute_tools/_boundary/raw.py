@@ -1,0 +1,71 @@
+"""`use_raw`: a call works on the genes of `raw`, and its results are cut down to those of the object."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from anndata import AnnData
+
+from .._network.graph import moved
+from .._problems import listing
+from . import keys
+from .arguments import places_by_name
+
+
+def raw_data(adata: AnnData) -> AnnData:
+    """`raw` with the object's cells, their annotation and `uns`. No matrix is copied."""
+    if adata.raw is None:
+        raise ValueError("use_raw=True, but adata.raw is empty. Leave use_raw out to read X, or name a layer.")
+    with warnings.catch_warnings(action="ignore"):  # about duplicate names, which the user has heard of
+        return AnnData(
+            adata.raw.X, adata.obs.copy(deep=False), adata.raw.var.copy(), dict(adata.uns), obsm=dict(adata.obsm)
+        )
+
+
+def widened(adata: AnnData) -> tuple[AnnData, np.ndarray]:
+    """`raw_data` with what the object holds for its genes, and each of these genes' column in it."""
+    data = raw_data(adata)
+    columns = places_by_name(adata.var_names, data.var_names)
+    if (columns < 0).any():
+        raise ValueError(
+            f"adata.raw lacks genes of the object, such as {listing(adata.var_names[columns < 0], 3)}. If they were "
+            "renamed after raw was set, work on adata.raw.to_adata()."
+        )
+    own = adata.var.set_axis(columns).reindex(range(data.n_vars))
+    for name in own:
+        column = own[name].astype(object)
+        if name in data.var:
+            column = column.where(column.notna(), data.var[name].to_numpy(object))
+        data.var[name] = column.infer_objects().to_numpy()
+    for name, table in adata.varm.items():
+        if isinstance(table, pd.DataFrame):
+            data.varm[name] = table.set_axis(columns).reindex(range(data.n_vars)).set_axis(data.var_names)
+    if keys.NETWORK in adata.varp:
+        data.varp[keys.NETWORK] = moved(sp.csr_matrix(adata.varp[keys.NETWORK]), columns, data.n_vars)
+    return data, columns
+
+
+def widened_mask(mask: Any, columns: np.ndarray, n_genes: int) -> Any:
+    """A mask of dropouts over the object's genes, as one over those of `raw`."""
+    if np.ndim(mask) != 2 or mask.shape[1] != len(columns) or mask.dtype != bool:
+        return mask
+    mask = sp.csr_matrix(mask)
+    return sp.csr_matrix((mask.data, columns[mask.indices], mask.indptr), shape=(mask.shape[0], n_genes))
+
+
+def narrowed(slots: Mapping[str, Mapping[str, Any]], columns: np.ndarray) -> dict[str, Mapping[str, Any]]:
+    """Results with their entries of `var`, `varm` and `varp` cut down to these columns."""
+
+    def cut(slot: str, value: Any) -> Any:
+        rows = value.iloc[columns] if isinstance(value, pd.DataFrame) else value[columns]
+        return rows[:, columns].sorted_indices() if slot == "varp" else rows
+
+    return {
+        slot: {name: cut(slot, value) for name, value in entries.items()} if slot.startswith("var") else entries
+        for slot, entries in slots.items()
+    }

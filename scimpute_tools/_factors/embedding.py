@@ -1,0 +1,81 @@
+"""The map of cells: principal components of their damped counts, from a chosen set of genes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._engine.products import aligned_zeros, product
+from .._engine.sparse import with_data
+from .._engine.workers import Workers
+from .._jit import kernel
+from .signal import Signal
+
+N_COMPONENTS = 32
+#: Counts are damped from about this many standard deviations on, so that single cells do not take over components.
+DAMPING = 3.0
+
+
+def feature_scales(totals: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """Per gene, the factor that puts its share of a cell's molecules in units of its Poisson noise."""
+    typical = np.median(size)
+    return (typical / np.sqrt(np.maximum(totals, 1) * typical / size.sum()) / DAMPING).astype(np.float32)
+
+
+def features_of(signal: Signal, gene_scale: np.ndarray) -> sp.csr_matrix:
+    """What the map is drawn from. Zeros stay zeros, and logarithms serve as they are."""
+    return damped(signal.values, 1 / signal.exposure, gene_scale) if signal.umi else signal.values
+
+
+def damped(values: sp.csr_matrix, per_row: np.ndarray, per_column: np.ndarray) -> sp.csr_matrix:
+    scaled = np.empty(values.nnz, np.float32)
+    _scale(values.data, values.indices.view(np.uint32), values.indptr, per_row, per_column, scaled)
+    return with_data(values, np.log1p(scaled, out=scaled))
+
+
+@kernel
+def _scale(
+    data: np.ndarray,
+    indices: np.ndarray,
+    indptr: np.ndarray,
+    per_row: np.ndarray,
+    per_column: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    for row in range(len(per_row)):
+        factor = per_row[row]
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            out[entry] = data[entry] * factor * per_column[indices[entry]]
+
+
+@dataclass(frozen=True)
+class Features:
+    """One matrix, by cells and by genes, since each product is fastest along rows."""
+
+    by_cell: sp.csr_matrix
+    by_gene: sp.csr_matrix
+
+    def components(
+        self, weights: np.ndarray, start: np.ndarray, n_rounds: int, workers: Workers | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Axes and uncentred points of the genes times their `weights`, by subspace iteration from points `start`."""
+        used = np.flatnonzero(weights)
+        axes, points, weight = (
+            aligned_zeros((len(weights), N_COMPONENTS)),
+            start,
+            weights[used, None].astype(np.float32),
+        )
+        for _ in range(n_rounds):
+            loadings = product(self.by_gene, orthonormal(points - points.mean(axis=0)), workers, used)
+            axes[used] = orthonormal(loadings * weight) * weight
+            points = product(self.by_cell, axes, workers)
+        return axes, points
+
+
+def orthonormal(vectors: np.ndarray) -> np.ndarray:
+    """Left singular vectors, leading first. Beyond the rank they are zero."""
+    squares, rotation = np.linalg.eigh((vectors.T @ vectors).astype(np.float64))
+    real = squares > max(3e-7 * squares[-1], 1e-9)
+    return vectors @ (rotation * real / np.sqrt(np.where(real, squares, 1)))[:, ::-1].astype(np.float32)

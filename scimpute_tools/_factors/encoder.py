@@ -1,0 +1,162 @@
+"""From a cell's counts to its factors.
+
+Principal components are linear in the counts, while genes vary by multiples. So the cell's place on the map gives it a
+smooth profile of the most telling genes, and the factors are the principal components of that profile's logarithm.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._engine.products import product, sparse_product
+from .._engine.workers import Workers, slices
+from .embedding import N_COMPONENTS, orthonormal
+from .landmarks import fit_landmarks, landmark_shares
+from .sample import Sample
+
+#: With the intercept, the loadings fill whole vector registers.
+N_FACTORS = 31
+PROFILE_GENES = 2000
+#: Landmarks that a cell adds its counts to, and that it reads from.
+POOL_WIDTH, READ_WIDTH = 12, 6
+#: The neighbours' share of a profile. The rest is a regression on the map.
+NEIGHBOR_SHARE = 0.6
+#: Added to a profile, as a share of the gene's mean, so that noise near zero does not dominate its logarithm.
+FLOOR = 0.2
+#: The weight on the map of a gene without evidence.
+DOUBTFUL = 0.5
+
+
+@dataclass(frozen=True)
+class Projection:
+    """The part of the encoder that has a row for each gene."""
+
+    scale: np.ndarray  # as `features_of` takes it
+    mean: np.ndarray  # of the features
+    axes: np.ndarray  # genes × (the map's components, then any further factors)
+
+    def __call__(self, features: sp.csr_matrix, workers: Workers | None = None) -> np.ndarray:
+        return product(features, self.axes, workers) - self.mean @ self.axes
+
+
+@dataclass(frozen=True)
+class Profiles:
+    """The part of the encoder that has no gene axis: its columns are the profile's genes, whichever those were."""
+
+    landmarks: np.ndarray  # landmarks × components
+    near: np.ndarray  # landmarks × profile
+    slopes: np.ndarray  # (components, then an intercept) × profile
+    rotation: np.ndarray  # profile × factors
+    centre: np.ndarray  # of the factors
+
+    @classmethod
+    def blank(cls, n_components: int) -> Profiles:
+        """For data without structure: one factor, which is zero in every cell."""
+        shapes = (1, n_components), (n_components + 1, 1), (1, 1), (1,)
+        landmarks, slopes, rotation, centre = (np.zeros(shape, np.float32) for shape in shapes)
+        return cls(landmarks, np.ones((1, 1), np.float32), slopes, rotation, centre)
+
+    def profile(self, points: np.ndarray, umi: bool) -> np.ndarray:
+        values = product(np.c_[points, np.ones(len(points), np.float32)], self.slopes)
+        np.maximum(values, 0, out=values)
+        values += product(landmark_shares(points, self.landmarks, READ_WIDTH), self.near)
+        return np.log(values, out=values) if umi else values
+
+    def factors(self, points: np.ndarray, umi: bool) -> np.ndarray:
+        parts = [product(self.profile(points[part], umi), self.rotation) for part in slices(len(points), 128)]
+        return np.vstack(parts) - self.centre
+
+
+def encode(projected: np.ndarray, embedding: np.ndarray | None, profiles: Profiles, umi: bool) -> np.ndarray:
+    """The factors of cells, from what the `Projection` made of them. The user's `embedding` replaces the map."""
+    n_mapped = profiles.landmarks.shape[1] if embedding is None else 0
+    points = projected[:, :n_mapped] if embedding is None else embedding
+    return np.hstack([profiles.factors(points, umi), projected[:, n_mapped:]])
+
+
+def fit_map(sample: Sample, evidence: np.ndarray, fold_maps: np.ndarray, workers: Workers) -> tuple[np.ndarray, ...]:
+    """The map's axes, each scaled by the root of the share of it that is signal; and those shares."""
+    weights = np.where(evidence, 1, DOUBTFUL) * sample.tested
+    start = orthonormal(fold_maps - fold_maps.mean(axis=0))[:, :N_COMPONENTS]
+    axes, points = sample.features.components(weights, start, n_rounds=2, workers=workers)
+    squares, rotation = np.linalg.eigh(np.cov(points.T))
+    rank = min(int((squares > 1e-6 * squares[-1]).sum()), int((weights > 0).sum()) // 3, len(points) // 3)
+    squares, rotation = squares[::-1][: max(rank, 1)], rotation[:, ::-1][:, : max(rank, 1)]
+    signal = 1 - 0.95 * squares[-1] / squares if rank > 1 else np.ones(1)  # the weakest component shows the noise
+    return axes @ (rotation * np.sqrt(signal)).astype(np.float32), signal
+
+
+def fit_profiles(
+    sample: Sample, evidence: np.ndarray, points: np.ndarray, signal: np.ndarray, seed: int, workers: Workers
+) -> tuple[Profiles, np.ndarray]:
+    """Also returns each cell's nearest landmark. `signal` is the share of each component that is not noise."""
+    rng, umi, exposure = np.random.default_rng(seed), sample.signal.umi, sample.signal.exposure
+    genes = np.flatnonzero(evidence)
+    slopes, explained = _regression(sample, genes, points, signal, workers)
+    mean = sample.totals[genes] / exposure.sum(dtype=np.float64)
+    # Rare genes have large fold changes by chance.
+    telling = explained / mean * np.minimum(sample.totals[genes] / 30, 1) if umi else explained
+    best = np.sort(np.argsort(-telling, kind="stable")[:PROFILE_GENES])
+    unit = mean[best] if umi else np.sqrt(explained.max() / len(points) + 1e-9)
+
+    landmarks = fit_landmarks(points, min(len(points) // 4, int(np.clip(len(points) // 25, 256, 400))), rng, workers)
+    shares = workers.map(lambda part: landmark_shares(points[part], landmarks, POOL_WIDTH), slices(len(points), 1024))
+    pools = sp.vstack(shares, format="csr")
+    chosen = [genes[best[part]] for part in slices(len(best), 250)]
+    pooled = np.vstack(workers.map(lambda own: sparse_product(sample.by_gene[own], pools), chosen))
+    near = NEIGHBOR_SHARE * pooled.T / (pools.T @ exposure + 1e-9)[:, None] / unit + FLOOR
+    near, slopes = (
+        np.ascontiguousarray(table, np.float32) for table in (near, (1 - NEIGHBOR_SHARE) * slopes[:, best] / unit)
+    )
+    profiles = Profiles(landmarks, near, slopes, np.empty(0), np.empty(0))
+
+    owner = pools.indices[pools.indptr[:-1]]
+    examples = _some_of_each(owner, rng)
+    values = np.vstack(
+        workers.map(lambda part: profiles.profile(points[examples[part]], umi), slices(len(examples), 128))
+    )
+    middle = values.mean(axis=0)
+    rotation = _leading_axes(values - middle, rng, workers) / np.float32(np.sqrt(len(best)))
+    return replace(profiles, rotation=rotation, centre=middle @ rotation), owner
+
+
+def _regression(
+    sample: Sample, genes: np.ndarray, points: np.ndarray, signal: np.ndarray, workers: Workers
+) -> tuple[np.ndarray, np.ndarray]:
+    """The genes' rates on the map, by least squares with its noise discounted; and the variation thus explained."""
+    exposure = sample.signal.exposure.astype(np.float64)
+    middle = exposure @ points / exposure.sum()
+    centred = points - middle
+    gram = (centred.T * exposure) @ centred
+    # Triangular, so that each direction keeps its component's share of signal.
+    whitening = np.linalg.inv(np.linalg.cholesky(gram + (1e-9 * np.trace(gram) + 1e-12) * np.eye(len(gram)))).T
+    scores = product(sample.by_gene, centred @ whitening, workers, genes) * signal
+    slopes = whitening @ scores.T
+    return np.vstack([slopes, sample.totals[genes] / exposure.sum() - middle @ slopes]), (scores**2).sum(axis=1)
+
+
+def _some_of_each(owner: np.ndarray, rng: np.random.Generator, count: int = 6) -> np.ndarray:
+    """A few cells of every landmark, so that no rare type is missed."""
+    order = rng.permutation(len(owner))
+    order = order[np.argsort(owner[order], kind="stable")]
+    return order[np.arange(len(order)) - np.searchsorted(owner[order], owner[order]) < count]
+
+
+def _pulled(axes: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return values.T @ (values @ axes)
+
+
+def _leading_axes(values: np.ndarray, rng: np.random.Generator, workers: Workers) -> np.ndarray:
+    """Right singular vectors, by subspace iteration."""
+    parts = [values[part] for part in slices(len(values), 512)]
+    axes = rng.standard_normal((values.shape[1], min(N_FACTORS + 17, *values.shape)), np.float32)
+    for _ in range(3):
+        wide = np.sum(workers.map(partial(_pulled, axes), parts), axis=0, dtype=np.float64)
+        squares, rotation = np.linalg.eigh(wide.T @ wide)
+        real = squares >= max(1e-12 * squares[-1], 1e-20)
+        axes = (wide @ (rotation[:, real] / np.sqrt(squares[real]))[:, ::-1]).astype(np.float32)
+    return np.ascontiguousarray(axes[:, :N_FACTORS])

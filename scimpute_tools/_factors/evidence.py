@@ -1,0 +1,160 @@
+"""Does a gene vary with a map that was drawn without it?
+
+The statistic is the sum, over pairs of different cells, of their similarity on the map times the product of their
+residuals. If the gene's values are independent from cell to cell, its mean is zero however overdispersed they are. Its
+variance and skewness follow from the residuals' moments, and a gamma distribution with those gives the p-value.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.special import gammaincc
+
+from .._engine.products import row_product, rows_of, widened
+from .._engine.sparse import membership
+from .._jit import kernel
+
+#: The share of genes without any structure that are taken to have some.
+SIGNIFICANCE = 1e-4
+#: In molecules, errors in the cells' sizes could account for a rate that varies by less than this share of its mean.
+MIN_VARIATION = 0.08
+#: Values are capped at this many times the gene's usual non-zero.
+SPIKE = 3.0
+
+
+def structure_pvalues(
+    by_gene: sp.csr_matrix,
+    genes: np.ndarray,
+    size: np.ndarray,
+    points: np.ndarray,
+    group: np.ndarray,
+    log_depth: np.ndarray | None = None,
+) -> np.ndarray:
+    """A p-value for the rows `genes` of `by_gene`. Differences between the cells' groups do not count.
+
+    For logarithms, give `log_depth`: what follows it does not count either.
+    """
+    size = size / size.mean(dtype=np.float64)
+    group = np.unique(group, return_inverse=True)[1].astype(np.uint32)
+    factors, strengths = _similarity(points, size, group, log_depth)
+    if len(strengths) == 0:
+        return np.ones(len(genes))
+    leverage, group_size = (factors**2).sum(axis=1), np.bincount(group, size)
+    # A residual from its own group's mean is too small, by the cell's share of that group.
+    weight = np.sqrt(leverage / size / np.maximum(1 - size / group_size[group], 0.01))
+    at_zero = np.array([np.bincount(group, (-size * weight) ** power) for power in (2, 3, 4, 6)])
+    table = widened(factors / np.sqrt(size)[:, None])
+    means, explained, second, third, fourth, sixth = _residual_sums(
+        *rows_of(by_gene), genes, size.astype(np.float32), weight, group, group_size, at_zero, table
+    )
+    statistic = explained - second
+
+    # Sums over the pairs, and the triples, of different cells.
+    pairs = (strengths**2).sum() - (leverage**2).sum()
+    variance = 2 * pairs * (second**2 - fourth) / (leverage.sum() ** 2 - (leverage**2).sum())
+    triples = 8 * (strengths**3).sum() * (second**3 - 3 * second * fourth + 2 * sixth) / leverage.sum() ** 3
+    cumulant = np.maximum(triples, 0) + 4 * _mean_cubed_cosine(factors, leverage) * np.maximum(third**2 - sixth, 0)
+
+    usable = (variance > 0) & (cumulant > 0) & (second > 1e-8 * means**2 * leverage.sum())
+    if log_depth is None:
+        usable &= statistic > (MIN_VARIATION * means) ** 2 * len(size)
+    variance, cumulant = np.where(usable, variance, 1), np.where(usable, cumulant, 1)
+    shape, rate = 4 * variance**3 / cumulant**2, 2 * variance / cumulant
+    return np.where(usable, gammaincc(shape, np.maximum(shape + rate * statistic, 0)), 1.0)
+
+
+def _similarity(
+    points: np.ndarray, size: np.ndarray, group: np.ndarray, log_depth: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Cells × components whose product with itself is the similarity, and that matrix's eigenvalues."""
+    means = sp.diags(1 / np.bincount(group, size)) @ membership(group) @ sp.diags(size)
+    points = points - (means @ points)[group]
+    # Far-out cells are drawn in, so that no single pair of cells can decide the test.
+    lengths = np.sqrt(np.einsum("ij,ij->i", points, points))[:, None]
+    points /= np.maximum(lengths, max(np.quantile(lengths, 0.8), 1e-6))
+    points -= (means @ points)[group]
+    points *= np.sqrt(size)[:, None]
+    if log_depth is not None:
+        nuisance = np.vander(log_depth - log_depth.mean(), 4)[:, :-1]
+        nuisance = (nuisance - (means @ nuisance)[group]) * np.sqrt(size)[:, None]
+        points -= nuisance @ np.linalg.lstsq(nuisance, points, rcond=1e-6)[0]
+    squares, rotation = np.linalg.eigh(points.T @ points)
+    real = squares > max(1e-8 * squares[-1], 1e-8)
+    squares, rotation = squares[real], rotation[:, real]
+    # The weakest component shows how much of each is noise.
+    strengths = (1 - 0.8 * squares[:1] / squares) ** 2
+    return points @ (rotation * np.sqrt(strengths / squares)), strengths
+
+
+def _mean_cubed_cosine(factors: np.ndarray, leverage: np.ndarray) -> float:
+    step = 1 + len(factors) // 400
+    directions = factors[::step] / np.sqrt(leverage[::step, None] + 1e-30)
+    cosines = directions @ directions.T
+    np.fill_diagonal(cosines, 0)
+    return max(float((cosines * cosines * cosines).mean()), 0.0)
+
+
+@kernel
+def _residual_sums(
+    data: np.ndarray,
+    indices: np.ndarray,
+    indptr: np.ndarray,
+    genes: np.ndarray,
+    size: np.ndarray,
+    weight: np.ndarray,
+    group: np.ndarray,
+    group_size: np.ndarray,
+    at_zero: np.ndarray,
+    table: np.ndarray,
+) -> np.ndarray:
+    """Per gene: its mean, its squared scores on the map, and the sums of residual × weight to the power 2, 3, 4, 6.
+
+    `at_zero` has those sums in each group for a gene of mean 1, were it zero everywhere.
+    """
+    sums, means = np.empty((6, len(genes))), np.empty(len(group_size))
+    capped, limits = np.empty(len(size), np.float32), np.empty(len(size), np.float32)
+    scores = np.empty(table.shape[1], np.float32)
+    for place in range(len(genes)):
+        start, end = indptr[genes[place]], indptr[genes[place] + 1]
+        values, cells = data[start:end], indices[start:end]
+        # One value far above the gene's other non-zeros would drown all the rest of its evidence.
+        total = usual = np.float32(0)
+        for entry in range(len(values)):
+            total += values[entry]
+        mean = np.float32(total / len(size))
+        for entry in range(len(values)):
+            limits[entry] = np.float32(1) + mean * size[cells[entry]]
+            usual += values[entry] / limits[entry]
+        usual *= np.float32(SPIKE / len(values))
+        capped_total = 0.0
+        for entry in range(len(values)):
+            capped[entry] = min(values[entry], usual * limits[entry])
+            capped_total += capped[entry]
+        if len(means) == 1:
+            means[0] = capped_total
+        else:
+            for own in range(len(means)):
+                means[own] = 0
+            for entry in range(len(values)):
+                means[group[cells[entry]]] += capped[entry]
+        s2 = s3 = s4 = s6 = explained = 0.0
+        for own in range(len(means)):
+            means[own] = rate = means[own] / group_size[own]
+            s2, s3 = s2 + at_zero[0, own] * rate**2, s3 + at_zero[1, own] * rate**3
+            s4, s6 = s4 + at_zero[2, own] * rate**4, s6 + at_zero[3, own] * rate**6
+        for entry in range(len(values)):
+            cell = cells[entry]
+            zero = -means[group[cell]] * size[cell] * weight[cell]
+            residual = capped[entry] * weight[cell] + zero
+            s2 += residual**2 - zero**2
+            s3 += residual**3 - zero**3
+            s4 += residual**4 - zero**4
+            s6 += residual**6 - zero**6
+        # The table is orthogonal to the expected values, so only the non-zeros enter this product.
+        row_product(capped[: len(values)], cells, table, scores)
+        for component in range(len(scores)):
+            explained += np.float64(scores[component]) ** 2
+        sums[0, place], sums[1, place] = capped_total / len(size), explained
+        sums[2, place], sums[3, place], sums[4, place], sums[5, place] = s2, s3, s4, s6
+    return sums

@@ -1,0 +1,138 @@
+"""Fitting the model: evidence, then the cells' factors, then the genes' loadings and levels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._engine.cells import Cells
+from .._engine.population import Population
+from .._engine.sparse import column_sums, row_sums
+from .._engine.workers import slices
+from .encoder import Profiles, Projection, encode, fit_map, fit_profiles
+from .genes import GeneModel
+from .levels import GroupTotals, group_ratios, not_measured
+from .loadings import Pools, network_prior, normal_loadings, poisson_loadings
+from .model import FactorModel, Placement
+from .sample import Sample, draw_sample, find_evidence
+from .signal import Signal, common_size
+from .summary import summarize
+
+#: From the sample to genes × further factors, which are linear in its features.
+FurtherAxes = Callable[[Sample, np.random.Generator], np.ndarray]
+
+#: Up to this many cells are not pooled.
+FEW_CELLS = 600
+#: How far factors · loadings may rise above its highest value in a pool.
+HEADROOM = 0.5
+
+
+def fit_factor_model(
+    population: Population, network: sp.csr_matrix | None = None, further: FurtherAxes | None = None
+) -> FactorModel:
+    """One model for all the population's groups. `network`, targets × predictors, gives the loadings their prior."""
+    key = "factor model", network is None, further is None
+    if key not in population.memo:
+        population.memo[key] = _fit(population, network, further)
+    return population.memo[key]
+
+
+def _fit(population: Population, network: sp.csr_matrix | None, further: FurtherAxes | None) -> FactorModel:
+    sample, groups, workers = draw_sample(population), population.groups, population.workers
+    signal, rows = sample.signal, sample.cells.rows
+    evidence, fold_maps = find_evidence(sample, population)
+    projection, profiles, factors, owner = _fit_encoder(sample, evidence, fold_maps, further, population)
+    pools = Pools.of(owner if signal.umi and len(rows) > FEW_CELLS else np.arange(len(rows)), factors, signal.exposure)
+
+    missed = not_measured(groups)
+    genes, freedom = _fit_loadings(sample, evidence, pools, missed, network, population)
+    genes = summarize(sample, factors, genes, np.ascontiguousarray(~missed.T, np.float32), freedom, workers)
+    known = Placement(rows, factors, signal.size)
+    model = FactorModel(signal.umi, genes, projection, profiles, common_size(sample.cells), known)
+    if np.count_nonzero(groups.n_cells) > 1:
+        pools = pools if signal.umi else Pools.of(owner, factors, signal.exposure)
+        genes = summarize(sample, factors, genes, _fit_ratios(model, pools, missed, population), freedom, workers)
+    return replace(model, genes=replace(genes, group_levels=genes.group_levels * (groups.detections.T > 0)))
+
+
+def _fit_ratios(model: FactorModel, pools: Pools, missed: np.ndarray, population: Population) -> np.ndarray:
+    """Each group's levels over the common ones, from one pass over all cells."""
+    totals = population.map(partial(_group_totals, model, pools, population.groups.of_cell, len(missed)), "Levels")
+    return np.ascontiguousarray(group_ratios(totals, model.genes, pools, missed, model.umi, population.workers))
+
+
+def _group_totals(model: FactorModel, pools: Pools, group_of: np.ndarray, n_groups: int, cells: Cells) -> GroupTotals:
+    placed = model.place(cells)
+    return GroupTotals.of(
+        Signal.of(cells, placed.size, model.umi), placed.factors, group_of[cells.rows], n_groups, pools
+    )
+
+
+def _fit_encoder(
+    sample: Sample, evidence: np.ndarray, fold_maps: np.ndarray, further: FurtherAxes | None, population: Population
+) -> tuple[Projection, Profiles, np.ndarray, np.ndarray]:
+    """Also returns the sample's factors, and each cell's nearest landmark."""
+    workers, embedding, n_cells = population.workers, sample.cells.embedding, len(sample.cells)
+    mean = (row_sums(sample.features.by_gene) / n_cells).astype(np.float32)
+    axes = np.zeros((len(mean), int(embedding is None)), np.float32)
+    if not evidence.any():
+        profiles = Profiles.blank(1 if embedding is None else embedding.shape[1])
+        factors = np.zeros((n_cells, 1), np.float32)
+        return Projection(sample.gene_scale, mean, axes), profiles, factors, np.zeros(n_cells, int)
+    if embedding is None:
+        axes, signal = fit_map(sample, evidence, fold_maps, workers)
+    else:
+        signal = np.ones(embedding.shape[1])
+    n_mapped = axes.shape[1]
+    axes = axes if further is None else np.hstack([axes, further(sample, population.rng())])
+    projection = Projection(sample.gene_scale, mean, axes)
+    projected = projection(sample.features.by_cell, workers)
+    points = np.ascontiguousarray(projected[:, :n_mapped] if embedding is None else embedding)
+    profiles, owner = fit_profiles(sample, evidence, points, signal, population.seed, workers)
+
+    def factors_of(part: slice) -> np.ndarray:
+        return encode(projected[part], None if embedding is None else embedding[part], profiles, sample.signal.umi)
+
+    return projection, profiles, np.vstack(workers.map(factors_of, slices(n_cells, 512))), owner
+
+
+def _fit_loadings(
+    sample: Sample,
+    evidence: np.ndarray,
+    pools: Pools,
+    missed: np.ndarray,
+    network: sp.csr_matrix | None,
+    population: Population,
+) -> tuple[GeneModel, np.ndarray]:
+    """The genes with their loadings alone, and the degrees of freedom that those have."""
+    genes, shape = np.flatnonzero(evidence), (len(evidence), pools.centres.shape[1])
+    loadings, (ceiling, variance, freedom, blank) = np.zeros(shape, np.float32), np.zeros((4, shape[0]), np.float32)
+    exposure = None
+    if missed[:, genes].any():
+        places = sample.group, pools.owner
+        by_group = sp.csr_matrix((sample.signal.exposure, places), shape=(len(missed), len(pools.exposure)))
+        exposure = (~missed[:, genes]).T.astype(np.float32) @ by_group.toarray()
+
+    def fit(prior_mean: np.ndarray) -> None:
+        if sample.signal.umi:
+            found = poisson_loadings(sample.by_gene, genes, pools, exposure, prior_mean, population.workers)
+        else:
+            found = normal_loadings(sample.by_gene, genes, pools, exposure, prior_mean)
+        loadings[genes], variance[genes], freedom[genes] = found.weights, found.prior_variance, found.freedom
+
+    if len(genes):
+        fit(loadings[genes])
+        if network is not None:
+            fit(network_prior(network[genes][:, genes], loadings[genes], freedom[genes]))
+        for part in slices(len(genes), 1024):
+            ceiling[genes[part]] = (pools.centres @ loadings[genes[part]].T).max(axis=0) + HEADROOM * sample.signal.umi
+    counts = sample.totals if sample.signal.umi else column_sums(sample.cells.counts)
+    known = population.reader.is_expression
+    share = (counts / sample.signal.size.sum()).astype(np.float32)
+    return GeneModel(
+        loadings, blank, blank[:, None], ceiling, blank, blank, evidence, blank, variance, share, known
+    ), freedom

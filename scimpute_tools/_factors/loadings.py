@@ -1,0 +1,189 @@
+"""Each gene's regression on the factors, under a prior whose width is learned from all genes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._engine.products import product
+from .._engine.sparse import membership, row_sums, with_data
+from .._engine.workers import Workers, slices
+from .._jit import kernel
+from .shrinkage import posterior
+
+PRIOR_VARIANCES = np.array([0.005, 0.03, 0.1, 0.25, 0.6, 1.5])
+#: The constant column. It is this large so that the loadings' prior leaves the intercept nearly free.
+CONSTANT = 10.0
+#: A gene is done once a step moves no pool's log rate by more than the first, and no step moves one beyond the second.
+TOLERANCE, MAX_STEP = 0.4, 2.0
+
+
+@dataclass(frozen=True)
+class Pools:
+    """Similar cells, summed. A fit on a few hundred pools is as good as one on the cells."""
+
+    owner: np.ndarray  # per cell
+    exposure: np.ndarray  # per pool
+    centres: np.ndarray  # pools × factors
+
+    @classmethod
+    def of(cls, owner: np.ndarray, factors: np.ndarray, exposure: np.ndarray) -> Pools:
+        owner = np.unique(owner, return_inverse=True)[1]
+        sizes = np.bincount(owner, exposure)
+        centres = membership(owner) @ (factors * exposure[:, None].astype(np.float64)) / sizes[:, None]
+        return cls(owner, sizes.astype(np.float32), centres.astype(np.float32))
+
+    @cached_property
+    def middle(self) -> np.ndarray:
+        return self.exposure @ self.centres / self.exposure.sum()
+
+    @cached_property
+    def axes(self) -> tuple[np.ndarray, np.ndarray]:
+        """What a gene of rate one tells about each independent direction of the factors, and those directions."""
+        centred = (self.centres - self.middle).astype(np.float64)
+        information, rotation = np.linalg.eigh((centred.T * self.exposure) @ centred)
+        return np.maximum(information, 0), rotation.astype(np.float32)
+
+    @cached_property
+    def design(self) -> np.ndarray:
+        """Pools × (the constant, then those directions)."""
+        return np.c_[np.full(len(self.centres), CONSTANT, np.float32), (self.centres - self.middle) @ self.axes[1]]
+
+    @cached_property
+    def squares(self) -> np.ndarray:
+        """The lower triangle of each pool's outer product, as a column."""
+        rows, columns = np.tril_indices(self.design.shape[1])
+        return np.ascontiguousarray((self.design[:, rows] * self.design[:, columns]).T)
+
+
+@dataclass(frozen=True)
+class Loadings:
+    weights: np.ndarray  # genes × factors
+    prior_variance: np.ndarray
+    freedom: np.ndarray  # the number of parameters that each gene has in effect
+
+
+def poisson_loadings(
+    by_gene: sp.csr_matrix,
+    genes: np.ndarray,
+    pools: Pools,
+    exposure: np.ndarray | None,
+    prior_mean: np.ndarray,
+    workers: Workers,
+) -> Loadings:
+    """`exposure`, genes × pools, replaces the pools' own where some cells did not measure a gene."""
+    information, rotation = pools.axes
+    observed = product(by_gene, pools.design[pools.owner], workers, genes)
+    exposure = np.broadcast_to(pools.exposure, (len(genes), len(pools.exposure))) if exposure is None else exposure
+    rate = observed[:, 0] / np.float32(CONSTANT) / exposure.sum(axis=1)
+    start = np.c_[np.zeros(len(genes), np.float32), prior_mean @ rotation]
+    expected = np.outer(rate, information).astype(np.float32)
+    scores = observed[:, 1:] - rate[:, None] * (exposure @ pools.design[:, 1:]) - expected * start[:, 1:]
+    variance, freedom = _prior_variances(scores, expected)
+
+    def fit(part: slice) -> np.ndarray:
+        return _newton(observed[part], rate[part, None] * exposure[part], start[part], variance[part], pools)
+
+    pools.squares  # noqa: B018  (worked out once, before the threads need it)
+    weights = np.vstack(workers.map(fit, slices(len(genes), 512), "Fitting"))
+    return Loadings(weights[:, 1:] @ rotation.T, variance, freedom)
+
+
+def normal_loadings(
+    by_gene: sp.csr_matrix, genes: np.ndarray, cells: Pools, measured: np.ndarray | None, prior_mean: np.ndarray
+) -> Loadings:
+    """For logarithms: ridge regression, as a share of the gene's mean. Each pool is one cell.
+
+    `measured`, genes × cells, is zero where a cell did not measure a gene.
+    """
+    (information, rotation), design, values = cells.axes, cells.design[:, 1:], by_gene[genes]
+    n_cells = np.full(len(genes), len(design)) if measured is None else measured.sum(axis=1)
+    mean = row_sums(values) / n_cells
+    deviation = np.sqrt(np.maximum(row_sums(with_data(values, values.data**2)) / n_cells - mean**2, 1e-6))
+    scores = product(values, design) - (0 if measured is None else mean[:, None] * (measured @ design))
+    expected, start = np.outer(n_cells / len(design), information), prior_mean @ rotation * (mean / deviation)[:, None]
+    scores = scores / deviation[:, None] - expected * start
+    variance, freedom = _prior_variances(scores, expected, 10 * PRIOR_VARIANCES)
+    weights = (start + scores / (expected + 1 / variance[:, None])) * (deviation / mean)[:, None]
+    return Loadings((weights @ rotation.T).astype(np.float32), variance, freedom)
+
+
+def network_prior(network: sp.csr_matrix, weights: np.ndarray, trust: np.ndarray) -> np.ndarray:
+    """The loadings that each gene's predictors suggest, scaled by how well that holds for the genes that we `trust`."""
+    suggested = network @ weights
+    slope = trust @ (suggested * weights).sum(axis=1) / max(trust @ (suggested**2).sum(axis=1), 1e-12)
+    return (max(slope, 0) * suggested).astype(np.float32)
+
+
+def _prior_variances(
+    scores: np.ndarray, information: np.ndarray, options: np.ndarray = PRIOR_VARIANCES
+) -> tuple[np.ndarray, np.ndarray]:
+    """From each gene's scores at the prior's mean, and their variances. Also returns the degrees of freedom."""
+    squares = scores**2
+    evidence = [
+        (squares / (information + 1 / v) - np.log(1 + information * v)).sum(axis=1) / 2 for v in options.tolist()
+    ]
+    variance = (options @ posterior(np.array(evidence))).astype(np.float32)
+    return variance, (information / (information + 1 / variance[:, None])).sum(axis=1)
+
+
+def _newton(
+    observed: np.ndarray, flat: np.ndarray, start: np.ndarray, variance: np.ndarray, pools: Pools
+) -> np.ndarray:
+    """Two or three steps for most genes. Genes are columns here, so that one instruction serves many."""
+    design, flat, weights, moving = pools.design, flat.T, start.T.copy(), np.arange(len(start))
+    for _ in range(15):
+        own = weights[:, moving]
+        mean = np.exp(np.minimum(design @ own, 30)) * flat[:, moving]
+        step = np.ascontiguousarray(observed[moving].T - design.T @ mean - (own - start[moving].T) / variance[moving])
+        solve_each(pools.squares @ mean, 1 / variance[moving], step)
+        reach = np.abs(design @ step).max(axis=0)
+        weights[:, moving] = own + step * (MAX_STEP / np.maximum(reach, MAX_STEP))
+        if not len(moving := moving[reach > TOLERANCE]):
+            break
+    return weights.T
+
+
+@kernel
+def solve_each(triangles: np.ndarray, ridge: np.ndarray, right: np.ndarray) -> None:
+    """For each column, solve (its matrix + ridge) x = right in place, by Cholesky. The matrices are overwritten."""
+    rank, width = right.shape
+    for row in range(rank):
+        first = row * (row + 1) // 2
+        for column in range(row + 1):
+            other = column * (column + 1) // 2
+            target = triangles[first + column]
+            if column == row:  # a little more than the ridge, for what float32 loses
+                for gene in range(width):
+                    target[gene] = target[gene] * np.float32(1.00001) + ridge[gene]
+            for inner in range(column):
+                _subtract(target, triangles[first + inner], triangles[other + inner])
+            pivot = triangles[other + column]  # holds its inverse root
+            if column == row:
+                for gene in range(width):
+                    target[gene] = np.float32(1) / np.sqrt(max(target[gene], ridge[gene]))
+            else:
+                _multiply(target, pivot)
+        for inner in range(row):
+            _subtract(right[row], triangles[first + inner], right[inner])
+        _multiply(right[row], triangles[first + row])
+    for row in range(rank - 1, -1, -1):
+        first = row * (row + 1) // 2
+        _multiply(right[row], triangles[first + row])
+        for inner in range(row):
+            _subtract(right[inner], triangles[first + inner], right[row])
+
+
+@kernel
+def _subtract(target: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
+    for at in range(len(target)):
+        target[at] -= left[at] * right[at]
+
+
+@kernel
+def _multiply(target: np.ndarray, factor: np.ndarray) -> None:
+    for at in range(len(target)):
+        target[at] *= factor[at]

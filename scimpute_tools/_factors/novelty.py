@@ -1,0 +1,86 @@
+"""Cells that a model explains badly, such as those of a type that it never saw.
+
+One cell has too few molecules to tell. So the new cells get a map of their own, and each patch of it is searched for
+genes that it clearly expresses and the model does not expect.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._engine.cells import Cells
+from .._engine.population import Population
+from .._engine.products import sparse_product
+from .._engine.sparse import non_zeros, row_sums
+from .._engine.workers import Workers, slices
+from .._problems import Declined
+from .embedding import N_COMPONENTS, features_of
+from .encoder import Projection, fit_map
+from .landmarks import fit_landmarks, nearest_landmark
+from .model import FactorModel
+from .sample import Sample, draw_sample
+from .signal import Signal, common_size, sizes_of
+
+SAMPLE_CELLS = 5000
+MAX_PATCHES = 100
+#: The fewest cells in a patch, for molecules and for reads.
+PATCH_CELLS = {True: 40, False: 10}
+#: A gene is unexpected from this many times the model's value on.
+FOLD = 4.0
+#: Shares of a patch's detections that may be of unexpected genes: of those that are so in this patch alone, and of all.
+OWN_LIMIT, ANY_LIMIT = 0.0015, 0.003
+
+
+def unexplained(model: FactorModel, population: Population, group: int, own_levels: bool) -> np.ndarray:
+    """For each of the population's cells, all of one group. With `own_levels`, a shift in all of them is no fault."""
+    try:
+        sample = draw_sample(replace(population, max_sample=SAMPLE_CELLS))
+    except Declined:
+        return np.zeros(len(population), bool)
+    rng, n_cells, size = population.rng(), len(sample.cells), PATCH_CELLS[model.umi]
+    start = sample.features.components(sample.tested, rng.standard_normal((n_cells, N_COMPONENTS), np.float32), 2)[1]
+    axes = fit_map(sample, sample.tested, start, population.workers)[0]
+    projection = Projection(sample.gene_scale, (row_sums(sample.features.by_gene) / n_cells).astype(np.float32), axes)
+    points = projection(sample.features.by_cell)
+    centres = fit_landmarks(points, int(np.clip(n_cells // size, 1, MAX_PATCHES)), rng, population.workers)
+    distances = (points**2).sum(axis=1) - 2 * centres @ points.T
+    near = distances <= np.sort(distances, axis=1)[:, [min(size, n_cells) - 1]]
+    near[nearest_landmark(points, centres, population.workers), np.arange(n_cells)] = True
+    is_bad = _bad_patches(model, sample, sp.csr_matrix(near, dtype=np.float32), group, own_levels, population.workers)
+    if not is_bad.any():
+        return np.zeros(len(population), bool)
+    patch_of = partial(_patch_of, projection, centres, common_size(sample.cells))
+    return is_bad[np.concatenate(list(population.map(patch_of)))]
+
+
+def _patch_of(projection: Projection, centres: np.ndarray, common: float | None, cells: Cells) -> np.ndarray:
+    signal = Signal.of(cells, sizes_of(cells, common), cells.scale.umi)
+    return nearest_landmark(projection(features_of(signal, projection.scale)), centres, Workers(1))
+
+
+def _bad_patches(
+    model: FactorModel, sample: Sample, patches: sp.csr_matrix, group: int, own_levels: bool, workers: Workers
+) -> np.ndarray:
+    def expected_in(part: slice) -> tuple[np.ndarray, sp.csr_matrix]:
+        cells = sample.cells[part]
+        signal, values = model.expected(cells, np.full(len(cells), group))
+        return patches[:, part] @ values, signal.values
+
+    parts, values = zip(*workers.stream(expected_in, slices(len(sample.cells), 500)), strict=True)
+    measured, known = sp.vstack(values, format="csr"), model.genes.is_known
+    expected = np.sum(parts, axis=0)[:, known] + 0.5
+    observed, detected = (sparse_product(patches, matrix)[:, known] for matrix in (measured, non_zeros(measured)))
+    sure = np.maximum(detected - 2 * np.sqrt(detected), 0)  # two standard errors under the count
+
+    def unexpected(limit: np.ndarray) -> np.ndarray:
+        return (sure * (observed * sure > FOLD * limit * detected)).sum(axis=1) / np.maximum(detected.sum(axis=1), 1)
+
+    shift = np.maximum(np.quantile((observed + 0.5) / expected, 0.25, axis=0), 1)
+    own, overall = unexpected(expected * shift), unexpected(expected)
+    if own_levels:
+        return own > OWN_LIMIT + np.quantile(overall, 0.25) / 2
+    return (own > OWN_LIMIT) | (overall > ANY_LIMIT)

@@ -1,0 +1,38 @@
+"""Empirical Bayes: what is known of one gene leans on what is usual among all."""
+
+from __future__ import annotations
+
+import numpy as np
+
+
+def learned_prior(log_likelihood: np.ndarray) -> np.ndarray:
+    """From options × items, how common each option is."""
+    likelihood, prior = _likelihood(log_likelihood), np.full(len(log_likelihood), 1 / len(log_likelihood), np.float32)
+    for _ in range(20 if likelihood.size else 0):
+        prior = prior * (likelihood @ (1 / (prior @ likelihood))) / likelihood.shape[1] + np.float32(1e-5)
+    return prior
+
+
+def posterior(log_likelihood: np.ndarray, prior: np.ndarray | None = None) -> np.ndarray:
+    """Options × items: each item's posterior. By default the prior is learned from these same items."""
+    joint = _likelihood(log_likelihood) * (learned_prior(log_likelihood) if prior is None else prior)[:, None]
+    return joint / joint.sum(axis=0)
+
+
+def share_likelihoods(deviation: np.ndarray, noise: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """Options × items: the log-likelihood of deviations that have the variance `noise`, plus one of `variances`."""
+    total = variances[:, None].astype(np.float32) + noise.astype(np.float32)
+    return -(deviation.astype(np.float32) ** 2 / total + np.log(total)) / 2
+
+
+def trusted_share(
+    deviation: np.ndarray, noise: np.ndarray, variances: np.ndarray, prior: np.ndarray | None = None
+) -> np.ndarray:
+    """The share of each deviation that is expected to be real."""
+    options = variances[:, None].astype(np.float32)
+    return (posterior(share_likelihoods(deviation, noise, variances), prior) * options / (options + noise)).sum(axis=0)
+
+
+def _likelihood(log_likelihood: np.ndarray) -> np.ndarray:
+    # The floor keeps denormal numbers, which are slow, out of the products.
+    return np.exp(np.maximum(log_likelihood - log_likelihood.max(axis=0), -50), dtype=np.float32)

@@ -1,0 +1,217 @@
+"""With the loadings fixed, one look at each gene in every sampled cell: its level, its noise, and where it is off."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .._engine.products import rows_of
+from .._engine.sparse import row_sums, with_data
+from .._engine.workers import Workers, slices
+from .._jit import kernel
+from .genes import GeneModel, multiples
+from .sample import Sample
+from .shrinkage import posterior
+
+DISPERSIONS = (0.005 * 2 ** np.arange(0, 16, 0.5)).astype(np.float32)
+_NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(4)
+
+#: As shares of a gene's rate where it is expressed: it is always off under the first, and always on above the second.
+ALWAYS_OFF, ALWAYS_ON = 0.03, 0.4
+#: Between those, it is off where a typical cell expects fewer molecules than this,
+FEW_MOLECULES = 0.04
+#: provided that the cells thus called off really hold less than this share.
+OBSERVED_OFF = 0.18
+#: Logarithms have no molecules to go by. They are off under this share.
+LOGARITHM_OFF = 1 / 3
+
+
+def summarize(
+    sample: Sample, factors: np.ndarray, genes: GeneModel, ratios: np.ndarray, freedom: np.ndarray, workers: Workers
+) -> GeneModel:
+    """`genes` with all but its loadings filled in. `ratios`, genes × groups, are the groups' levels over the common.
+
+    For logarithms the dispersion is the residual variance over the mean.
+    """
+    umi, exposure, group = sample.signal.umi, sample.signal.exposure, sample.group.astype(np.uint32)
+    by_cell, rows = np.ascontiguousarray(factors.T), rows_of(sample.by_gene)
+    found, slopes = np.zeros((len(ratios), 4)), np.zeros((len(ratios), len(DISPERSIONS)), np.float32)
+    arguments: tuple[Any, ...] = ratios, group, exposure, float(np.median(exposure)), umi, found, slopes
+
+    def look_at(own: np.ndarray) -> None:
+        for part in slices(len(own), 16):  # few enough to stay in the cache
+            chosen = own[part]
+            if genes.evidence[chosen[0]]:
+                shapes = multiples(genes.loadings[chosen] @ by_cell, genes.ceiling[chosen, None], umi)
+            else:
+                shapes = np.ones((1, len(exposure)), np.float32)
+            _summarize(*rows, chosen, shapes, *arguments)
+
+    kinds = np.flatnonzero(genes.evidence), np.flatnonzero(sample.tested & ~genes.evidence)
+    workers.map(look_at, [kind[part] for kind in kinds for part in slices(len(kind), 256)])
+    level, limit, gained, residual = found.T
+    if umi:
+        dispersion = np.zeros(len(level))
+        steps = (slopes[sample.tested, 1:] + slopes[sample.tested, :-1]) / 2 * np.diff(np.log(DISPERSIONS))
+        dispersion[sample.tested] = DISPERSIONS @ posterior(np.cumsum(np.c_[np.zeros(len(steps)), steps], axis=1).T)
+    else:
+        dispersion = residual / np.maximum(sample.totals, 1e-9)
+    # What the loadings gain on the very cells that they were fitted to is too high by their degrees of freedom.
+    reliability = (gained - freedom * (umi + dispersion)) / np.maximum(_possible_gain(sample), 1e-9)
+    return replace(
+        genes,
+        level=level.astype(np.float32),
+        group_levels=(level[:, None] * ratios).astype(np.float32),
+        dispersion=dispersion.astype(np.float32),
+        off_below=np.where(genes.evidence, limit, 0).astype(np.float32),
+        reliability=(np.clip(reliability, 0, 1) * genes.evidence).astype(np.float32),
+    )
+
+
+def _possible_gain(sample: Sample) -> np.ndarray:
+    """Per gene, half the Poisson deviance of its mean rate."""
+    by_gene, exposure = sample.by_gene, sample.signal.exposure
+    logs = np.log(by_gene.data)
+    logs *= by_gene.data
+    mean = np.maximum(sample.totals, 1e-9) / exposure.sum(dtype=np.float64)
+    return row_sums(with_data(by_gene, logs)) - by_gene @ np.log(exposure) - sample.totals * np.log(mean)
+
+
+@kernel
+def _summarize(
+    data: np.ndarray,
+    indices: np.ndarray,
+    indptr: np.ndarray,
+    genes: np.ndarray,
+    shapes: np.ndarray,
+    ratios: np.ndarray,
+    group: np.ndarray,
+    exposure: np.ndarray,
+    typical: float,
+    umi: bool,
+    found: np.ndarray,
+    slopes: np.ndarray,
+) -> None:
+    """`shapes` has each gene's multiples in all cells, or one row for all genes. Writes into `found` and `slopes`."""
+    scaled, at_values = np.empty(len(exposure), np.float32), np.empty(len(exposure), np.float32)
+    terms = np.empty((3, len(_NODES) * len(exposure) + 1), np.float32)
+    all_exposure = _dot(exposure, np.ones(len(exposure), np.float32))
+    for place in range(len(genes)):
+        gene = genes[place]
+        values, cells = data[indptr[gene] : indptr[gene + 1]], indices[indptr[gene] : indptr[gene + 1]]
+        shape = shapes[min(place, len(shapes) - 1)]
+        if ratios.shape[1] > 1:
+            ratio = ratios[gene]
+            for cell in range(len(shape)):
+                scaled[cell] = shape[cell] * ratio[group[cell]]
+            shape = scaled
+        total, at = np.float32(0), at_values[: len(values)]
+        for entry in range(len(values)):
+            at[entry] = max(shape[cells[entry]], np.float32(1e-4))
+            total += values[entry]
+        weight = max(_dot(shape, exposure), 1e-9)
+        level = float(total) / weight
+        log_sum = _weighted_logs(values, at)
+        found[gene, 0], found[gene, 2] = level, log_sum - total * np.log(weight / all_exposure)
+        if umi:
+            expressed = np.exp(log_sum / total)  # the geometric mean over the molecules finds it however rare the type
+            found[gene, 1] = level * _off_below(values, at, shape, exposure, level, expressed, typical)
+            for entry in range(len(values)):
+                at[entry] *= np.float32(level) * exposure[cells[entry]]
+            dispersion_slopes(values, at, terms, slopes[gene])
+        else:
+            squares = _dot(shape, shape)
+            found[gene, 1] = LOGARITHM_OFF * level * squares / weight
+            found[gene, 3] = max(_dot(values, values) - 2 * level * _dot(values, at) + level**2 * squares, 0)
+
+
+@kernel
+def _dot(left: np.ndarray, right: np.ndarray) -> float:
+    total = np.float32(0)
+    for at in range(len(left)):
+        total += left[at] * right[at]
+    return float(total)
+
+
+@kernel
+def _weighted_logs(weights: np.ndarray, values: np.ndarray) -> float:
+    """The sum of weights × log(values), to about five digits. Unlike the library's logarithm, this one vectorises."""
+    bits, total = values.view(np.int32), np.float32(0)
+    for at in range(len(values)):
+        mantissa = np.float32(bits[at] & 0x7FFFFF) * np.float32(2.0**-23)
+        z = mantissa / (mantissa + np.float32(2))
+        series = z * (
+            np.float32(2) + z * z * (np.float32(2 / 3) + z * z * (np.float32(0.4) + z * z * np.float32(0.31)))
+        )
+        total += weights[at] * (np.float32((bits[at] >> 23) - 127) * np.float32(np.log(2)) + series)
+    return float(total)
+
+
+@kernel
+def _sum_below(amounts: np.ndarray, shape: np.ndarray, cut: float) -> float:
+    total, limit = np.float32(0), np.float32(cut)
+    for at in range(len(amounts)):
+        total += amounts[at] if shape[at] < limit else np.float32(0)
+    return float(total)
+
+
+@kernel
+def _off_below(
+    counts: np.ndarray,
+    at: np.ndarray,
+    shape: np.ndarray,
+    size: np.ndarray,
+    level: float,
+    expressed: float,
+    typical: float,
+) -> float:
+    """The multiple of the level under which a gene is off. `at` is the shape at the non-zeros."""
+    lowest, highest = ALWAYS_OFF * expressed, ALWAYS_ON * expressed
+    faint = min(max(FEW_MOLECULES / (level * typical), lowest), highest)
+    faint_counts, faint_size = _sum_below(counts, at, faint), _sum_below(size, shape, faint)
+    cut = highest
+    while cut > lowest:
+        below, below_size = _sum_below(counts, at, cut), _sum_below(size, shape, cut)
+        allowed = OBSERVED_OFF * level * expressed * below_size
+        if allowed < 1:
+            break
+        # Few cells leave the prediction too high where a gene is off, so above `faint` the counts decide.
+        is_faint = cut <= faint or below - faint_counts + 0.5 < FEW_MOLECULES / 2 * (below_size - faint_size) / typical
+        if is_faint and below + 1 < allowed:
+            return cut
+        cut = faint if cut > faint > 0.8 * cut else 0.8 * cut
+    return lowest
+
+
+@kernel
+def dispersion_slopes(counts: np.ndarray, expected: np.ndarray, terms: np.ndarray, slopes: np.ndarray) -> None:
+    """The slope of the negative binomial log-likelihood in log φ, at each of DISPERSIONS. `terms` is scratch space.
+
+    The arguments hold one gene's non-zeros. Over all cells, its expected values must sum to its counts.
+    """
+    # The likelihood has a term log(μ + jφ) for each j below the count. Long runs of j are summed by quadrature.
+    steps, means, repeats = terms[0], terms[1], terms[2]
+    total, n_terms = 0.0, 0
+    for entry in range(len(counts)):
+        total += counts[entry]
+        further = np.rint(counts[entry]) - np.float32(1)
+        steps[n_terms], means[n_terms], repeats[n_terms] = 1, expected[entry], 1
+        n_terms += further >= 1
+        if further > 1:
+            n_terms -= 1
+            for step in range(int(min(further, len(_NODES)))):
+                exact = further <= len(_NODES)
+                steps[n_terms] = step + 1 if exact else 0.5 + further * (1 + _NODES[step]) / 2
+                repeats[n_terms] = 1 if exact else further * _NODE_WEIGHTS[step] / 2
+                means[n_terms] = expected[entry]
+                n_terms += 1
+    for option in range(len(DISPERSIONS)):
+        phi, rise = DISPERSIONS[option], np.float32(0)
+        for term in range(n_terms):
+            rise += repeats[term] * steps[term] / (means[term] + steps[term] * phi)
+        slopes[option] = phi * rise - total * _AT_ZERO[option]
+
+
+_AT_ZERO = 1 - np.log1p(DISPERSIONS.astype(np.float64)) / DISPERSIONS

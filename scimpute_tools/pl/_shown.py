@@ -1,0 +1,114 @@
+"""The values that a plot of genes shows: the measured ones and each result, on one logarithmic scale."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from anndata import AnnData
+
+from .._boundary import keys
+from .._boundary.arguments import gene_columns, gene_names, layer_names, open_matrix, starts_non_negative
+from .._boundary.call import Call
+from .._boundary.factors.values import Columns, source_of
+from .._boundary.raw import raw_data
+from .._engine.cells import Reader
+from .._engine.columns import read_columns
+from .._engine.fill import LOG1P_TOTAL
+from .._engine.scale import Scale
+from .._problems import check_choice
+
+UNIT = "log(1 + counts per 10,000)"
+_VIEWS = {"imputed": False, "denoised": True}
+
+
+def shown_values(
+    adata: AnnData,
+    genes: Sequence[str],
+    results: Sequence[str],
+    layer: str | None,
+    use_raw: bool | None,
+    scale: str,
+    gene_symbols: str | None,
+) -> tuple[np.ndarray, str]:
+    """Results × cells × genes, the measured first, and what the values are."""
+    layers, has_genes = layer_names(adata), set(genes) <= set(gene_names(adata, gene_symbols))
+    has_model = keys.FACTORS in adata.uns
+    from_model = [name for name in results if has_model and name in _VIEWS and not (name in layers and has_genes)]
+    for name in results:
+        check_choice("key", name, [*layers, *from_model])
+    shown, distinct = {}, list(dict.fromkeys(genes))
+    if from_model:
+        columns = Columns.of(source_of(adata, layer, use_raw, None, distinct, gene_symbols), distinct, gene_symbols)
+        shown = {name: columns.estimated(_VIEWS.get(name), "log1p")[0] for name in ["", *from_model]}
+    unit = UNIT
+    if stored := [name for name in results if name not in from_model]:
+        from_layers, unit = _from_layers(adata, distinct, stored, layer, use_raw, scale, gene_symbols, bool(from_model))
+        shown = from_layers | shown
+    return np.array([shown[name] for name in ["", *results]])[..., [distinct.index(gene) for gene in genes]], unit
+
+
+def _from_layers(
+    adata: AnnData,
+    genes: list[str],
+    results: list[str],
+    layer: str | None,
+    use_raw: bool | None,
+    scale: str,
+    gene_symbols: str | None,
+    per_depth: bool,
+) -> tuple[dict[str, np.ndarray], str]:
+    records = {name: adata.uns.get(name, {}) for name in results}
+    params = records[results[0]].get("params", {})
+    if use_raw is None and layer is None:
+        layer = params.get("layer")
+        measured = adata.X if layer is None else adata.layers.get(layer)
+        is_scaled = measured is not None and not starts_non_negative(measured)
+        use_raw = bool(params.get("use_raw")) or (adata.raw is not None and is_scaled)
+    data, layer = (raw_data(adata), None) if use_raw else (adata, layer)
+    stated = params.get("scale", scale) if scale == "auto" else scale
+    call = Call("pl.genes", {"adata": data, "layer": layer, "scale": stated, "umi": records[results[0]].get("umi")})
+    read = partial(_columns_and_totals, call.reader, gene_columns(gene_names(data, gene_symbols), genes))
+    table = np.vstack(list(call.matrix.map(read, np.arange(data.n_obs), call.workers, "")))
+    counts, unit, depth = table[:, :-2], table[:, -2:-1], table[:, -1:].clip(1e-9)
+
+    columns, tables = gene_columns(gene_names(adata, gene_symbols), genes), {"": counts}
+    for name, record in records.items():
+        values = read_columns(open_matrix(adata, name), columns, call.workers).toarray().astype(np.float32)
+        tables[name] = _as_counts(name, values, record, call.scale, unit, depth)
+        # Most methods keep measured values, so rows that agree everywhere would show the result twice.
+        if record.get("n_filled") and layer == name:
+            raise ValueError(f"layer={name!r} is the result itself. Name the layer that holds the method's input.")
+    if per_depth or call.scale.kind == "counts":
+        return {name: np.log1p(values * LOG1P_TOTAL / depth) for name, values in tables.items()}, UNIT
+    if call.scale.kind == "linear":
+        return {name: np.log1p(values * unit) for name, values in tables.items()}, "log(1 + value)"
+    return {name: call.scale.apply_log(values * unit) for name, values in tables.items()}, "log expression"
+
+
+def _as_counts(
+    name: str, values: np.ndarray, record: Mapping[str, Any], scale: Scale, unit: np.ndarray, depth: np.ndarray
+) -> np.ndarray:
+    """A result in the units of the measured counts."""
+    output_scale, kind = record.get("params", {}).get("output_scale", "input"), record.get("scale", scale.kind)
+    if output_scale == "log1p":
+        return np.expm1(values) * depth / LOG1P_TOTAL
+    if (output_scale == "counts" or kind == "counts") and (scale.kind == "counts" or scale.recovered):
+        return values
+    if kind != scale.kind and output_scale == "input":
+        raise ValueError(
+            f"{name!r} is on the scale {kind!r}, and the measured values on {scale.kind!r}. Impute again, or pass "
+            "layer= if a layer still holds the values that the method was given."
+        )
+    return values if output_scale == "counts" else scale.undo_log(values) / unit
+
+
+def _columns_and_totals(reader: Reader, columns: np.ndarray, block: sp.csr_matrix, rows: np.ndarray) -> np.ndarray:
+    cells = reader(block, rows)
+    counts = cells.counts[:, columns].toarray()
+    others = ~reader.is_expression[columns]  # antibodies and the like are shown as if they were genes
+    counts[:, others] = reader.scale.unlog(block[:, columns[others]]).toarray() / cells.unit[:, None]
+    return np.c_[counts, cells.unit, cells.depth]
