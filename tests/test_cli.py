@@ -14,6 +14,7 @@ from helpers import cell_types, command, contents, dense, read, write
 
 import scimpute_tools as sit
 from scimpute_tools._table import METHODS
+from scimpute_tools.cli._arguments import build_parser
 
 
 @pytest.fixture
@@ -114,7 +115,9 @@ def test_an_unknown_method_lists_the_known_ones(source, capsys):
     assert "denoise" in error_of(capsys)
 
 
-@pytest.mark.parametrize(("name", "advice"), [("a.rds", "In R"), ("a.csv.gz", "read_csv"), ("a.h5ad", "write_h5ad")])
+@pytest.mark.parametrize(
+    ("name", "advice"), [("a.rds", "In R"), ("a.xlsx", "as CSV"), ("a.tar.gz", "Unpack"), ("a.h5ad", "write_h5ad")]
+)
 def test_other_formats_get_advice(name, advice, tmp_path, capsys):
     (tmp_path / name).write_text("something else")
     assert command("impute", tmp_path / name, tmp_path / "out.h5ad") == 1
@@ -165,6 +168,14 @@ def test_force_adds_to_the_input_itself(suffix, tmp_path):
         (None, "\ufeffGene\r\n\r\ngene0\r\n gene1 \r\n\r\nGENE2\r\n"),
         (None, '"x"\n"gene0"\n"gene1"\n"gene2"\n'),
         (None, ";;\ngene0;gene1\tgene2;\n"),
+        (None, ",gene,score\n0,gene0,0\n1,gene1,1\n2,gene2,2\n"),
+        (None, ",0\n0,gene0\n1,gene1\n2,gene2\n"),
+        (None, "0\ngene0\ngene1\ngene2\n"),
+        (None, ",score\ngene0,0.5\ngene1,1\ngene2,2\n"),
+        (None, '"","x"\n"1","gene0"\n"2","gene1"\n"3","gene2"\n'),
+        (None, '"x"\n"1" "gene0"\n"2" "gene1"\n"3" "gene2"\n'),
+        (None, 'My markers;;\n\nSymbol;partner;note\ngene0;gene7;"a; b"\n;;\ngene1;gene8;\ngene2;gene9;c\n'),
+        (None, "p_val\tcluster\ngene0\t0.1\tB\ngene1\t0.2\tB\ngene2\t0.3\tT\n"),
     ],
 )
 def test_genes_as_users_give_them(words, text, source):
@@ -175,6 +186,32 @@ def test_genes_as_users_give_them(words, text, source):
     )
     status = read(source.parent / "out.h5ad").var["imputed_status"]
     assert list(status.index[status != "not selected"]) == ["gene0", "gene1", "gene2"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("typo\ngene1\n", "'typo': no such gene"),
+        ("typo,slip\ngene1,gene2\n", "'typo', 'slip': no such gene"),
+        ("gene\ngene0,typo\ngene1,slip\n", "'typo', 'slip': no such gene"),
+        (",gene,score\n0,typo,0\n1,gene1,1\n", "'typo': no such gene"),
+        ("B cells,T cells,gene\ntypo,slip,nope\n", "'nope': no such gene"),
+        (",highly_variable\ngene0,True\ngene1,False\n", "true and false"),
+        ("gene\n", "names no gene"),
+    ],
+)
+def test_no_gene_of_a_list_is_dropped_unsaid(text, message, source, capsys):
+    (source.parent / "genes.csv").write_text(text)
+    assert command("impute", source, source.parent / "out.h5ad", "--genes", source.parent / "genes.csv") == 1
+    assert message in error_of(capsys)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("'Donor A'", "Donor A"), ("['CD3E','MS4A1']", ["CD3E", "MS4A1"]), ("FALSE", False), ("none", None), ("Id", "Id")],
+)
+def test_options_keep_their_case(text, value):
+    assert build_parser().parse_args(["impute", "a", "b", "--option", f"my-name={text}"]).option == [("my_name", value)]
 
 
 def test_learn_a_network_and_impute_with_it(source, tmp_path, capsys):

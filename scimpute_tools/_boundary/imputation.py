@@ -94,7 +94,8 @@ def fill_layer(
             list(counted(destination.cluster.write(call.matrix, filler, parent, key, expected, destination.scratch)))
         else:
             parent = destination.open_layers(key)
-            write_blocks(parent, key, counted(call.blocks(filler)), call.matrix.shape, call.dtype, expected)
+            blocks = counted(call.blocks(filler))
+            write_blocks(parent, key, blocks, call.matrix.shape, call.dtype, expected, destination.compression)
     return layers, dict(tallies)
 
 

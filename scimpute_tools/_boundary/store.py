@@ -39,9 +39,13 @@ def record(method: str, params: Mapping[str, Any], **details: Any) -> dict[str, 
 
 
 def storable(value: Any) -> Any:
-    """`value` in the types that both file formats keep. Keys must be our own words, never users' labels."""
+    """`value` in the types that both file formats keep. Keys must be our own words, never users' labels.
+
+    Entries that are None are left out, since anndata before 0.12 and anndataR cannot open a file that holds one.
+    """
     if isinstance(value, Mapping):
-        return {str(name): storable(item) for name, item in value.items()}
+        # That a lazy result's `n_filled` is None is part of the documented format.
+        return {str(name): storable(item) for name, item in value.items() if item is not None or name == "n_filled"}
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, Path) or (isinstance(value, int) and abs(value) >= 2**63):

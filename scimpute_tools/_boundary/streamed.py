@@ -23,10 +23,11 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Destination:
     scratch: Path  # a folder on the output's disk, removed afterwards
-    #: Given a layer's name, the output's group of layers, with that name free. The first call copies the input.
+    #: Given a layer's name, the group of the output to write it into. The first call copies the input.
     open_layers: Callable[[str], Any]
     input_bytes: int
     cluster: ClusterWorkers | None = None
+    compression: str = "auto"  # of new layers, as `write_blocks` takes it
 
     def check_room(self, result_bytes: int) -> None:
         needed, free = self.input_bytes + result_bytes, shutil.disk_usage(self.scratch).free

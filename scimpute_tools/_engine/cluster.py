@@ -17,12 +17,12 @@ from distributed import Client
 from .fill import Filled, Filler
 from .matrix import Matrix, Result
 from .workers import Item, Workers, slices, with_progress
-from .writing import create_dense, create_sparse
+from .writing import SparseWriter, create_dense
 
 
 class ClusterWorkers(Workers):
-    def __init__(self, client: Client) -> None:
-        self.client = client
+    def __init__(self, client: Client, compression: str = "auto") -> None:
+        self.client, self.compression = client, compression
         self.count = max(1, sum(client.nthreads().values()))
 
     def matrix(self, matrix: Matrix) -> ClusterMatrix:
@@ -34,7 +34,7 @@ class ClusterWorkers(Workers):
         """Let the workers write the result. Yields each block's counts, without its values."""
         rows = np.arange(matrix.shape[0])
         if expected is None:
-            array = create_dense(parent, name, matrix.shape, filler.dtype)
+            array = create_dense(parent, name, matrix.shape, filler.dtype, self.compression)
             yield from matrix.map(partial(_write_rows, filler, array), rows, self, name)
             return
         # A block's place in a sparse matrix is known only once all earlier ones are counted, so they wait in files.
@@ -42,10 +42,11 @@ class ClusterWorkers(Workers):
         for block in matrix.map(partial(_set_aside, filler, scratch), rows, self, name):
             lengths.append(block.values)
             yield block
-        data, indices, indptr = create_sparse(parent, name, matrix.shape, filler.dtype, expected)
-        indptr[:] = offsets = np.r_[0, np.cumsum(np.concatenate(lengths), dtype=np.int64)]
+        offsets = np.r_[0, np.cumsum(np.concatenate(lengths), dtype=np.int64)]
+        writer = SparseWriter(parent, name, matrix.shape[1], filler.dtype, int(offsets[-1]), self.compression)
+        writer.finish(offsets)
         first_rows = np.r_[0, np.cumsum([len(part) for part in lengths])]
-        for field, array in [("data", data), ("indices", indices)]:
+        for field, array in [("data", writer.data), ("indices", writer.indices)]:
             files = [scratch / f"{field}{row}.npy" for row in first_rows[:-1]]
             self._join(files, offsets[first_rows], array)
 

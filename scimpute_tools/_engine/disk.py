@@ -18,11 +18,12 @@ READ_ENTRIES = 2**23
 class DiskMatrix(Matrix):
     """A group in anndata's encoding of a CSR matrix. Only its row offsets are held in memory."""
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, shape: tuple[int, int] | None = None) -> None:
         self.data, self.indices = group["data"], group["indices"]
         self.indptr = np.asarray(group["indptr"][:], np.int64)
-        self.shape, self.dtype, self.is_sparse = _shape(group), np.dtype(self.data.dtype), True
-        if self.indptr[-1] > min(self.data.shape[0], self.indices.shape[0]) or (np.diff(self.indptr) < 0).any():
+        self.shape, self.dtype, self.is_sparse = shape or _shape(group), np.dtype(self.data.dtype), True
+        fits = len(self.indptr) == self.shape[0] + 1 and self.indptr[-1] <= min(self.data.size, self.indices.size)
+        if not fits or (np.diff(self.indptr) < 0).any():
             raise OSError(f"The matrix {group.name} is damaged: its offsets do not fit its values.")
         # A compressed chunk is unpacked whole, so skipping less than one gains nothing.
         self.gap = max(2**12, self.data.chunks[0] if getattr(self.data, "compression", True) else 0)
@@ -41,8 +42,8 @@ class DiskMatrix(Matrix):
 class StripedMatrix(Matrix):
     """A CSC matrix on disk, rewritten once into `scratch` as stripes of columns, each of them CSR."""
 
-    def __init__(self, group: Any, scratch: str) -> None:
-        self.shape, self.dtype, self.is_sparse = _shape(group), np.dtype(group["data"].dtype), True
+    def __init__(self, group: Any, scratch: str, shape: tuple[int, int] | None = None) -> None:
+        self.shape, self.dtype, self.is_sparse = shape or _shape(group), np.dtype(group["data"].dtype), True
         indptr = np.asarray(group["indptr"][:], np.int64)
         cuts = [0, *np.flatnonzero(np.diff(indptr[:-1] // (4 * READ_ENTRIES))) + 1, self.shape[1]]
         self.stripes = []

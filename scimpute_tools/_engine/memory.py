@@ -1,16 +1,15 @@
 """Refusing work that the memory at hand cannot hold."""
 
-from pathlib import Path
-
+import proclimits
 import psutil
 
 
 def available_memory() -> int:
     """Bytes that can still be had, minding the limit of a container or a cluster job."""
     available = psutil.virtual_memory().available
-    limit = Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and (text := limit.read_text().strip()).isdigit():
-        available = min(available, int(text) - psutil.Process().memory_info().rss)
+    if budget := proclimits.get_memory_budget():
+        # The budget's own `available` counts cached files as used, and reading a large input fills a job with those.
+        available = min(available, max(0, budget.limit - psutil.Process().memory_info().rss))
     return available
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,6 +13,7 @@ from typing import TypeVar
 
 import numba
 import numpy as np
+import proclimits
 import scipy.linalg  # noqa: F401  (loads scipy's own BLAS now, so that the thread limit reaches it)
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
@@ -25,13 +27,19 @@ Result = TypeVar("Result")
 PROGRESS_DELAY = ContextVar("progress delay", default=3.0)
 
 
+def available_cores() -> int:
+    """Numba's number of threads, held to the CPU quota of a container or a cluster job."""
+    cores: int = numba.config.NUMBA_NUM_THREADS
+    return min(cores, math.ceil(proclimits.get_cpu_limit() or cores))
+
+
 class Workers:
     """Runs pieces of work on a number of threads. Results come in order, so they never depend on that number."""
 
     def __init__(self, n_jobs: int | None = None) -> None:
         if n_jobs is not None and (n_jobs == 0 or n_jobs != int(n_jobs)):
             raise ValueError(f"n_jobs must be a number of threads, or None or -1 for all cores, not {n_jobs!r}.")
-        cores = numba.config.NUMBA_NUM_THREADS
+        cores = available_cores()
         self.count: int = cores if n_jobs is None else int(n_jobs if n_jobs > 0 else max(1, cores + 1 + n_jobs))
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item], label: str = "") -> list[Result]:

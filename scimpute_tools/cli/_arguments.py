@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from .. import __version__
 from .._table import METHODS
 
-_INPUT = "an h5ad file, a zarr store, or Cell Ranger's .h5 file or matrix folder"
+_INPUT = "an h5ad file, a zarr store, Cell Ranger's .h5 file or folder, or a table of counts (CSV or TSV)"
 _OUTPUT = "an .h5ad file or a .zarr store: all that the input holds, and the result"
 
 
@@ -42,6 +42,7 @@ def build_parser() -> argparse.ArgumentParser:
     impute.add_argument("--key-added", metavar="NAME", help="the name of the new layer (default: the method's own)")
     impute.add_argument("--use-rep", metavar="KEY", help="your own embedding in obsm, for impute and denoise")
     impute.add_argument("--scheduler", metavar="ADDRESS", help="work on this dask cluster, from zarr to zarr")
+    _add_compression(impute)
     _add_genes(impute)
     _add_network(impute)
     _add_common(impute)
@@ -49,6 +50,7 @@ def build_parser() -> argparse.ArgumentParser:
     learn = command("learn-network", "learn a gene network from bulk, pseudobulk or single-cell data")
     learn.add_argument("input", metavar="BULK", type=_path, help=_INPUT)
     learn.add_argument("output", metavar="OUT", type=_path, help=_OUTPUT)
+    _add_compression(learn)
     _add_genes(learn)
     _add_common(learn)
 
@@ -67,6 +69,11 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_compression(parser: argparse.ArgumentParser) -> None:
+    summary = "of the matrices that are written (default: auto, which follows the input)"
+    parser.add_argument("--compression", choices=["auto", "none", "gzip", "lzf", "zstd"], default="auto", help=summary)
+
+
 def _add_genes(parser: argparse.ArgumentParser) -> None:
     summary = "only these genes: names, a text file of names, or a boolean column of var"
     parser.add_argument("--genes", nargs="+", metavar="GENE", help=summary)
@@ -79,6 +86,8 @@ def _add_network(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_common(parser: argparse.ArgumentParser) -> None:
+    summary = "the input is a table with a row for each cell (default: a row for each gene)"
+    parser.add_argument("--cells-in-rows", action="store_true", help=summary)
     parser.add_argument("--layer", metavar="NAME", help="read this layer instead of X")
     parser.add_argument(
         "--scale", choices=["auto", "counts", "linear", "log"], help="what the values are (default: auto)"
@@ -99,7 +108,8 @@ def _option(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
+    literal = value.capitalize() if value.lower() in ("true", "false", "none") else value
     try:
-        return name.replace("-", "_"), ast.literal_eval(value.capitalize())  # true, none, 0.5, (2,5)
+        return name.replace("-", "_"), ast.literal_eval(literal)  # 0.5, (2,5), ['CD3E','MS4A1']
     except (ValueError, SyntaxError):
         return name.replace("-", "_"), value

@@ -18,11 +18,14 @@ from .. import pp, tl
 from .._boundary import keys
 from .._boundary.streamed import Destination
 from .._engine.workers import PROGRESS_DELAY
+from .._io.editing import editing
+from .._io.formats import Source, recognise
+from .._io.genes import chosen_genes
+from .._io.opening import opened
+from .._io.output import Target, check_output, drafting, is_zarr
+from .._io.skeleton import skeleton
 from .._problems import check_choice
 from .._table import METHODS
-from ._editing import editing, to_zarr
-from ._input import check_input, opened, skeleton
-from ._output import check_output, drafting, is_zarr
 
 _FLAGS = ("layer", "scale", "batch_key", "n_jobs", "rng", "key_added", "use_rep", "methods", "groupby")
 
@@ -40,11 +43,13 @@ def _impute(arguments: Namespace) -> None:
     started, method, function = time.perf_counter(), METHODS[arguments.method], getattr(pp, arguments.method)
     options = _options(arguments, function)
     key = options.get("key_added", method.key)
-    if arguments.scheduler and (method.whole_matrix or not is_zarr(arguments.input) or not to_zarr(arguments)):
+    target = _target(arguments)
+    if arguments.scheduler and (method.whole_matrix or not is_zarr(arguments.input) or not target.is_zarr):
         raise ValueError("--scheduler needs zarr in, zarr out, and a method that streams.")
     if method.whole_matrix:
         _say(f"{arguments.method} cannot stream: it holds the whole matrix in memory.")
-    with editing(arguments, options, key, in_memory=method.whole_matrix) as adata:
+    with editing(_source(arguments), target, options, key, method.whole_matrix, arguments.scheduler) as adata:
+        options |= _gene_mask(adata, arguments)
         _attach_network(adata, arguments)
         _say(f"Running {arguments.method} on {adata.n_obs:,} cells × {adata.n_vars:,} genes")
         function(adata, **options)
@@ -54,7 +59,8 @@ def _impute(arguments: Namespace) -> None:
 
 def _learn_network(arguments: Namespace) -> None:
     options = _options(arguments, tl.learn_network)
-    with editing(arguments, options, keys.NETWORK, in_memory=False) as adata:
+    with editing(_source(arguments), _target(arguments), options, keys.NETWORK) as adata:
+        options |= _gene_mask(adata, arguments)
         _say(f"Learning a network from {adata.n_obs:,} samples × {adata.n_vars:,} genes")
         tl.learn_network(adata, **options)
     record = adata.uns[keys.NETWORK]
@@ -65,13 +71,13 @@ def _assess(arguments: Namespace) -> None:
     from ._report import report_html
 
     options = _options(arguments, tl.assess)
-    check_input(arguments.input)
+    source = _source(arguments)
     with ExitStack() as stack:
         if arguments.report:
             check_output(arguments.report, (".html", ".htm"), arguments.force, arguments.input)
             draft = stack.enter_context(drafting(arguments.report, arguments.force))
         scratch = draft.parent if arguments.report else Path(stack.enter_context(TemporaryDirectory()))
-        adata = skeleton(*stack.enter_context(opened(arguments.input, scratch)), options, "")
+        adata = skeleton(stack.enter_context(opened(source, scratch, "none")), options)
         adata.destination = Destination(scratch, lambda name: None, 0)  # an assessment writes no layer
         _attach_network(adata, arguments)
         table = tl.assess(adata, **options)
@@ -106,6 +112,21 @@ def _options(arguments: Namespace, function: Callable[..., Any]) -> dict[str, An
     for name in options:
         check_choice(f"option of {function.__name__}:", name, available)
     return options
+
+
+def _source(arguments: Namespace) -> Source:
+    source = recognise(arguments.input, arguments.cells_in_rows)
+    if source.path != arguments.input:
+        _say(f"Reading {source.path}")
+    return source
+
+
+def _target(arguments: Namespace) -> Target:
+    return Target(arguments.output, arguments.force, arguments.compression)
+
+
+def _gene_mask(adata: AnnData, arguments: Namespace) -> dict[str, Any]:
+    return {"mask_var": chosen_genes(arguments.genes, adata.var)} if arguments.genes else {}
 
 
 def _attach_network(adata: AnnData, arguments: Namespace) -> None:

@@ -8,7 +8,7 @@ import anndata as ad
 import matplotlib
 
 from .. import datasets, pl, pp
-from ._output import check_output, drafting
+from .._io.output import check_output, drafting
 
 GENES = ["CD79B", "CD3D", "GNLY", "FCGR3A"]  # of B cells, T cells, NK cells and some monocytes
 

@@ -7,11 +7,34 @@ import shutil
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
+import h5py
 import psutil
 
+from .._engine.writing import hdf5_options
 from .._interrupts import stop_if_interrupted, uninterrupted
+
+
+@dataclass(frozen=True)
+class Target:
+    """An h5ad file or a zarr store that is to be written."""
+
+    path: Path
+    force: bool = False
+    compression: str = "auto"
+
+    @property
+    def is_zarr(self) -> bool:
+        return self.path.suffix.lower() == ".zarr"
+
+    def check(self, source: Path) -> None:
+        check_output(self.path, (".h5ad", ".zarr"), self.force, source)
+        if not self.is_zarr:
+            hdf5_options(self.compression)  # fails now if a plugin is missing
+        elif self.compression == "lzf":
+            raise ValueError("Zarr has no lzf compression. Pass --compression zstd.")
 
 
 def is_zarr(path: Path) -> bool:
@@ -58,6 +81,16 @@ def drafting(path: Path, force: bool) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
+def open_unbuffered(path: Path) -> h5py.File:
+    """HDF5 writes its buffers when Python drops a dataset. A full disk would go unnoticed there, or crash."""
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    access.set_sieve_buf_size(0)
+    access.set_cache(0, 0, 0, 1.0)
+    if not path.exists():
+        h5py.File(path, "w").close()
+    return h5py.File(h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDWR, access))
+
+
 def _remove_abandoned(parent: Path, prefix: str) -> None:
     """Drafts of this output whose process was killed."""
     for folder in parent.glob(".*.partial"):
@@ -68,12 +101,12 @@ def _remove_abandoned(parent: Path, prefix: str) -> None:
 
 def _put_in_place(draft: Path, target: Path) -> None:
     if target.exists():
-        if target.is_dir() == draft.is_dir():
-            shutil.copymode(target, draft)  # private data stay private
         # What is replaced may be the only copy of the input, so its successor must have reached the disk.
         for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
-            with file.open("rb") as opened:
+            with file.open("r+b") as opened:  # Windows syncs only a handle that may write
                 os.fsync(opened.fileno())
+        if target.is_dir() == draft.is_dir():
+            shutil.copymode(target, draft)  # private data stay private
     stop_if_interrupted()
     if not (draft.is_dir() and target.exists()):
         draft.replace(target)

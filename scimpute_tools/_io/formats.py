@@ -1,0 +1,99 @@
+"""Telling what kind of input a path is, and what to do about the kinds that cannot be read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import h5py
+
+from .._problems import listing
+from . import cell_ranger
+from .output import is_zarr
+
+Kind = Literal["anndata", "10x", "mtx", "table"]
+
+_TABLES = (".csv", ".tsv", ".txt", ".tab")
+_ADVICE = {
+    (".rds", ".rdata", ".rda", ".qs", ".h5seurat"): (
+        "In R, write it with anndataR::write_h5ad or zellkonverter::writeH5AD"
+    ),
+    (".xlsx", ".xls", ".ods"): "Save the sheet as CSV UTF-8, and give that",
+    (".tar", ".tgz", ".zip", ".gz", ".bz2", ".xz", ".zst"): "Unpack it, and give what it holds",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    kind: Kind
+    cells_in_rows: bool = False
+
+
+def recognise(path: Path, cells_in_rows: bool = False) -> Source:
+    """Of a folder that is no zarr store, the source is the matrix in it."""
+    if not path.exists():
+        raise FileNotFoundError(f"There is no file {path}.")
+    if path.is_dir() and not is_zarr(path):
+        path = cell_ranger.find_matrix(path)
+    kind = _kind(path)
+    if cells_in_rows and kind != "table":
+        raise ValueError(f"--cells-in-rows is for CSV and TSV tables, and {path} is not one. Leave it out.")
+    return Source(path, kind, cells_in_rows)
+
+
+def _kind(path: Path) -> Kind:
+    name = path.name.lower()
+    if path.is_dir():
+        return "anndata"
+    if not name.endswith(".h5seurat") and h5py.is_hdf5(path):
+        return _hdf5_kind(path)
+    if name.removesuffix(".gz").endswith(".mtx"):
+        return "mtx"
+    if name.removesuffix(".gz").endswith(_TABLES):
+        return "table"
+    advice = next((text for suffixes, text in _ADVICE.items() if name.endswith(suffixes)), None)
+    raise ValueError(
+        f"{path} is not an h5ad file, a zarr store, Cell Ranger's output, or a table named .csv, .tsv or .txt. "
+        f"{advice or 'If scanpy reads it, save it with write_h5ad'}."
+    )
+
+
+def _hdf5_kind(path: Path) -> Kind:
+    try:
+        file = h5py.File(path)
+    except OSError as error:
+        raise OSError(f"Cannot read {path}: {error}") from error
+    with file:
+        if "obs" in file and "var" in file and "mod" not in file:
+            return "anndata"
+        if len(cell_ranger.matrix_names(file)) == 1:
+            return "10x"
+        raise ValueError(_refusal(path, file))
+
+
+def _refusal(path: Path, file: h5py.File) -> str:
+    quoted, saving = repr(str(path)), ".write_h5ad('converted.h5ad')"
+    if "umi" in file and ("barcode_idx" in file or "barcode" in file):
+        return (
+            f"{path} is Cell Ranger's list of molecules, not a matrix. "
+            "Give filtered_feature_bc_matrix.h5 of the same run, or the folder that holds it."
+        )
+    if "row_attrs" in file and "col_attrs" in file:
+        return (
+            f"{path} is a loom file. Install loompy, and convert it in Python: "
+            f"import anndata; anndata.io.read_loom({quoted}){saving}"
+        )
+    if names := list(file.get("mod", ())):
+        rna = next((name for name in names if name.lower() in ("rna", "gex")), names[0])
+        return (
+            f"{path} is a MuData file of {listing(names)}. Take out the one with gene expression in Python: "
+            f"import anndata, h5py; anndata.io.read_elem(h5py.File({quoted})[{f'mod/{rna}'!r}]){saving}"
+        )
+    if genomes := cell_ranger.matrix_names(file):
+        return (
+            f"{path} has a matrix for each of {listing(genomes)}. Take out one in Python: "
+            f"import scanpy; scanpy.read_10x_h5({quoted}, genome={genomes[0]!r}){saving}"
+        )
+    return f"{path} is an HDF5 file, but neither h5ad nor Cell Ranger's matrix. It holds {listing(file)}."

@@ -1,0 +1,108 @@
+"""An AnnData of the parts of a file that a function may need. Its matrices stay on disk."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import anndata as ad
+import pandas as pd
+from anndata import AnnData
+
+from .._boundary import keys
+from .._boundary.call import check_memory
+from .._boundary.streamed import StreamedData
+from .._problems import check_choice
+from .elements import Entries, check_encoding
+from .matrices import on_disk
+from .opening import Opened, reading
+
+#: Per slot: the arguments that name one of its entries.
+_NAMED_BY = {"obs": ("batch_key", "groupby", "labels_key"), "obsm": ("use_rep", "copy_number")}
+#: Per slot: entries that are always read.
+_ALWAYS = {"uns": ("log1p",)}
+#: Results that any function may build on. Like the function's own, they are read with all that accompanies them.
+_RESULTS = (keys.NETWORK,)
+
+
+def skeleton(file: Opened, options: Mapping[str, Any], *written: str) -> StreamedData:
+    """`options` are the function's arguments, and `written` the keys of the results that it may replace or remove.
+
+    `var` is read whole. Of the other slots, a function sees only what `_wanted` picks.
+    """
+    root, results = file.root, [*written, *_RESULTS, str(options.get("choice_key", keys.BEST_METHOD))]
+
+    def read(slot: str) -> dict[str, Any]:
+        if slot not in root:
+            return {}
+        entries = Entries(root[slot])
+        return {name: ad.io.read_elem(entries[name]) for name in _wanted(slot, entries.names, options, results)}
+
+    with reading(file.name):
+        needed = _needed(options)
+        matrices = {place: on_disk(element, place == needed) for place, element in _matrices(root).items()}
+        data = StreamedData(
+            X=matrices.pop(("X", ""), None),
+            obs=pd.DataFrame(read("obs"), index=Entries(root["obs"]).index()),
+            var=ad.io.read_elem(root["var"]),
+            layers={name: matrix for (slot, name), matrix in matrices.items() if slot == "layers"},
+            raw={"X": matrices["raw", ""], "var": ad.io.read_elem(root["raw/var"])} if "raw/X" in root else None,
+            **{slot: read(slot) for slot in ("varm", "varp", "uns")},
+        )
+        for name, value in read("obsm").items():
+            data.obsm[name] = value
+    return data
+
+
+def needed_matrix(file: Opened, options: Mapping[str, Any]) -> Any:
+    """The element that a function with these options reads, or None if the file lacks it."""
+    with reading(file.name):
+        return _matrices(file.root).get(_needed(options))
+
+
+def loaded(adata: AnnData, options: Mapping[str, Any]) -> AnnData:
+    """An ordinary AnnData, with the one matrix that is needed in memory."""
+    layers = {name: matrix for name, matrix in adata.layers.items() if name is not None}
+    x, raw = adata.X, None if adata.raw is None else {"X": adata.raw.X, "var": adata.raw.var}
+    slot, name = _needed(options)
+    if slot == "layers":
+        check_choice("layer", name, layers)
+        layers[name] = _in_memory(layers[name])
+    elif slot == "raw" and raw is not None:
+        raw["X"] = _in_memory(raw["X"])
+    elif slot == "X" and x is not None:
+        x = _in_memory(x)
+    slots = {slot: dict(getattr(adata, slot)) for slot in ("obsm", "varm", "varp", "uns")}
+    return AnnData(x, adata.obs, adata.var, layers=layers, raw=raw, **slots)
+
+
+def _wanted(slot: str, available: list[str], options: Mapping[str, Any], results: list[str]) -> list[str]:
+    named = {options[name] for name in _NAMED_BY.get(slot, ()) if isinstance(options.get(name), str)}
+    if not named <= set(available):
+        return available  # so that the error can list them
+    named |= {*_ALWAYS.get(slot, ()), *results, *(f"X_{key}" for key in results)}
+    prefixes = tuple(keys.of(key, "") for key in results)
+    return [name for name in available if name in named or name.startswith(prefixes)]
+
+
+def _needed(options: Mapping[str, Any]) -> tuple[str, str]:
+    if options.get("use_raw"):
+        return "raw", ""
+    return ("X", "") if options.get("layer") is None else ("layers", str(options["layer"]))
+
+
+def _matrices(root: Any) -> dict[tuple[str, str], Any]:
+    found = {("X", ""): root["X"]} if "X" in root else {}
+    if "raw/X" in root:
+        check_encoding(root["raw"])
+        found["raw", ""] = root["raw/X"]
+    if "layers" in root:
+        layers = Entries(root["layers"])
+        found |= {("layers", name): layers[name] for name in layers.names}
+    return found
+
+
+def _in_memory(stored: Any) -> Any:
+    is_sparse = hasattr(stored, "group")
+    check_memory(stored.group["data"].size * 8 if is_sparse else stored.size * stored.dtype.itemsize)
+    return stored.to_memory() if is_sparse else stored[...]

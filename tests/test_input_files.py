@@ -1,0 +1,230 @@
+"""Files of other tools give the result of a clean one, or advice that works."""
+
+import gzip
+import shutil
+import subprocess
+import sys
+
+import anndata as ad
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+import zarr
+from file_helpers import assert_result_of, imputed, refusal
+from helpers import cell_types, command, dense, read, write
+
+
+@pytest.fixture
+def formats(shared):
+    return shared / "data" / "formats"
+
+
+@pytest.fixture
+def reported(formats):
+    return formats / "reported"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "genes_by_cells.csv.gz",
+        "r_write_table.tsv",
+        "geo_prefixed",
+        "geo_two_columns",
+        "geo_v2_gzipped",
+        "starsolo",
+        "starsolo/matrix.mtx",
+    ],
+)
+def test_reported_files(name, reported, tmp_path):
+    assert_result_of(read(reported / "clean.h5ad"), imputed(reported / name, tmp_path))
+
+
+def test_a_reported_gene_list(reported, tmp_path):
+    result = imputed(reported / "clean.h5ad", tmp_path, "--genes", reported / "genes_from_pandas.csv")
+    chosen = result.var_names[result.var["baseline_status"] != "not selected"]
+    assert list(chosen) == list(pd.read_csv(reported / "genes_from_pandas.csv")["gene"])
+
+
+@pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
+def test_columns_with_a_slash(suffix, reported, tmp_path):
+    source = reported / "slash_in_columns.h5ad"
+    result = imputed(source, tmp_path, suffix=suffix)
+    assert_result_of(read(reported / "clean.h5ad"), result)
+    for slot in ("obs", "var"):
+        assert list(getattr(result, slot)["G1/S"]) == list(getattr(read(source), slot)["G1/S"])
+
+
+@pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
+def test_seuratdisk(suffix, reported, tmp_path):
+    clean, result = read(reported / "clean.h5ad"), imputed(reported / "seuratdisk.h5ad", tmp_path, suffix=suffix)
+    assert list(result.raw.var_names) == list(clean.var_names)
+    np.testing.assert_array_equal(dense(result.raw.X), dense(clean.X))
+    assert_result_of(read(reported / "seuratdisk.h5ad").copy(), result)
+
+
+@pytest.mark.parametrize("name", ["10x_v2.h5", "10x_v3.h5", "10x_v2_mtx", "10x_v3_mtx"])
+def test_annotations_are_those_of_scanpy(name, formats, tmp_path):
+    import scanpy as sc
+
+    expected = (sc.read_10x_h5 if name.endswith("h5") else sc.read_10x_mtx)(formats / name, gex_only=False)
+    result = imputed(formats / name, tmp_path)
+    assert list(result.obs_names) == list(expected.obs_names)
+    assert result.var[expected.var.columns].to_csv(header=False) == expected.var.to_csv(header=False)
+
+
+def test_reading_10x_needs_no_scanpy(formats, tmp_path):
+    script = """
+import sys
+from scimpute_tools.cli import main
+assert [main(["impute", path, sys.argv[1], "--force", "--method", "baseline"]) for path in sys.argv[2:]] == [0, 0]
+assert "scanpy" not in sys.modules
+"""
+    paths = [tmp_path / "out.h5ad", formats / "10x_v3.h5", formats / "10x_v3_mtx"]
+    subprocess.run([sys.executable, "-c", script, *paths], check=True)
+
+
+@pytest.mark.parametrize("place", ["filtered_feature_bc_matrix", "filtered_gene_bc_matrices/hg19"])
+def test_outs(place, reported, formats, tmp_path, capsys):
+    outs = tmp_path / "run" / "outs"
+    shutil.copytree(reported / "starsolo", outs / place)
+    shutil.copytree(formats / "10x_v2_mtx", outs / "raw_feature_bc_matrix")
+    shutil.copy(reported / "molecule_info.h5", outs)
+    assert "list of molecules" in refusal(outs / "molecule_info.h5", tmp_path, capsys)
+    for folder in (outs, outs.parent):
+        assert_result_of(read(reported / "clean.h5ad"), imputed(folder, tmp_path))
+        assert f"Reading {outs / place}" in capsys.readouterr().err
+    shutil.copy(formats / "10x_v3.h5", outs / "filtered_feature_bc_matrix.h5")
+    assert imputed(outs, tmp_path).shape == (1107, 507)
+
+
+def test_a_folder_of_several_samples(reported, formats, tmp_path, capsys):
+    (folder := tmp_path / "GSE1_RAW").mkdir()
+    for prefix, sample in [("GSM1_a.", reported / "starsolo"), ("GSM1_a.b_", formats / "10x_v2_mtx")]:
+        for file in sample.iterdir():
+            (folder / f"{prefix}{file.name}.gz").write_bytes(gzip.compress(file.read_bytes()))
+    matrix = folder / "GSM1_a.matrix.mtx.gz"
+    assert repr(str(matrix)) in refusal(folder, tmp_path, capsys)
+    assert "Leave it out" in refusal(matrix, tmp_path, capsys, "--cells-in-rows")
+    (barcodes := folder / "GSM1_a.barcodes.tsv.gz").rename(aside := tmp_path / "aside")
+    assert "needs one barcodes.tsv" in refusal(matrix, tmp_path, capsys)
+    barcodes.write_bytes(gzip.compress(b"barcode\n") + aside.read_bytes())
+    assert "400 genes and 201 barcodes" in refusal(matrix, tmp_path, capsys)
+    aside.replace(barcodes)
+    assert_result_of(read(reported / "clean.h5ad"), imputed(matrix, tmp_path))
+
+
+def after_advice(source, folder, capsys, monkeypatch):
+    """The result, once the code in the error has been run as it stands."""
+    code = refusal(source, folder, capsys).partition("in Python: ")[2]
+    monkeypatch.chdir(folder)
+    exec(code, {})
+    return imputed(folder / "converted.h5ad", folder)
+
+
+def test_the_advice_for_loom(tmp_path, capsys, monkeypatch):
+    loompy, clean = pytest.importorskip("loompy"), cell_types()
+    names = {"Gene": np.array(clean.var_names, str)}, {"CellID": np.array(clean.obs_names, str)}
+    loompy.create(str(tmp_path / "it's.loom"), dense(clean.X).T, *names)
+    assert_result_of(clean, after_advice(tmp_path / "it's.loom", tmp_path, capsys, monkeypatch))
+
+
+def test_the_advice_for_mudata(tmp_path, capsys, monkeypatch):
+    with h5py.File(tmp_path / "a.h5mu", "w") as file, ad.settings.override(allow_write_nullable_strings=True):
+        slots = {"mod": {"ADT": cell_types(seed=1), "RNA": cell_types()}, "obs": pd.DataFrame(), "var": pd.DataFrame()}
+        for name, value in slots.items():
+            ad.io.write_elem(file, name, value)
+    assert_result_of(cell_types(), after_advice(tmp_path / "a.h5mu", tmp_path, capsys, monkeypatch))
+
+
+def test_the_advice_for_several_genomes(formats, tmp_path, capsys, monkeypatch):
+    with h5py.File(shutil.copyfile(formats / "10x_v2.h5", tmp_path / "mixed.h5"), "a") as file:
+        file.copy("GRCh38", "mm10")
+    assert after_advice(tmp_path / "mixed.h5", tmp_path, capsys, monkeypatch).shape == (100, 100)
+
+
+def test_zstd(tmp_path):
+    plugin, clean = pytest.importorskip("hdf5plugin"), cell_types()
+    clean.write_h5ad(tmp_path / "in.h5ad", compression=plugin.FILTERS["zstd"])
+
+    def run(preparation):  # in a new process, where nothing has loaded the plugin
+        script = f"import sys; {preparation}; from scimpute_tools.cli import main; sys.exit(main())"
+        words = ["impute", "in.h5ad", "out.h5ad", "--method", "baseline"]
+        words[1:3] = [tmp_path / name for name in words[1:3]]
+        return subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True)
+
+    assert run("sys.modules['hdf5plugin'] = None").stderr.endswith("pip install hdf5plugin\n")
+    assert run("pass").returncode == 0
+    assert_result_of(clean, read(tmp_path / "out.h5ad"))
+
+
+@pytest.mark.parametrize("element", ["/", "X", "obs", "var", "layers", "layers/truth", "uns", "obs/label"])
+def test_an_unknown_encoding_is_refused(element, tmp_path, capsys):
+    with h5py.File(source := write(cell_types(), tmp_path / "in.h5ad"), "a") as file:
+        file[element].attrs["encoding-version"] = "9.0.0"
+    assert "9.0.0" in refusal(source, tmp_path, capsys, "--batch-key", "label")
+
+
+@pytest.mark.skipif(hasattr(ad, "WriteCompat"), reason="this anndata reads them")
+def test_newer_encodings_ask_for_a_newer_anndata(tmp_path, capsys):
+    with h5py.File(source := write(cell_types(), tmp_path / "in.h5ad"), "a") as file:
+        file["layers"].attrs["encoding-version"] = "0.2.0"
+    assert "needs anndata 0.14" in refusal(source, tmp_path, capsys)
+
+
+@pytest.mark.skipif(not hasattr(ad, "WriteCompat"), reason="needs anndata 0.14")
+@pytest.mark.parametrize(("given", "suffix"), [(a, b) for a in ("h5ad", "zarr") for b in ("h5ad", "zarr")])
+@pytest.mark.parametrize("method", ["baseline", "scrabble"])
+def test_opt_in_encodings(given, suffix, method, tmp_path):
+    clean, source = cell_types(), tmp_path / f"in.{given}"
+    clean.obs["a/b"], clean.layers["keys"], clean.uns["c/d"] = "one", clean.X, 3
+    with ad.settings.override(write_csr_csc_indices_with_min_possible_dtype=True):
+        getattr(clean, f"write_{given}")(source, compat="0.14")
+    words = ["--layer", "keys", "--batch-key", "a/b", "--method", method, "--key-added", "item_0"]
+    imputed(source, tmp_path, *words, suffix=suffix)
+    result = imputed(tmp_path / f"out.{suffix}", tmp_path, suffix=suffix)
+    assert_result_of(clean, result)
+    assert (set(result.layers) - {None}, result.uns["c/d"]) == ({"truth", "keys", "item_0", "baseline"}, 3)
+    assert (dense(result.layers["item_0"]) > dense(clean.X)).any()
+
+
+def in_small_chunks(adata, path):
+    group = zarr.open_group(write(adata, path), mode="a", use_consolidated=False)["X"]
+    for name in ("data", "indices", "indptr"):
+        group.create_array(name, data=group[name][:], chunks=(10 if name == "indptr" else 500,), overwrite=True)
+    return path
+
+
+def test_a_zarr_matrix_that_stores_zeros(tmp_path):
+    adata = cell_types()
+    adata.X.data[700:2300] = 0
+    adata.X = sp.vstack([sp.csr_matrix((25, adata.n_vars), dtype=np.float32), adata.X[25:]], format="csr")
+    source = in_small_chunks(adata, tmp_path / "in.zarr")
+    for array in (zarr.open_array(source / "X" / name) for name in ("data", "indptr")):
+        assert array.nchunks_initialized < array.nchunks
+    assert_result_of(adata, imputed(source, tmp_path))
+
+
+def test_zeros_that_look_like_a_lost_chunk(tmp_path, capsys):
+    adata = cell_types()
+    adata.X.data[500:1000] = 0
+    assert "eliminate_zeros()" in refusal(in_small_chunks(adata, tmp_path / "in.zarr"), tmp_path, capsys)
+    adata.X.eliminate_zeros()
+    assert_result_of(adata, imputed(in_small_chunks(adata, tmp_path / "in.zarr"), tmp_path))
+
+
+@pytest.mark.parametrize("name", ["data", "indices", "indptr"])
+def test_a_lost_chunk_in_the_middle(name, tmp_path, capsys):
+    source = in_small_chunks(cell_types(), tmp_path / "in.zarr")
+    next((source / "X" / name).rglob("3")).unlink()
+    assert f"part of its {name} is missing" in refusal(source, tmp_path, capsys)
+
+
+def test_assess_reads_a_table(reported, capsys):
+    printed = []
+    for name in ("clean.h5ad", "r_write_table.tsv"):
+        assert command("assess", reported / name, "--methods", "baseline") == 0
+        printed.append(capsys.readouterr().out)
+    assert printed[0] == printed[1]
