@@ -81,6 +81,14 @@ print(double(21))
     assert any(tmp_path.rglob("*.nbc")) == (trouble == "none")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere NumPy may use a BLAS without threads to limit")
+def test_threadpoolctl_finds_numpys_blas():
+    script = (
+        "import numpy, threadpoolctl; assert 'blas' in [pool['user_api'] for pool in threadpoolctl.threadpool_info()]"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_force_syncs_a_handle_that_may_write(tmp_path, monkeypatch):
     synced = []
     monkeypatch.setattr(os, "fsync", lambda handle: synced.append(os.write(handle, b"")))  # fails as Windows does

@@ -29,6 +29,7 @@ FORMS = {
     "a title and empty rows": "Counts, day 3\n# by a tool\n\n" + TEXT.replace("\n", "\n\n,,,\n"),
     "spaces": TEXT.replace(",", " , "),
     "numbered rows": TABLE.rename_axis("gene").reset_index().to_csv(),
+    "annotations last": TABLE.assign(gene_chr="1;1;X", gene_start=5, gene_biotype="protein coding").to_csv(),
     "annotations": pd.concat([pd.DataFrame({"Symbol": "a, b", "Length": 9}, TABLE.index), TABLE], axis=1).to_csv(),
 }
 
@@ -77,9 +78,10 @@ BAD = {
     "'gene70' has 'NA' in the column 'cell149'": with_row("gene70", lambda row: row.rpartition(",")[0] + ",NA"),
     "'gene4' has 'high' in the column 'cell0'": re.sub(r"\ngene4,\d+", "\ngene4,high", TEXT),
     "'gene119' has no value": TEXT[:-21],
-    "'gene50' has more fields": with_row("gene50", lambda row: row + ",1,2,3"),  # the first of a chunk
+    "has more fields than the header": with_row("gene50", lambda row: row + ",1,2,3"),  # the first of a chunk
     "'gene60' has more fields": with_row("gene60", lambda row: row + ",1"),
     "row 71 below the header has no name": TEXT.replace("gene70", ""),
+    "column 'gene'. Make that the first": TABLE.assign(gene=TABLE.index).to_csv(index=False),
     "no header": TEXT.partition("\n")[2],
     "must hold the names": TABLE.to_csv(index=False),
     "'1,234' may separate thousands": re.sub(r"\ngene4;\d+", "\ngene4;1,234", TEXT.replace(",", ";")),

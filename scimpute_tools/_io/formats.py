@@ -73,6 +73,10 @@ def _hdf5_kind(path: Path) -> Kind:
         raise ValueError(_refusal(path, file))
 
 
+def _renaming(axis: str, name: str, attributes: h5py.Group) -> str:
+    return f"{axis}['{axis}_names'] = {axis}.pop({name!r}); " if name in attributes else ""
+
+
 def _refusal(path: Path, file: h5py.File) -> str:
     quoted, saving = repr(str(path)), ".write_h5ad('converted.h5ad')"
     if "umi" in file and ("barcode_idx" in file or "barcode" in file):
@@ -81,9 +85,12 @@ def _refusal(path: Path, file: h5py.File) -> str:
             "Give filtered_feature_bc_matrix.h5 of the same run, or the folder that holds it."
         )
     if "row_attrs" in file and "col_attrs" in file:
-        return (
-            f"{path} is a loom file. Install loompy, and convert it in Python: "
-            f"import anndata; anndata.io.read_loom({quoted}){saving}"
+        return (  # anndata 0.14 has no read_loom
+            f"{path} is a loom file. Install loompy, and convert its main matrix in Python: "
+            f"import anndata, loompy; f = loompy.connect({quoted}, 'r'); "
+            "obs, var = ({k: v for k, v in a.items() if v.ndim == 1} for a in (f.ca, f.ra)); "
+            f"{_renaming('obs', 'CellID', file['col_attrs'])}{_renaming('var', 'Gene', file['row_attrs'])}"
+            f"anndata.AnnData(f.sparse().T.tocsr(), obs, var){saving}"
         )
     if names := list(file.get("mod", ())):
         rna = next((name for name in names if name.lower() in ("rna", "gex")), names[0])

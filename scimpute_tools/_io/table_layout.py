@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import csv
 import re
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
-from statistics import mode
 
 from .text import text_file
 
@@ -15,7 +16,9 @@ from .text import text_file
 _HEAD = 40
 _SEPARATORS = "\t;,| "  # by preference, since a decimal comma or a space may come with an earlier one
 _MISSING = ("", "na", "nan", "n/a", "null")
-_ANNOTATION = re.compile(r"chr(om(osome)?)?|start|end|strand|width|((gene|effective)[ _.]?)?length|entrez.*", re.I)
+_ANNOTATION = re.compile(r"((gene|effective)[ _.]?)?(chr(om(osome)?)?|strand|width|length)|entrez.*", re.I)
+_POSITION = re.compile(r"(gene[ _.]?)?(start|end)", re.I)
+_NUMBER_LIKE = re.compile(r"[\d\s.,'%+−-]*(\de[+-]?\d+)?", re.I)
 _CORNER = re.compile(r"|.*(gene|feature|symbol|name|id|cell|barcode|sample|index)s?", re.I)
 
 NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.I)
@@ -27,7 +30,8 @@ class Layout:
     decimal: str
     header_line: int  # from 1
     header: list[str]  # as long as a row
-    n_labels: int  # leading columns that hold names and annotations
+    labels: list[int]  # the columns of names and annotations
+    counts: list[int]  # all others
     n_fields: int  # with the empty ones that end a row
 
 
@@ -35,20 +39,20 @@ def find_layout(path: Path) -> Layout:
     with text_file(path) as file:
         numbered = enumerate(file, 1)
         lines = dict(islice(((at, line) for at, line in numbered if not _is_remark(line)), _HEAD))
-    separator = max(_SEPARATORS, key=lambda mark: sum(_has_counts(_split(line, mark)) for line in lines.values()))
+    separator = max(_SEPARATORS, key=lambda mark: _n_aligned([_split(line, mark) for line in lines.values()]))
     rows = {at: _split(line, separator) for at, line in lines.items()}
-    if not (widths := [len(row) for row in rows.values() if _has_counts(row)]):
+    if not (width := _usual_width(rows.values())):
         first = next(iter(lines.values()), "").strip()[:60]
         raise ValueError(
             f"it has no rows of numbers separated by commas, tabs or semicolons. It starts with {first!r}."
         )
-    width = mode(reversed(widths))
     header_line, header = _find_header(rows, width)
     body = [row for at, row in rows.items() if at > header_line and len(row) == width]
-    n_labels = 1 + len(list(takewhile(lambda at: _is_label(header[at], [row[at] for row in body]), range(1, width))))
-    decimal = _decimal_mark([value for row in body for value in row[n_labels:] if not value.isdigit()], separator)
+    labels = _label_columns(header, body)
+    counts = [at for at in range(width) if at not in labels]
+    decimal = _decimal_mark([row[at] for row in body for at in counts if not row[at].isdigit()], separator)
     n_fields = 1 + max(line.count(separator) for at, line in lines.items() if at >= header_line)
-    return Layout(separator, decimal, header_line, header, n_labels, max(n_fields, width))
+    return Layout(separator, decimal, header_line, header, labels, counts, max(n_fields, width))
 
 
 def _is_remark(line: str) -> bool:
@@ -66,8 +70,16 @@ def _split(line: str, separator: str) -> list[str]:
     return fields
 
 
-def _has_counts(row: list[str]) -> bool:
-    return len(row) > 1 and bool(NUMBER.fullmatch(row[-1]))
+def _usual_width(rows: Iterable[list[str]]) -> int:
+    """That of most rows that hold numbers."""
+    widths = Counter(len(row) for row in rows if any(map(NUMBER.fullmatch, row[1:])))
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def _n_aligned(rows: list[list[str]]) -> int:
+    """The header counts too, since a mark inside an annotation can split every row but that one."""
+    width = _usual_width(rows)
+    return sum(max(2, width - 1) <= len(row) <= width for row in rows)
 
 
 def _find_header(rows: dict[int, list[str]], width: int) -> tuple[int, list[str]]:
@@ -86,15 +98,21 @@ def _find_header(rows: dict[int, list[str]], width: int) -> tuple[int, list[str]
     return line, header
 
 
-def _is_label(name: str, values: list[str]) -> bool:
-    n_words = sum(value.lower() not in _MISSING and not NUMBER.fullmatch(value) for value in values)
-    has_numbers = any(map(NUMBER.fullmatch, values))
-    return bool(_ANNOTATION.fullmatch(name)) or (n_words > 0 and not has_numbers and not _are_grouped(values))
+def _label_columns(header: list[str], body: list[list[str]]) -> list[int]:
+    """The first column, those of text, and those that featureCounts and its like add."""
+    texts = {at for at in range(len(header)) if _is_text(row[at] for row in body)}
+    if texts and min(texts) > 1 and not (_CORNER.fullmatch(header[0]) or _ANNOTATION.fullmatch(header[0])):
+        raise ValueError(f"the names seem to be in the column {header[min(texts)]!r}. Make that the first column.")
+    named = {at for at, name in enumerate(header) if _ANNOTATION.fullmatch(name)}
+    if named:  # alone, Start and End could be samples
+        named |= {at for at, name in enumerate(header) if _POSITION.fullmatch(name)}
+    return sorted({0} | texts | named)
 
 
-def _are_grouped(values: list[str]) -> bool:
-    """Numbers such as 1,234,567 or 1 234 are mistakes to report, and no annotation."""
-    return all(re.fullmatch(r"[\d\s.,'%−-]*", value) for value in values)
+def _is_text(values: Iterable[str]) -> bool:
+    """By the majority, since Excel turns genes such as MARCH1 into numbers. 1,234,567 is a mistake, and no text."""
+    is_word = [not _NUMBER_LIKE.fullmatch(value) for value in values if value.lower() not in _MISSING]
+    return 2 * sum(is_word) > len(is_word)
 
 
 def _decimal_mark(values: list[str], separator: str) -> str:

@@ -35,9 +35,14 @@ def convert(
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Write `X`, and return `obs` and `var`."""
     table = _Table(path, find_layout(path))
-    columns = pd.DataFrame(index=pd.Index(table.layout.header[table.layout.n_labels :], dtype=object))
+    columns = pd.DataFrame(index=pd.Index(table.layout.header, dtype=object)[table.layout.counts])
     with TemporaryDirectory(dir=scratch) as folder, open_unbuffered(Path(folder, "rows")) as file:
-        SparseWriter(file, "X", len(columns), np.dtype(np.float64), CHUNK, "none").write(table.blocks())
+        try:
+            SparseWriter(file, "X", len(columns), np.dtype(np.float64), CHUNK, "none").write(table.blocks())
+        except pd.errors.ParserError as error:
+            raise ValueError(
+                f"a row has more fields than the header, or an open quote. Counting from below the header: {error}"
+            ) from None
         rows = table.rows()
         obs, var = (rows, columns) if cells_in_rows else (columns, rows)
         _check_names(obs.index, var.index, cells_in_rows)
@@ -57,23 +62,23 @@ class _Table:
 
     def blocks(self) -> Iterator[sp.csr_matrix]:
         """The values. The names and annotations of the rows are gathered on the way."""
-        n_labels, width = self.layout.n_labels, len(self.layout.header)
+        layout, width = self.layout, len(self.layout.header)
         for chunk in self._chunks():
             stop_if_interrupted()
-            labels = chunk.iloc[:, :n_labels].fillna("").apply(lambda column: column.str.strip())
+            labels = chunk[layout.labels].fillna("").apply(lambda column: column.str.strip())
             if (too_long := chunk.iloc[:, width:].notna().to_numpy().any(axis=1)).any():
                 raise ValueError(f"the row {labels.iloc[too_long.argmax(), 0]!r} has more fields than the header.")
-            values = self._numbers(chunk.iloc[:, n_labels:width], labels[0])
+            values = self._numbers(chunk[layout.counts], labels[0])
             self.labels.append(labels)
             self.largest = max(self.largest, values.max(initial=0))
             yield sp.csr_matrix(values)
 
     def rows(self) -> pd.DataFrame:
-        if not self.labels or self.layout.n_labels == len(self.layout.header):
+        if not self.labels or not self.layout.counts:
             raise ValueError("it has a header, but no counts.")
-        labels = pd.concat(self.labels).set_axis(self.layout.header[: self.layout.n_labels], axis=1)
+        labels = pd.concat(self.labels).set_axis([self.layout.header[at] for at in self.layout.labels], axis=1)
         first = labels.iloc[:, 0]
-        if labels.shape[1] > 1 and not labels.columns[0] and first.str.isdigit().all():  # pandas and R number the rows
+        if 1 in self.layout.labels and not labels.columns[0] and first.str.isdigit().all():  # pandas numbers the rows
             labels = labels.iloc[:, 1:]
         names = pd.Index(labels.iloc[:, 0].to_numpy(object), dtype=object)
         if (names == "").any():
@@ -92,7 +97,7 @@ class _Table:
                 decimal=layout.decimal,
                 names=range(layout.n_fields + 1),  # one to spare, since pandas may cut a long row short unasked
                 index_col=False,
-                dtype=dict.fromkeys(range(layout.n_labels), object),
+                dtype=dict.fromkeys(layout.labels, object),
                 keep_default_na=False,  # NA and nan are genes
                 na_values=[""],
                 skipinitialspace=True,
