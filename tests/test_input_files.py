@@ -228,3 +228,12 @@ def test_assess_reads_a_table(reported, capsys):
         assert command("assess", reported / name, "--methods", "baseline") == 0
         printed.append(capsys.readouterr().out)
     assert printed[0] == printed[1]
+
+
+@pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
+@pytest.mark.parametrize("method", ["baseline", "scrabble"])
+def test_a_file_without_x(suffix, method, tmp_path, capsys):
+    clean = cell_types()
+    source = write(ad.AnnData(obs=clean.obs, var=clean.var, layers={"counts": clean.X}), tmp_path / f"in.{suffix}")
+    assert "Name a layer: 'counts'" in refusal(source, tmp_path, capsys, "--method", method)
+    assert imputed(source, tmp_path, "--layer", "counts", "--method", method).uns[method]["n_filled"] > 0
