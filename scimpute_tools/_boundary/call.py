@@ -192,7 +192,7 @@ class Call:
             return None
         rows = spaced(np.arange(n_cells), min(200, 1 + n_cells // 50))
         expected = int(function(self.matrix.take(rows), rows).nnz / len(rows) * n_cells)
-        index_bytes = 4 if self.destination or expected < 2**31 else 12  # scipy then widens the indices, in a copy
+        index_bytes = 4 if expected < 2**31 else 8 if self.destination else 12  # in memory, scipy widens them in a copy
         self.check_room(expected * (dtype.itemsize + index_bytes))
         return expected
 

@@ -155,7 +155,7 @@ def _leading_axes(values: np.ndarray, rng: np.random.Generator, workers: Workers
     parts = [values[part] for part in slices(len(values), 512)]
     axes = rng.standard_normal((values.shape[1], min(N_FACTORS + 17, *values.shape)), np.float32)
     for _ in range(3):
-        wide = np.sum(workers.map(partial(_pulled, axes), parts), axis=0, dtype=np.float64)
+        wide = np.array(workers.map(partial(_pulled, axes), parts), np.float64).sum(axis=0)
         squares, rotation = np.linalg.eigh(wide.T @ wide)
         real = squares >= max(1e-12 * squares[-1], 1e-20)
         axes = (wide @ (rotation[:, real] / np.sqrt(squares[real]))[:, ::-1]).astype(np.float32)

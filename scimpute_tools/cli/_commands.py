@@ -16,19 +16,36 @@ from anndata import AnnData
 
 from .. import pp, tl
 from .._boundary import keys
+from .._boundary.arguments import gene_names
 from .._boundary.streamed import Destination
 from .._engine.workers import PROGRESS_DELAY
+from .._io.editing import editing
+from .._io.formats import Source, recognise
+from .._io.genes import chosen_genes
+from .._io.opening import opened
+from .._io.output import Target, check_output, drafting, is_zarr
+from .._io.skeleton import skeleton, without_values
 from .._problems import check_choice
 from .._table import METHODS
-from ._editing import editing, to_zarr
-from ._input import check_input, opened, skeleton
-from ._output import check_output, drafting, is_zarr
 
-_FLAGS = ("layer", "scale", "batch_key", "n_jobs", "rng", "key_added", "use_rep", "methods", "groupby")
+_FLAGS = (
+    "layer",
+    "use_raw",
+    "scale",
+    "batch_key",
+    "n_jobs",
+    "rng",
+    "key_added",
+    "output_scale",
+    "use_rep",
+    "reference",
+    "methods",
+    "groupby",
+)
 
 
 def run(arguments: Namespace) -> None:
-    commands = {"impute": _impute, "learn-network": _learn_network, "assess": _assess, "demo": _demo}
+    commands = {"impute": _impute, "fit": _fit, "learn-network": _learn_network, "assess": _assess, "demo": _demo}
     token = PROGRESS_DELAY.set(0.5)
     try:
         commands[arguments.command](arguments)
@@ -40,21 +57,35 @@ def _impute(arguments: Namespace) -> None:
     started, method, function = time.perf_counter(), METHODS[arguments.method], getattr(pp, arguments.method)
     options = _options(arguments, function)
     key = options.get("key_added", method.key)
-    if arguments.scheduler and (method.whole_matrix or not is_zarr(arguments.input) or not to_zarr(arguments)):
+    target = _target(arguments)
+    if arguments.scheduler and (method.whole_matrix or not is_zarr(arguments.input) or not target.is_zarr):
         raise ValueError("--scheduler needs zarr in, zarr out, and a method that streams.")
     if method.whole_matrix:
         _say(f"{arguments.method} cannot stream: it holds the whole matrix in memory.")
-    with editing(arguments, options, key, in_memory=method.whole_matrix) as adata:
+    with editing(_source(arguments), target, options, key, method.whole_matrix, arguments.scheduler) as adata:
+        options |= _gene_mask(adata, arguments)
         _attach_network(adata, arguments)
         _say(f"Running {arguments.method} on {adata.n_obs:,} cells × {adata.n_vars:,} genes")
-        function(adata, **options)
+        function(adata, **options | _own_model(adata, arguments))
     print(_summary(adata, key))
     print(f"Wrote {arguments.output}, layer {key!r}, in {time.perf_counter() - started:.1f} s.")
 
 
+def _fit(arguments: Namespace) -> None:
+    started, options = time.perf_counter(), _options(arguments, tl.fit_factors)
+    with editing(_source(arguments), _target(arguments), options, keys.FACTORS) as adata:
+        _attach_network(adata, arguments)
+        _say(f"Fitting the factor model to {adata.n_obs:,} cells")
+        tl.fit_factors(adata, **options)
+    genes, cells = adata.var[keys.of(keys.FACTORS, "evidence")], adata.obs[keys.of(keys.FACTORS, keys.UNEXPLAINED)]
+    print(f"{genes.sum():,} of {len(genes):,} genes can be imputed, in {(~cells).sum():,} of {len(cells):,} cells.")
+    print(f"Wrote {arguments.output}, with the model, in {time.perf_counter() - started:.1f} s.")
+
+
 def _learn_network(arguments: Namespace) -> None:
     options = _options(arguments, tl.learn_network)
-    with editing(arguments, options, keys.NETWORK, in_memory=False) as adata:
+    with editing(_source(arguments), _target(arguments), options, keys.NETWORK) as adata:
+        options |= _gene_mask(adata, arguments)
         _say(f"Learning a network from {adata.n_obs:,} samples × {adata.n_vars:,} genes")
         tl.learn_network(adata, **options)
     record = adata.uns[keys.NETWORK]
@@ -65,13 +96,13 @@ def _assess(arguments: Namespace) -> None:
     from ._report import report_html
 
     options = _options(arguments, tl.assess)
-    check_input(arguments.input)
+    source = _source(arguments)
     with ExitStack() as stack:
         if arguments.report:
             check_output(arguments.report, (".html", ".htm"), arguments.force, arguments.input)
             draft = stack.enter_context(drafting(arguments.report, arguments.force))
         scratch = draft.parent if arguments.report else Path(stack.enter_context(TemporaryDirectory()))
-        adata = skeleton(*stack.enter_context(opened(arguments.input, scratch)), options, "")
+        adata = skeleton(stack.enter_context(opened(source, scratch, "none")), options)
         adata.destination = Destination(scratch, lambda name: None, 0)  # an assessment writes no layer
         _attach_network(adata, arguments)
         table = tl.assess(adata, **options)
@@ -105,7 +136,38 @@ def _options(arguments: Namespace, function: Callable[..., Any]) -> dict[str, An
     available = [name for name in inspect.signature(function).parameters if name not in ("adata", "copy")]
     for name in options:
         check_choice(f"option of {function.__name__}:", name, available)
+    if arguments.gene_symbols is not None and "gene_symbols" in available:
+        options["gene_symbols"] = arguments.gene_symbols
+    if "reference" in options:
+        options["reference"] = _reference(Path(options["reference"]))
     return options
+
+
+def _reference(path: Path) -> AnnData:
+    """Only its model is read."""
+    with TemporaryDirectory() as scratch, opened(recognise(path, False), Path(scratch), "none") as file:
+        return without_values(skeleton(file, {}, keys.FACTORS))
+
+
+def _own_model(adata: AnnData, arguments: Namespace) -> dict[str, Any]:
+    is_own = arguments.reference is not None and arguments.reference.samefile(arguments.input)
+    return {"reference": adata} if is_own else {}
+
+
+def _source(arguments: Namespace) -> Source:
+    source = recognise(arguments.input, arguments.cells_in_rows)
+    if source.path != arguments.input:
+        _say(f"Reading {source.path}")
+    return source
+
+
+def _target(arguments: Namespace) -> Target:
+    return Target(arguments.output, arguments.force, arguments.compression)
+
+
+def _gene_mask(adata: AnnData, arguments: Namespace) -> dict[str, Any]:
+    symbols = gene_names(adata, arguments.gene_symbols)
+    return {"mask_var": chosen_genes(arguments.genes, adata.var, symbols)} if arguments.genes else {}
 
 
 def _attach_network(adata: AnnData, arguments: Namespace) -> None:
