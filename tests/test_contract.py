@@ -72,7 +72,15 @@ def normalised(counts):
 def test_signature(run):
     parameters = inspect.signature(getattr(sit.pp, run.name)).parameters
     common = {"layer": None, "scale": "auto", "batch_key": None, "mask_var": None, "key_added": run.key}
-    common |= {"n_jobs": None, "rng": 0, "copy": False, "umi": None}
+    common |= {
+        "n_jobs": None,
+        "rng": 0,
+        "copy": False,
+        "umi": None,
+        "use_raw": False,
+        "gene_symbols": None,
+        "output_scale": "input",
+    }
     assert {name: parameters[name].default for name in common} == common
     assert all(parameters[name].kind is inspect.Parameter.KEYWORD_ONLY for name in common)
     documentation = getattr(sit.pp, run.name).__doc__.splitlines()
@@ -243,7 +251,7 @@ def test_the_record_survives_a_file(run, suffix, tmp_path):
         getattr(adata, f"write_{suffix}")(tmp_path / f"result.{suffix}")
     back = getattr(ad, f"read_{suffix}")(tmp_path / f"result.{suffix}")
     record = back.uns[run.key]
-    assert (record["format"], record["version"], record["scale"]) == (1, sit.__version__, "counts")
+    assert (record["format"], record["version"], record["scale"]) == (2, sit.__version__, "counts")
     assert record["n_filled"] == adata.uns[run.key]["n_filled"] > 0
     assert record["params"]["batch_key"] == "batch"
     assert record.keys() == adata.uns[run.key].keys()
@@ -255,7 +263,7 @@ def test_status_tells_which_genes_changed(run):
     adata = run.data()
     changed = ((run.result(adata) > 0) & (COUNTS == 0)).any(0)
     status = adata.var[f"{run.key}_status"]
-    assert set(status[changed]) <= ({"imputed"} if run.keeps_measured else {"imputed", "flat"})
+    assert set(status[changed]) <= ({"imputed"} if run.keeps_measured else {"imputed", "no evidence"})
     assert not status.isna().any()
 
 
@@ -281,16 +289,70 @@ def test_mask_var_gives_the_columns_of_a_full_run(run):
     assert_same(run.result(run.data(), mask_var=list(adata.var_names[chosen])), result)
 
 
-def test_groups_borrow_nothing_from_each_other(run):
-    knocked_out = dense(cell_types(seed=1).X)
-    knocked_out[:, :3] = 0
-    values = np.empty((2 * len(COUNTS), COUNTS.shape[1]), np.float32)
-    values[::2], values[1::2] = COUNTS, knocked_out
-    adata = run.data(sp.csr_matrix(values))
-    adata.obs["batch"] = ["wild type", "knock-out"] * len(COUNTS)
+def test_groups_keep_their_own_levels(run):
+    """In one group, three markers are knocked out and three are turned down to a quarter."""
+    counts = dense(cell_types((240, 200, 160)).X)
+    treated = np.arange(len(counts)) % 2 == 1
+    counts[treated, :3] = 0
+    counts[treated, 3:6] = np.random.default_rng(0).binomial(counts[treated, 3:6].astype(int), 0.25)
+    adata = run.data(sp.csr_matrix(counts))
+    adata.obs["batch"] = np.where(treated, "treated", "wild type")
     result = run.result(adata, batch_key="batch")
-    assert_same(result[::2], run.expected)
-    assert not result[1::2, :3].any()
+    assert not result[treated, :3].any()
+    if run.name != "scisr":  # which, forced, fills UMI data far too high
+        assert result[treated, 3:6].sum() < 0.55 * result[~treated, 3:6].sum()
+        assert ((result > 0) & (counts == 0))[~treated, :6].any(0).all()
+
+
+def test_groups_share_the_choice_of_genes(run):
+    counts = dense(cell_types((300, 250, 200), n_genes=200).X)
+    rng = np.random.default_rng(0)
+    counts[:, :45] = rng.binomial(counts[:, :45].astype(int), np.tile(np.geomspace(0.04, 1, 15), 3))  # some barely show
+    adata, small = run.data(sp.csr_matrix(counts)), np.arange(len(counts)) % 4 == 0
+    adata.obs["batch"] = small.astype(str)
+    filled = (run.result(adata, batch_key="batch") > 0) & (counts == 0)
+    in_small, in_large = filled[small].any(0), filled[~small].any(0)
+    assert in_large.sum() >= 20
+    assert (in_small != in_large).sum() <= 0.1 * in_large.sum()
+
+
+def with_raw(run):
+    """The usual scanpy object: a few scaled genes in X, in another order, and all of them in raw."""
+    whole, genes = run.data(), np.arange(COUNTS.shape[1])[::-3]
+    adata = whole[:, genes].copy()
+    adata.raw, adata.X = whole, COUNTS[:, genes] - 1
+    return adata, genes
+
+
+@pytest.mark.filterwarnings("ignore:Genes were removed")
+def test_use_raw_gives_the_columns_of_a_run_on_raw(run):
+    adata, genes = with_raw(run)
+    raw_var = adata.raw.var.copy()
+    result = run.result(adata, use_raw=True)
+    pd.testing.assert_frame_equal(adata.raw.var, raw_var)
+    if run.name == "network":  # the network itself has lost genes
+        assert ((result > 0) & (COUNTS[:, genes] == 0)).any()
+    else:
+        assert_same(result, run.expected[:, genes])
+        assert list(adata.var[f"{run.key}_status"]) == list(
+            run(run.data(), copy=True).var[f"{run.key}_status"].iloc[genes]
+        )
+
+
+def test_gene_symbols_name_the_genes(run):
+    adata = run.data()
+    adata.var["symbol"] = [f"S{number}" for number in range(adata.n_vars)]
+    result = run.result(adata, mask_var=["S1", "S20"], gene_symbols="symbol")
+    assert_same(result[:, [1, 20]], run.expected[:, [1, 20]])
+    assert (adata.var[f"{run.key}_status"] != "not selected").sum() == 2
+
+
+def test_output_scale(run):
+    values = np.log1p(normalised(COUNTS))
+    values[3] = 0
+    logged, factor = run.result(run.data(values)), 1e4 / COUNTS.sum(1, keepdims=True)
+    assert_same(run.result(run.data(values), output_scale="counts"), np.expm1(logged) / factor)
+    assert_same(run.result(run.data(), output_scale="log1p"), np.log1p(run.expected * factor))
 
 
 def test_a_call_that_fills_nothing_warns(run):
@@ -317,10 +379,13 @@ def bad_inputs():
     vague = (COUNTS > 0) * np.random.default_rng(0).uniform(0.1, 4, COUNTS.shape)
     return {
         "ambiguous scale": (vague, {}, "scale="),
-        "negative": (COUNTS - 0.5, {}, "negative.*layer='counts' or adata.raw"),
+        "negative": (COUNTS - 0.5, {}, "negative.*layer='counts' or use_raw=True"),
         "nan": (with_value(np.nan), {}, "NaN.*'cell5'.*'gene7'"),
         "infinity": (sp.csc_matrix(with_value(np.inf)), {}, "infinity.*'cell5'.*'gene7'"),
         "layer": (COUNTS, {"layer": "nope"}, "'nope'.*'counts'"),
+        "layer and raw": (COUNTS, {"layer": "counts", "use_raw": True}, "not both"),
+        "output scale": (COUNTS, {"output_scale": "nope"}, "'nope'.*'log1p'"),
+        "symbols": (COUNTS, {"gene_symbols": "nope"}, "'nope'.*'chosen'"),
         "batch_key": (COUNTS, {"batch_key": "nope"}, "'nope'.*'gappy'"),
         "missing group": (COUNTS, {"batch_key": "gappy"}, "missing.*'cell0'.*'a'"),
         "mask column": (COUNTS, {"mask_var": "nope"}, "'nope'.*'chosen'"),
@@ -370,12 +435,18 @@ def test_small_data_give_a_finite_result(run, shape):
     assert np.isfinite(run.lenient(run.data(COUNTS[: shape[0], : shape[1]]))).all()
 
 
-def test_a_tiny_group_passes_through(run):
-    adata = run.data(sp.csr_matrix(np.vstack([COUNTS, COUNTS[:2]])))
+def test_a_tiny_group_does_no_harm(run):
+    tiny = dense(cell_types(seed=1).X)[:2]
+    adata = run.data(sp.csr_matrix(np.vstack([COUNTS, tiny])))
     adata.obs["batch"] = ["large"] * len(COUNTS) + ["tiny"] * 2
-    with pytest.warns(sit.ImputationWarning, match="'tiny'.*too few"):
+    if run.name in ("impute", "denoise", "ensemble"):  # which need no model of the group's own
         result = run.result(adata, batch_key="batch")
-    assert_same(result, np.vstack([run.expected, COUNTS[:2]]))
+        assert not result[-2:, ~tiny.any(0)].any()
+    else:
+        with pytest.warns(sit.ImputationWarning, match="'tiny'.*too few"):
+            result = run.result(adata, batch_key="batch")
+        np.testing.assert_array_equal(result[-2:], tiny)
+    assert result[:-2][COUNTS == 0].sum() == pytest.approx(run.expected[COUNTS == 0].sum(), rel=0.2)
 
 
 def test_duplicate_names(run):

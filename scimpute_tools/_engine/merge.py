@@ -27,6 +27,28 @@ def merge(
     return sp.csr_matrix((data[: indptr[-1]], indices[: indptr[-1]], indptr), shape=given.shape), n_filled
 
 
+def add_columns(values: np.ndarray, measured: sp.csr_matrix, genes: np.ndarray, weights: np.ndarray) -> None:
+    """values += measured[:, genes] × weights."""
+    place = np.full(measured.shape[1], -1, np.int32)
+    place[genes] = np.arange(len(genes))
+    _add_columns(values, measured.data, measured.indices, measured.indptr, place, weights)
+
+
+@kernel
+def _add_columns(
+    values: np.ndarray,
+    data: np.ndarray,
+    indices: np.ndarray,
+    indptr: np.ndarray,
+    place: np.ndarray,
+    weights: np.ndarray,
+) -> None:
+    for cell in range(len(values)):
+        for entry in range(indptr[cell], indptr[cell + 1]):
+            if (column := place[indices[entry]]) >= 0:
+                values[cell, column] += weights[column] * data[entry]
+
+
 @kernel
 def _merge_dense(
     data: np.ndarray,

@@ -7,15 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._engine.cells import Cells, unlogged
+from .._engine.merge import add_columns
 from .._engine.model import IMPUTED, Estimate, Fit
 from .._engine.workers import Workers, spaced
 from .._factors.genes import GeneModel
 from .._factors.model import FactorModel
 from .._factors.sample import Sample
-from .._factors.signal import exposure_of
+from .._factors.signal import Signal, exposure_of
 from .scisr.subspaces import find_subspaces
 
 N_TRAINING_GENES = 500
+#: The weight of a measured logarithm in its denoised value. Reads cannot tell how much of it is the cell's own signal.
+OWN_LOGARITHM = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -31,14 +34,17 @@ class FactorView:
 
     def predict(self, cells: Cells) -> Estimate:
         placed, umi = self.model.place(cells), self.model.umi
-        phi = self.own.dispersion * np.float32(umi)
+        own_weight = self.own.dispersion / (1 + self.own.dispersion)
+        if not umi:
+            own_weight = np.full_like(own_weight, OWN_LOGARITHM * self.denoise)
         exposure, group = exposure_of(placed.size, umi), self.group_of[cells.rows]
-        values = self.own.expected(placed.factors, group, exposure, umi, per_gene=1 / (1 + phi), keep_off=self.keep_off)
+        values = self.own.expected(
+            placed.factors, group, exposure, umi, per_gene=1 - own_weight, keep_off=self.keep_off
+        )
+        if self.denoise:
+            add_columns(values, Signal.of(cells, placed.size, umi).values, self.genes, own_weight)
         if not umi:
             values = unlogged(values, 1e6 / placed.size)
-        elif self.denoise:
-            measured = cells.counts[:, self.genes].tocoo()
-            values[measured.row, measured.col] += (phi / (1 + phi))[measured.col] * measured.data
         return Estimate(values, depth=placed.size / self.model.size_factor)
 
 

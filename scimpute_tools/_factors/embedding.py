@@ -15,7 +15,7 @@ from .signal import Signal
 
 N_COMPONENTS = 32
 #: Counts are damped from about this many standard deviations on, so that single cells do not take over components.
-DAMPING = 3.0
+DAMPING = 1.5
 
 
 def feature_scales(totals: np.ndarray, size: np.ndarray) -> np.ndarray:
@@ -72,6 +72,15 @@ class Features:
             axes[used] = orthonormal(loadings * weight) * weight
             points = product(self.by_cell, axes, workers)
         return axes, points
+
+
+def principal_axes(axes: np.ndarray, points: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """The leading components within a subspace, and the share of each that is above the noise of the weakest."""
+    squares, rotation = np.linalg.eigh(np.cov(points.T))
+    rank = max(1, min(most, int((squares > 1e-6 * squares[-1]).sum())))
+    squares, rotation = squares[::-1][:rank], rotation[:, ::-1][:, :rank]
+    signal = 1 - 0.95 * squares[-1] / squares if rank > 1 else np.ones(1)
+    return axes @ rotation.astype(np.float32), signal.astype(np.float32)
 
 
 def orthonormal(vectors: np.ndarray) -> np.ndarray:

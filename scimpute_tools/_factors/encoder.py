@@ -14,7 +14,8 @@ import scipy.sparse as sp
 
 from .._engine.products import product, sparse_product
 from .._engine.workers import Workers, slices
-from .embedding import N_COMPONENTS, orthonormal
+from .embedding import N_COMPONENTS, orthonormal, principal_axes
+from .folds import Folds
 from .landmarks import fit_landmarks, landmark_shares
 from .sample import Sample
 
@@ -78,16 +79,15 @@ def encode(projected: np.ndarray, embedding: np.ndarray | None, profiles: Profil
     return np.hstack([profiles.factors(points, umi), projected[:, n_mapped:]])
 
 
-def fit_map(sample: Sample, evidence: np.ndarray, fold_maps: np.ndarray, workers: Workers) -> tuple[np.ndarray, ...]:
+def fit_map(sample: Sample, folds: Folds, workers: Workers) -> tuple[np.ndarray, ...]:
     """The map's axes, each scaled by the root of the share of it that is signal; and those shares."""
-    weights = np.where(evidence, 1, DOUBTFUL) * sample.tested
-    start = orthonormal(fold_maps - fold_maps.mean(axis=0))[:, :N_COMPONENTS]
+    weights = np.where(folds.evidence, 1, DOUBTFUL) * sample.tested
+    start = orthonormal(folds.maps - folds.maps.mean(axis=0))[:, :N_COMPONENTS]
     axes, points = sample.features.components(weights, start, n_rounds=2, workers=workers)
-    squares, rotation = np.linalg.eigh(np.cov(points.T))
-    rank = min(int((squares > 1e-6 * squares[-1]).sum()), int((weights > 0).sum()) // 3, len(points) // 3)
-    squares, rotation = squares[::-1][: max(rank, 1)], rotation[:, ::-1][:, : max(rank, 1)]
-    signal = 1 - 0.95 * squares[-1] / squares if rank > 1 else np.ones(1)  # the weakest component shows the noise
-    return axes @ (rotation * np.sqrt(signal)).astype(np.float32), signal
+    axes, signal = principal_axes(axes, points, min(int((weights > 0).sum()), len(points)) // 3)
+    # That share is too high where genes are few, and held-out genes underrate weak components, so take the middle.
+    signal = np.sqrt(signal * np.maximum(folds.signal[: len(signal)] + 0.02, 1e-4), dtype=np.float32)
+    return axes * np.sqrt(signal), signal
 
 
 def fit_profiles(

@@ -11,14 +11,15 @@ import scipy.sparse as sp
 
 from .._engine.cells import Cells
 from .._engine.population import Population
-from .._engine.sparse import column_sums, row_sums
+from .._engine.sparse import column_sums
 from .._engine.workers import slices
 from .encoder import Profiles, Projection, encode, fit_map, fit_profiles
+from .folds import Folds, cross_validate
 from .genes import GeneModel
 from .levels import GroupTotals, group_ratios, not_measured
 from .loadings import Pools, network_prior, normal_loadings, poisson_loadings
 from .model import FactorModel, Placement
-from .sample import Sample, draw_sample, find_evidence
+from .sample import Sample, draw_sample
 from .signal import Signal, common_size
 from .summary import summarize
 
@@ -44,12 +45,12 @@ def fit_factor_model(
 def _fit(population: Population, network: sp.csr_matrix | None, further: FurtherAxes | None) -> FactorModel:
     sample, groups, workers = draw_sample(population), population.groups, population.workers
     signal, rows = sample.signal, sample.cells.rows
-    evidence, fold_maps = find_evidence(sample, population)
-    projection, profiles, factors, owner = _fit_encoder(sample, evidence, fold_maps, further, population)
+    folds = cross_validate(sample, population)
+    projection, profiles, factors, owner = _fit_encoder(sample, folds, further, population)
     pools = Pools.of(owner if signal.umi and len(rows) > FEW_CELLS else np.arange(len(rows)), factors, signal.exposure)
 
     missed = not_measured(groups)
-    genes, freedom = _fit_loadings(sample, evidence, pools, missed, network, population)
+    genes, freedom = _fit_loadings(sample, folds.evidence, pools, missed, network, population)
     genes = summarize(sample, factors, genes, np.ascontiguousarray(~missed.T, np.float32), freedom, workers)
     known = Placement(rows, factors, signal.size)
     model = FactorModel(signal.umi, genes, projection, profiles, common_size(sample.cells), known)
@@ -73,18 +74,18 @@ def _group_totals(model: FactorModel, pools: Pools, group_of: np.ndarray, n_grou
 
 
 def _fit_encoder(
-    sample: Sample, evidence: np.ndarray, fold_maps: np.ndarray, further: FurtherAxes | None, population: Population
+    sample: Sample, folds: Folds, further: FurtherAxes | None, population: Population
 ) -> tuple[Projection, Profiles, np.ndarray, np.ndarray]:
     """Also returns the sample's factors, and each cell's nearest landmark."""
     workers, embedding, n_cells = population.workers, sample.cells.embedding, len(sample.cells)
-    mean = (row_sums(sample.features.by_gene) / n_cells).astype(np.float32)
+    mean, evidence = sample.feature_means, folds.evidence
     axes = np.zeros((len(mean), int(embedding is None)), np.float32)
     if not evidence.any():
         profiles = Profiles.blank(1 if embedding is None else embedding.shape[1])
         factors = np.zeros((n_cells, 1), np.float32)
         return Projection(sample.gene_scale, mean, axes), profiles, factors, np.zeros(n_cells, int)
     if embedding is None:
-        axes, signal = fit_map(sample, evidence, fold_maps, workers)
+        axes, signal = fit_map(sample, folds, workers)
     else:
         signal = np.ones(embedding.shape[1])
     n_mapped = axes.shape[1]

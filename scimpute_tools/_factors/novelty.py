@@ -15,11 +15,11 @@ import scipy.sparse as sp
 from .._engine.cells import Cells
 from .._engine.population import Population
 from .._engine.products import sparse_product
-from .._engine.sparse import non_zeros, row_sums
+from .._engine.sparse import non_zeros
 from .._engine.workers import Workers, slices
 from .._problems import Declined
-from .embedding import N_COMPONENTS, features_of
-from .encoder import Projection, fit_map
+from .embedding import N_COMPONENTS, features_of, principal_axes
+from .encoder import Projection
 from .landmarks import fit_landmarks, nearest_landmark
 from .model import FactorModel
 from .sample import Sample, draw_sample
@@ -42,9 +42,10 @@ def unexplained(model: FactorModel, population: Population, group: int, own_leve
     except Declined:
         return np.zeros(len(population), bool)
     rng, n_cells, size = population.rng(), len(sample.cells), PATCH_CELLS[model.umi]
-    start = sample.features.components(sample.tested, rng.standard_normal((n_cells, N_COMPONENTS), np.float32), 2)[1]
-    axes = fit_map(sample, sample.tested, start, population.workers)[0]
-    projection = Projection(sample.gene_scale, (row_sums(sample.features.by_gene) / n_cells).astype(np.float32), axes)
+    start = rng.standard_normal((n_cells, N_COMPONENTS), np.float32)
+    axes, points = sample.features.components(sample.tested, start, 4, population.workers)
+    axes, signal = principal_axes(axes, points, N_COMPONENTS)
+    projection = Projection(sample.gene_scale, sample.feature_means, axes * np.sqrt(signal))
     points = projection(sample.features.by_cell)
     centres = fit_landmarks(points, int(np.clip(n_cells // size, 1, MAX_PATCHES)), rng, population.workers)
     distances = (points**2).sum(axis=1) - 2 * centres @ points.T

@@ -1,4 +1,4 @@
-"""The cells that the model is fitted on, and which of their genes show evidence of structure."""
+"""The cells that the model is fitted on."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ import scipy.sparse as sp
 
 from .._engine.cells import Cells
 from .._engine.population import Population
-from .._engine.sparse import row_minima, row_sums, transposed
+from .._engine.sparse import row_sums, transposed
 from .._problems import Declined
-from .embedding import N_COMPONENTS, Features, damped, feature_scales, features_of
-from .evidence import SIGNIFICANCE, structure_pvalues
+from .embedding import Features, damped, feature_scales, features_of
 from .signal import Signal, common_size, sizes_of
 
 MIN_CELLS = 20
@@ -21,7 +20,6 @@ MIN_DETECTIONS = 3
 SAMPLE_CELLS = 20_000
 #: Deep data get a smaller sample, so that it holds about this many non-zeros at most.
 SAMPLE_ENTRIES = 20_000_000
-N_FOLDS = 4
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,7 @@ class Sample:
     totals: np.ndarray  # of the signal, per gene
     gene_scale: np.ndarray
     features: Features
+    feature_means: np.ndarray
 
     @property
     def tested(self) -> np.ndarray:
@@ -53,7 +52,8 @@ def draw_sample(population: Population) -> Sample:
         lambda: damped(by_gene, gene_scale, 1 / signal.exposure) if signal.umi else by_gene,
     ]
     features = Features(*population.workers.map(lambda step: step(), steps))
-    return Sample(cells, population.groups.of_cell[cells.rows], signal, by_gene, totals, gene_scale, features)
+    means = (row_sums(features.by_gene) / len(cells)).astype(np.float32)
+    return Sample(cells, population.groups.of_cell[cells.rows], signal, by_gene, totals, gene_scale, features, means)
 
 
 def _distinct(cells: Cells) -> Cells:
@@ -64,37 +64,3 @@ def _distinct(cells: Cells) -> Cells:
     if keep.sum() < MIN_CELLS:
         raise Declined(f"too few distinct cells to learn from ({keep.sum()}).", "too few cells")
     return cells if keep.all() else cells[np.flatnonzero(keep)]
-
-
-def find_evidence(sample: Sample, population: Population) -> tuple[np.ndarray, np.ndarray]:
-    """Per gene, whether it varies with a map that was drawn without it; and those maps, side by side.
-
-    The genes are dealt into folds, and each fold is tested on the map of the others.
-    """
-    tested, signal, cells = sample.tested, sample.signal, sample.cells
-    order = np.flatnonzero(tested)[np.argsort(np.diff(sample.by_gene.indptr)[tested], kind="stable")]
-    sizes, log_depth = [signal.exposure], None
-    if signal.umi:
-        # When an abundant gene is high by chance, all others are a smaller share of that cell. So a gene must also
-        # vary against a size in which no gene counts for much.
-        sizes.append(signal.values @ (1 / (1 + sample.totals / len(cells))).astype(np.float32))
-    else:
-        # Logarithms follow the depth in any gene, which is no evidence. The total of TPM or FPKM says nothing of how
-        # deeply a cell was read, but its smallest value does.
-        whole = cells.scale.kind == "counts" or cells.scale.recovered
-        log_depth = np.log(cells.depth if whole else 1 / row_minima(cells.counts).astype(np.float64))
-
-    def test_fold(fold: int) -> tuple[np.ndarray, np.ndarray]:
-        genes, others = np.sort(order[fold::N_FOLDS]), tested.copy()
-        others[genes] = False
-        start = np.random.default_rng([population.seed, fold]).standard_normal((len(cells), N_COMPONENTS), np.float32)
-        points = sample.features.components(others, start, n_rounds=4)[1]
-        # The user's embedding was made from the very genes that are tested, so it cannot be the only witness.
-        for witness in [points] if cells.embedding is None else [points, cells.embedding]:
-            for size in sizes:
-                pvalues = structure_pvalues(sample.by_gene, genes, size, witness, sample.group, log_depth)
-                genes = genes[pvalues < SIGNIFICANCE]
-        return genes, points
-
-    genes, maps = zip(*population.workers.map(test_fold, range(N_FOLDS), "Mapping"), strict=True)
-    return np.isin(np.arange(len(tested)), np.concatenate(genes)), np.hstack(maps)

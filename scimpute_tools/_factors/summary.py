@@ -21,9 +21,9 @@ _NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(4)
 #: As shares of a gene's rate where it is expressed: it is always off under the first, and always on above the second.
 ALWAYS_OFF, ALWAYS_ON = 0.03, 0.4
 #: Between those, it is off where a typical cell expects fewer molecules than this,
-FEW_MOLECULES = 0.04
+FEW_MOLECULES = 0.03
 #: provided that the cells thus called off really hold less than this share.
-OBSERVED_OFF = 0.18
+OBSERVED_OFF = 0.16
 #: Logarithms have no molecules to go by. They are off under this share.
 LOGARITHM_OFF = 1 / 3
 

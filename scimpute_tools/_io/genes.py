@@ -33,7 +33,7 @@ def chosen_genes(words: list[str], var: pd.DataFrame, symbols: pd.Index) -> str 
         )
     if not names:
         raise ValueError("--genes names no gene.")
-    return np.array(genes.isin(names) | folded.isin(list(inexact))).reshape(2, -1).any(axis=0)
+    return np.array(np.reshape(genes.isin(names) | folded.isin(list(inexact)), (2, -1)).any(axis=0))
 
 
 def _read(path: Path, genes: set[str]) -> list[str]:
