@@ -92,7 +92,7 @@ def test_files_of_other_writers(name, suffix, shared, tmp_path):
     ("words", "message"),
     [
         (["--layer", "nope"], "'nope'. Available: 'scaled', 'truth'"),
-        (["--layer", "scaled"], "layer='truth' or X (layer=None) or adata.raw"),
+        (["--layer", "scaled"], "layer='truth' or X (layer=None) or use_raw=True"),
         (["--batch-key", "nope"], "Available: 'label'"),
         (["--use-rep", "nope"], "Available: none"),
         (["--genes", "gene1,nope"], "'nope': no such gene"),

@@ -318,7 +318,7 @@ def test_groups_share_the_choice_of_genes(run):
 
 def with_raw(run):
     """The usual scanpy object: a few scaled genes in X, in another order, and all of them in raw."""
-    whole, genes = run.data(), np.arange(COUNTS.shape[1])[::-3]
+    whole, genes = run.data(), np.r_[119:60:-3, 25:5:-1]
     adata = whole[:, genes].copy()
     adata.raw, adata.X = whole, COUNTS[:, genes] - 1
     return adata, genes

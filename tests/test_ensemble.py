@@ -260,7 +260,7 @@ def test_a_mask_of_dropouts_is_obeyed():
     np.testing.assert_array_equal(filled, mask & (dense(adata.X) == 0) & decided)
 
 
-def test_each_group_has_a_choice_of_its_own():
+def test_groups_are_scored_apart_and_follow_one_choice():
     adata, truth, methods = planted(umi=False, n_cells=600)
     adata.obs["batch"] = ["a/b", "c"] * 300
 
@@ -272,7 +272,11 @@ def test_each_group_has_a_choice_of_its_own():
     assert list(adata.var["best_method_1"]) == list(np.where(EVEN, "one", "two"))
     assert list(adata.var["best_method_0"]) == list(np.where(EVEN, "two", "one"))
     turned = sit.pp.ensemble(adata[::-1], methods=members, batch_key="batch", dropouts="all", copy=True)
-    np.testing.assert_allclose(dense(turned.layers["ensemble"]), truth[::-1], rtol=1e-5)
+    assert list(turned.var["ensemble_method"]) == list(adata.var["best_method"])
+    is_right = np.equal.outer(
+        adata.obs["batch"].to_numpy() == "c", (adata.var["best_method"] == "one").to_numpy() == EVEN
+    )
+    np.testing.assert_allclose(dense(turned.layers["ensemble"])[::-1][is_right], truth[is_right], rtol=1e-5)
     sit.tl.evaluate_methods(adata, methods)
     assert (list(adata.var), sorted(adata.varm)) == (["best_method"], ["best_method_scores", "best_method_top"])
 

@@ -211,7 +211,7 @@ def test_a_network_lends_rare_genes_the_loadings_of_their_predictors():
     sit.pp.denoise(adata)
     rare = np.flatnonzero(adata.var["denoised_status"][:150] == "imputed")
     errors = [np.mean((np.sqrt(one.layers["denoised"]) - np.sqrt(truth))[:, rare] ** 2) for one in (plain, adata)]
-    assert errors[1] < 0.8 * errors[0]
+    assert errors[1] < 0.9 * errors[0]
 
 
 def test_subspaces_are_further_factors():

@@ -71,16 +71,31 @@ def test_genes_shows_both_layers_on_one_scale(adata, lazy):
     assert axes[0, 1].collections[0].get_clim() == axes[1, 1].collections[0].get_clim()
 
 
-def test_genes_finds_the_input_or_says_that_it_is_gone(adata):
+def test_genes_finds_the_input(adata):
     adata.layers["counts"] = adata.X
     adata.X = on_scale(adata, "logged").X
-    with pytest.raises(ValueError, match="layer="):
-        sit.pl.genes(adata, f"{ODD}3")
-    expected = drawn(sit.pl.genes(adata, f"{ODD}3", layer="counts", show=False)[0, 0])
+    from_counts = sit.pl.genes(adata, f"{ODD}3", layer="counts", show=False)
+    for panel, other in zip(sit.pl.genes(adata, f"{ODD}3", show=False)[:, 0], from_counts[:, 0], strict=True):
+        np.testing.assert_allclose(drawn(panel), drawn(other), rtol=1e-4)  # the counts are had back
+    expected = drawn(from_counts[0, 0])
     sit.pp.impute(adata, layer="counts")
     np.testing.assert_array_equal(drawn(sit.pl.genes(adata, f"{ODD}3", show=False)[0, 0]), expected)
     sit.pp.impute(adata)
     np.testing.assert_allclose(drawn(sit.pl.genes(adata, f"{ODD}3", show=False)[0, 0]), dense(adata.X)[:, 3])
+
+
+def test_genes_never_shows_a_result_as_measured(adata):
+    adata = on_scale(adata, "logged")
+    sit.pp.impute(adata)
+    measured = dense(adata.X)
+    adata.raw, adata.X = adata.copy(), measured - measured.mean(0)
+    np.testing.assert_allclose(drawn(sit.pl.genes(adata, f"{ODD}3", show=False)[0, 0]), measured[:, 3], rtol=1e-5)
+    adata.raw = None
+    with pytest.raises(ValueError, match="negative values") as refusal:
+        sit.pl.genes(adata, f"{ODD}3")
+    assert "imputed" not in str(refusal.value)
+    with pytest.raises(ValueError, match="is a result"):
+        sit.pl.genes(adata, f"{ODD}3", layer="imputed")
 
 
 def test_ax_and_show(adata, monkeypatch):

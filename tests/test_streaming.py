@@ -177,4 +177,4 @@ def test_a_rare_type_at_the_end_of_200_000_cells():
     assert filled[-n_rare:][zero[-n_rare:]].mean() > 0.9
     assert filled[:-n_rare][zero[:-n_rare]].mean() < 0.002
     assert Counter(adata.var["imputed_status"])["imputed"] == n_markers
-    assert adata.uns["imputed"]["n_cells_fitted"] == 20_000
+    assert adata.uns["imputed"]["n_cells_fitted"] == pytest.approx(20_000, abs=5)  # copies count once

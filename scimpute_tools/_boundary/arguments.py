@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +15,7 @@ from .._engine.disk import DiskMatrix, StripedMatrix
 from .._engine.matrix import Matrix
 from .._engine.survey import BadValue
 from .._problems import check_choice, listing, warn
+from .._table import METHODS
 from .streamed import Destination
 
 GeneMask: TypeAlias = str | Sequence[str] | Sequence[bool] | np.ndarray | pd.Series | pd.Index | None
@@ -35,6 +36,11 @@ def check_genes(wanted: Iterable[str], names: pd.Index) -> None:
 
 def layer_names(adata: AnnData) -> list[str]:
     return [name for name in adata.layers if name is not None]  # from anndata 0.13, None is X
+
+
+def is_imputed(adata: AnnData, layer: str) -> bool:
+    record = adata.uns.get(layer)
+    return isinstance(record, Mapping) and record.get("method") in METHODS
 
 
 def open_matrix(adata: AnnData, layer: str | None, destination: Destination | None = None) -> Matrix:
@@ -163,7 +169,11 @@ def explain(bad: BadValue, adata: AnnData, layer: str | None) -> str:
     first = f"first in cell {adata.obs_names[bad.cell]!r}, gene {adata.var_names[bad.gene]!r}"
     if not np.isfinite(bad.value):
         return f"{where} holds {'NaN' if np.isnan(bad.value) else 'infinity'}, {first}. Replace or remove such values."
-    others = {f"layer={name!r}": adata.layers[name] for name in layer_names(adata) if name != layer}
+    others = {
+        f"layer={name!r}": adata.layers[name]
+        for name in layer_names(adata)
+        if name != layer and not is_imputed(adata, name)
+    }
     if layer is not None and adata.X is not None:
         others["X (layer=None)"] = adata.X
     if adata.raw is not None:

@@ -27,11 +27,13 @@ def merge(
     return sp.csr_matrix((data[: indptr[-1]], indices[: indptr[-1]], indptr), shape=given.shape), n_filled
 
 
-def add_columns(values: np.ndarray, measured: sp.csr_matrix, genes: np.ndarray, weights: np.ndarray) -> None:
-    """values += measured[:, genes] × weights."""
+def add_columns(
+    values: np.ndarray, measured: sp.csr_matrix, genes: np.ndarray, weights: np.ndarray, kept: float
+) -> None:
+    """At the non-zeros of measured[:, genes]: values = kept × values + weights × measured."""
     place = np.full(measured.shape[1], -1, np.int32)
     place[genes] = np.arange(len(genes))
-    _add_columns(values, measured.data, measured.indices, measured.indptr, place, weights)
+    _add_columns(values, measured.data, measured.indices, measured.indptr, place, weights, np.float32(kept))
 
 
 @kernel
@@ -42,11 +44,13 @@ def _add_columns(
     indptr: np.ndarray,
     place: np.ndarray,
     weights: np.ndarray,
+    kept: np.float32,
 ) -> None:
     for cell in range(len(values)):
         for entry in range(indptr[cell], indptr[cell + 1]):
-            if (column := place[indices[entry]]) >= 0:
-                values[cell, column] += weights[column] * data[entry]
+            column = place[indices[entry]]
+            if column >= 0:
+                values[cell, column] = kept * values[cell, column] + weights[column] * data[entry]
 
 
 @kernel

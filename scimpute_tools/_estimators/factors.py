@@ -34,15 +34,12 @@ class FactorView:
 
     def predict(self, cells: Cells) -> Estimate:
         placed, umi = self.model.place(cells), self.model.umi
-        own_weight = self.own.dispersion / (1 + self.own.dispersion)
-        if not umi:
-            own_weight = np.full_like(own_weight, OWN_LOGARITHM * self.denoise)
         exposure, group = exposure_of(placed.size, umi), self.group_of[cells.rows]
-        values = self.own.expected(
-            placed.factors, group, exposure, umi, per_gene=1 - own_weight, keep_off=self.keep_off
-        )
+        trust = 1 / (1 + self.own.dispersion) if umi else np.ones_like(self.own.dispersion)
+        values = self.own.expected(placed.factors, group, exposure, umi, per_gene=trust, keep_off=self.keep_off)
         if self.denoise:
-            add_columns(values, Signal.of(cells, placed.size, umi).values, self.genes, own_weight)
+            weights, kept = (1 - trust, 1.0) if umi else (OWN_LOGARITHM * trust, 1 - OWN_LOGARITHM)
+            add_columns(values, Signal.of(cells, placed.size, umi).values, self.genes, weights, kept)
         if not umi:
             values = unlogged(values, 1e6 / placed.size)
         return Estimate(values, depth=placed.size / self.model.size_factor)

@@ -24,6 +24,9 @@ ALWAYS_OFF, ALWAYS_ON = 0.03, 0.4
 FEW_MOLECULES = 0.03
 #: provided that the cells thus called off really hold less than this share.
 OBSERVED_OFF = 0.16
+#: A marker of under this share of the cells is also off in the strays among the rest: the faintest cells, up to this
+#: share of its molecules. They would otherwise be nearly as many as the cells of its type.
+RARE, STRAY = 0.05, 0.05
 #: Logarithms have no molecules to go by. They are off under this share.
 LOGARITHM_OFF = 1 / 3
 
@@ -171,15 +174,18 @@ def _off_below(
     lowest, highest = ALWAYS_OFF * expressed, ALWAYS_ON * expressed
     faint = min(max(FEW_MOLECULES / (level * typical), lowest), highest)
     faint_counts, faint_size = _sum_below(counts, at, faint), _sum_below(size, shape, faint)
-    cut = highest
+    is_rare = faint_size > (1 - RARE) * _sum_below(size, shape, np.inf)
+    cut, total = highest, _sum_below(counts, at, np.inf)
     while cut > lowest:
         below, below_size = _sum_below(counts, at, cut), _sum_below(size, shape, cut)
         allowed = OBSERVED_OFF * level * expressed * below_size
         if allowed < 1:
             break
         # Few cells leave the prediction too high where a gene is off, so above `faint` the counts decide.
-        is_faint = cut <= faint or below - faint_counts + 0.5 < FEW_MOLECULES / 2 * (below_size - faint_size) / typical
-        if is_faint and below + 1 < allowed:
+        added, added_size = below - faint_counts, below_size - faint_size
+        is_faint = cut <= faint or added + 0.5 < FEW_MOLECULES / 2 * added_size / typical
+        is_stray = is_rare and added < STRAY * total
+        if (is_faint or is_stray) and below + 1 < allowed:
             return cut
         cut = faint if cut > faint > 0.8 * cut else 0.8 * cut
     return lowest

@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from anndata import AnnData
 
 from .._boundary import keys
-from .._boundary.arguments import gene_columns, gene_names, layer_names, open_matrix, starts_non_negative
+from .._boundary.arguments import gene_columns, gene_names, is_imputed, layer_names, open_matrix, starts_non_negative
 from .._boundary.call import Call
 from .._boundary.factors.values import Columns, source_of
 from .._boundary.raw import raw_data
@@ -63,6 +63,8 @@ def _from_layers(
 ) -> tuple[dict[str, np.ndarray], str]:
     records = {name: adata.uns.get(name, {}) for name in results}
     params = records[results[0]].get("params", {})
+    if layer is not None and is_imputed(adata, layer) and layer != params.get("layer"):
+        raise ValueError(f"layer={layer!r} is a result, not what was measured. Name the method's input.")
     if use_raw is None and layer is None:
         layer = params.get("layer")
         measured = adata.X if layer is None else adata.layers.get(layer)
@@ -79,9 +81,6 @@ def _from_layers(
     for name, record in records.items():
         values = read_columns(open_matrix(adata, name), columns, call.workers).toarray().astype(np.float32)
         tables[name] = _as_counts(name, values, record, call.scale, unit, depth)
-        # Most methods keep measured values, so rows that agree everywhere would show the result twice.
-        if record.get("n_filled") and layer == name:
-            raise ValueError(f"layer={name!r} is the result itself. Name the layer that holds the method's input.")
     if per_depth or call.scale.kind == "counts":
         return {name: np.log1p(values * LOG1P_TOTAL / depth) for name, values in tables.items()}, UNIT
     if call.scale.kind == "linear":
