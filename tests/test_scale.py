@@ -97,7 +97,7 @@ def test_each_cell_gets_its_own_molecules_and_depth_back(form):
 
 
 def test_a_cell_is_read_alike_in_any_block():
-    call = inspected(np.where(SECOND, logged(without_ambient(COUNTS)), logged(COUNTS))[:, :500].round(3))
+    call = inspected(np.where(SECOND, logged(without_ambient(COUNTS)), logged(COUNTS))[:, :500].round(3), note={})
     rows = np.arange(len(COUNTS))
     whole, part = call.reader(call.adata.X, rows), call.reader(call.adata.X[110:130], rows[110:130])
     np.testing.assert_array_equal(dense(whole.counts[110:130]), dense(part.counts))

@@ -17,14 +17,15 @@ def random_recipe(rng):
 
 
 def follow(recipe, counts, rng):
-    """The values, and what they were before the transform."""
+    """The values, what a molecule is worth in each cell, and the transform."""
     linear = without_ambient(counts, rng) if recipe["corrected"] else counts
     median = np.median(linear.sum(1))
     if recipe["target"] != "none":
         named = {"median": median, "size factors": median * rng.lognormal(0, 0.2, (len(counts), 1))}
         linear = normalised(linear, named[recipe["target"]] if recipe["target"] in named else float(recipe["target"]))
     transforms = {"none": np.asarray, "e": np.log1p, "root": np.sqrt, "arcsinh": np.arcsinh}
-    values = transforms.get(recipe["transform"], lambda x: np.log1p(x) / np.log(float(recipe["transform"])))(linear)
+    transform = transforms.get(recipe["transform"], lambda x: np.log1p(x) / np.log(float(recipe["transform"])))
+    values = transform(linear)
     if recipe["storage"] == "float16":
         values = values.astype(np.float16).astype(float) if values.max() < 6e4 else values
     elif recipe["storage"] == "digits":
@@ -32,7 +33,7 @@ def follow(recipe, counts, rng):
         values = (values * power).round() / power
     elif recipe["storage"] != "float32":
         values = values.round(int(recipe["storage"]))
-    return values, linear
+    return values, linear.sum(1) / counts.sum(1), transform
 
 
 def outcome(seed):
@@ -45,20 +46,24 @@ def outcome(seed):
     parts = np.split(counts, [rng.choice([1, 5, 30, 60, 115])] if len(recipes) > 1 else [])
     made = [follow(recipe, part, rng) for recipe, part in zip(recipes, parts, strict=True)]
     genes = rng.random(700) < rng.choice([1, 1, 0.95, 0.4])
-    values, linear = (np.vstack(each)[:, genes] for each in zip(*made, strict=True))
     try:
-        cells = cells_of(values, note={} if first["transform"] == "e" else None)
+        cells = cells_of(
+            np.vstack([each[0] for each in made])[:, genes], note={} if first["transform"] == "e" else None
+        )
     except ValueError:
         return "refused", recipes
-    found, own = dense(cells.counts), counts[:, genes].sum(1)
-    # The molecules, the way back to the user's values, and the depth, over all genes or over those that are left.
-    right = [
-        cells.scale.umi,
-        is_near(found.sum(1) / own, 1.5),
-        is_near(ratio := cells.depth / own, 1.5) or is_near((ratio := cells.depth / counts.sum(1)) / ratio.mean(), 2),
-        is_near(found.sum(1) * cells.unit / linear.sum(1), 1.15),
-    ]
-    return "right" if all(right) else "wrong", recipes
+    return "right" if is_right(cells, counts, genes, made) else "wrong", recipes
+
+
+def is_right(cells, counts, genes, made):
+    molecules, units = dense(cells.counts).sum(1) / counts[:, genes].sum(1), np.concatenate([each[1] for each in made])
+    # What a fill of half a molecule reads on the user's scale.
+    written = cells.scale.apply_log((cells.unit * molecules / 2).astype(np.float32))
+    low, high = (np.concatenate([transform(unit / 2 * by) for _, unit, transform in made]) for by in (0.8, 1.25))
+    # A depth is that of the genes that are left, that of all genes, or that by which the user normalised.
+    depths = [counts[:, genes].sum(1), counts.sum(1), *([1 / units] if len(made) == 1 else [])]
+    has_depth = any(is_near(cells.depth / due / np.median(cells.depth / due), 2) for due in depths)
+    return cells.scale.umi and is_near(molecules, 1.5) and has_depth and ((low < written) & (written < high)).all()
 
 
 def is_near(ratios, factor):

@@ -13,20 +13,34 @@ _DEEPEST = 200_000  # counts; beyond this, float32 cannot show that a depth is w
 def common_target(cells: Ladders) -> float | None:
     """None where each cell's own counts are the better measure: with all genes, size factors, or several targets."""
     unit, total = cells.unit, cells.total
-    if np.ptp(np.log(total)) < 1e-3 or not _could_share_a_target(unit, total):
+    if has_set_totals(total, 3e-3) or not _could_share_a_target(unit, total):
         return None
     exact = cells.exact > 0
+    if np.count_nonzero(abs(unit - 1) < 1e-5) > 2 + 0.02 * len(unit):
+        return None  # these cells were not normalised at all
     if exact.mean() > 0.9 and np.median(total / unit) < _DEEPEST / 10:
         # Without single counts, a cell's unit may be a multiple of the true one.
         telling = exact & (cells.ones * total / unit >= 3)
         return _whole_depths(unit[telling], total[telling]) if telling.any() else None
-    return None if has_set_totals(total, 0.02) else float(np.quantile(total, 0.99))
+    if has_set_totals(total, 0.02) or not _units_follow_counts(unit, total):
+        return None
+    return float(np.quantile(total, 0.99))
+
+
+def _units_follow_counts(unit: np.ndarray, total: np.ndarray) -> bool:
+    """Under one target, a cell with twice the counts has half the unit. Cells that were not normalised share theirs."""
+    depths = -np.log(unit)
+    (variance, shared), _ = np.cov(depths, np.log(total / unit))
+    ordered, reach = np.sort(depths), max(len(unit) // 6, 1)
+    is_bunched = (ordered[reach:] - ordered[:-reach]).min() < 0.15 * np.sqrt(variance)
+    return bool(0.7 * variance < shared < 1.3 * variance and not is_bunched)
 
 
 def _could_share_a_target(unit: np.ndarray, total: np.ndarray) -> bool:
     """Several targets make the units vary more than the counts do, and shift a cell's unit and total alike."""
     units, totals = (np.log(part / np.median(part)) for part in (unit, total))
-    shifted = (units * totals > 0) & (np.minimum(abs(units), abs(totals)) > np.log(8))
+    far = abs(totals) > max(np.log(2), 10 * np.median(abs(totals)))
+    shifted = far & (units / np.where(far, totals, 1) > 0.5)
     return bool(units.std() < (totals - units).std() + 0.25 and not shifted.any())
 
 
@@ -38,9 +52,17 @@ def _whole_depths(unit: np.ndarray, total: np.ndarray) -> float | None:
     for other in distinct[1:40]:
         targets = targets[_is_whole(targets / other)]
     for target in targets[:5]:
-        if np.median(target / unit) < _DEEPEST and _is_whole(target / unit).mean() > 0.99:
-            return float(target)
+        depths = target / unit
+        if np.median(depths) < _DEEPEST and _is_whole(depths).mean() > 0.99:
+            return None if _share_a_divisor(depths.round()) else float(target)
     return None
+
+
+def _share_a_divisor(depths: np.ndarray) -> bool:
+    """A common multiple of two targets gives whole depths too, but those of one sample are all multiples."""
+    chance = 1 / np.arange(2, 101)
+    found = np.array([(depths % divisor == 0).sum() for divisor in range(2, 101)])
+    return bool((found > len(depths) * chance + 5 * np.sqrt(len(depths) * chance * (1 - chance)) + 2).any())
 
 
 def _is_whole(depth: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ from .transforms import LOGS, OVERRULE, START_OVER, Claims, by_ladders, by_shape
 from .workers import Workers, spaced
 
 PROBE_CELLS = 500
+PROBE_VALUES = 500_000
 _TELLING_GENES = 30  # with fewer, a cell without a ladder has no shape to go by
 
 
@@ -52,7 +53,8 @@ class Values:
         return Sketch(*(part[self.rows] for part in self.survey.sketch))
 
     def probe(self) -> sp.csr_matrix:
-        return keep_columns(self.matrix.take(spaced(self.rows, PROBE_CELLS)), self.is_expression)
+        size = int(np.clip(PROBE_VALUES // self.n_genes.mean(), 60, PROBE_CELLS))
+        return keep_columns(self.matrix.take(spaced(self.rows, size)), self.is_expression)
 
     def examine(self, transform: float) -> Ladders:
         blocks = self.matrix.map(partial(_examine, self.is_expression, transform), self.rows, self.workers, "Checking")
@@ -105,7 +107,10 @@ def _are_counts(values: Values, cells: Ladders, whole: bool) -> bool:
         return False
     if peaked.mean() < 0.5:
         return bool(np.quantile(sketch.ones / n_genes, 0.1) > 0.3)
-    return bool(0.5 < np.median(cells.unit[peaked]) < 1.2 and (abs(np.log(cells.unit[peaked])) < 0.9).all())
+    return bool(
+        0.5 < np.median(cells.unit[peaked]) < 1.2
+        and (cells.unit[peaked | (cells.few > 0.5) & (n_genes >= 100)] < 1.6).all()
+    )
 
 
 def _counts(values: Values, claims: Claims) -> Scale:
@@ -152,25 +157,36 @@ def _refuse_bent(values: Values, cells: Ladders) -> None:
 
 def _check_loose(values: Values, claims: Claims, transform: float, cells: Ladders, from_ladders: bool) -> None:
     """A cell without a ladder must have the total of the others, or show the same transform with those like it."""
-    loose = (cells.state == LOOSE) & (values.n_genes >= _TELLING_GENES)
-    totals = np.log(cells.total)
-    usual = totals[cells.state == SURE] if from_ladders and (cells.state == SURE).any() else totals
+    telling, totals = values.n_genes >= _TELLING_GENES, np.log(cells.total)
+    sure = (cells.state == SURE) & (from_ladders | (telling & (cells.ones >= PEAKED)))
+    usual = totals[sure] if sure.any() else totals
     centre = np.quantile(usual, 0.5, method="lower")
     has_target = (abs(usual - centre) < 0.02).mean() > 0.4
-    odd = loose & (abs(totals - centre) > 0.05) if has_target else loose
-    if not (from_ladders or has_target):
-        odd &= _stand_out(values, transform, cells)
+    odd = (cells.state == LOOSE) & telling
+    if has_target:
+        odd &= abs(totals - centre) > 0.05
+    elif not sure.any():
+        odd &= _stand_out(values, transform, cells) | (cells.skewed > 0)
     if not odd.any() or odd.all():
         return
+    if not _shows(values[odd], claims, transform):
+        values.refuse(odd)
+    if transform == LINEAR:
+        return
+    # A few cells pass for logarithms of any base, unless they have a total of their own to prove it.
+    far = odd & ((totals < usual.min() - 1) | (totals > usual.max() + 1))
+    if sure.any() and not (odd.sum() >= 3 and has_set_totals(cells.total[odd], 0.01)):
+        values.refuse(far)
+    # Without a factor per cell to divide out, logarithms at two levels cannot be brought to one.
+    if has_target and np.median(cells.ones) < PEAKED:
+        values.refuse(odd & (abs(totals - centre) > 1))
+
+
+def _shows(values: Values, claims: Claims, transform: float) -> bool:
     try:
-        theirs, _ = _transform(values[odd], claims)
+        return abs(_transform(values, claims)[0] - transform) < 1e-3
     except ValueError:
-        theirs = None
-    if theirs is None or abs(theirs - transform) > 1e-3:
-        values.refuse(odd)
-    # Without counts or a factor per cell, logarithms at two levels cannot be brought to one.
-    if transform != LINEAR and has_target and np.median(cells.ones) < PEAKED and abs(totals[odd] - centre).max() > 1:
-        values.refuse(odd)
+        return False
 
 
 def _stand_out(values: Values, transform: float, cells: Ladders) -> np.ndarray:
@@ -193,8 +209,8 @@ def _describe(values: Values, claims: Claims, transform: float, cells: Ladders) 
     scale = Scale("linear" if transform == LINEAR else "log", umi, _base(transform or 1.0))
     if not (has_counts or umi):
         return scale
-    normalised = bool(spread(cells.unit) > (1e-3 if has_counts else 0.1))
-    target = common_target(cells) if normalised else None
+    normalised = bool(spread(cells.unit) > (1e-3 if cells.exact.mean() > 0.5 else 0.1))
+    target = common_target(cells) if normalised and has_counts else None
     return replace(scale, recovered=True, estimated=not has_counts, normalised=normalised, target=target)
 
 

@@ -41,6 +41,7 @@ class Ladders(NamedTuple):
     ones: np.ndarray  # the share of its non-zeros that are one count
     few: np.ndarray  # and that are at most `FEW`
     exact: np.ndarray  # the unit is as precise as float32
+    skewed: np.ndarray  # it has a peak of single molecules, but none of pairs at twice that
 
 
 def examine(given: sp.csr_matrix, transform: float, rivals: tuple[float, ...] = ()) -> Ladders:
@@ -65,16 +66,13 @@ def _examine(data: np.ndarray, indptr: np.ndarray, transform: float, rivals: np.
         state, unit, _, exact = _fit(levels, times, linear, transform)
         if state != SURE and _has_rival(levels, times, state, transform, rivals):
             state = RIVAL
-        total = ones = few = 0.0
-        for level in range(len(levels)):
-            total += linear[level] * times[level]
-            ones += times[level] / len(values) * (linear[level] < 1.5 * unit)
-            few += times[level] / len(values) * (linear[level] < (FEW + 0.5) * unit)
+        ones, has_floor, skewed = _count(linear, times, 0.0, 1.5 * unit) / len(values), True, False
         if unit == 0:
-            unit, ones = _peak(linear, times)
-            few = ones
-        found[0, cell], found[1, cell], found[2, cell] = state, unit, total
-        found[3, cell], found[4, cell], found[5, cell] = ones, few, exact
+            unit, ones, has_floor = _peak(linear, times)
+            skewed = ones >= PEAKED and _lacks_twos(linear, times, unit)
+        few = _count(linear, times, 0.0, (FEW + 0.5) * unit) / len(values) if has_floor else ones
+        found[0, cell], found[1, cell], found[2, cell] = state, unit, (linear * times).sum()
+        found[3, cell], found[4, cell], found[5, cell], found[6, cell] = ones, few, exact, skewed
 
 
 @kernel
@@ -142,35 +140,50 @@ def _all_undone(levels: np.ndarray, transform: float) -> np.ndarray:
 @kernel
 def _fit(levels: np.ndarray, times: np.ndarray, linear: np.ndarray, transform: float) -> tuple[int, float, int, bool]:
     """The state, the unit (0 without a ladder), the number of rungs before the first gap, and whether it is exact."""
-    step = _rounding_step(levels, _FLOAT32)
+    step, n_values = _rounding_step(levels, _FLOAT32), times.sum()
+    grain = _rounding_step(linear, 1e-5) if transform > 0 and step != 1 else 0.0
     if step == 1 and transform != LINEAR:
         step = 0.1  # within half a logarithm, anything would fit
+    unit, rungs, exact = _best_ladder(levels, times, transform, step, grain)
+    # Rounded values are a ladder too. Under a logarithm, that ladder still shows the base.
+    is_coarse = step < 1 and 0 < unit < _undone(1.5 * step, transform)
+    if n_values >= 25:
+        if is_coarse and transform > 0 and times[0] > n_values / 4:
+            return BENT, 0.0, 0, False  # ones and twos have fallen together
+        if rungs < 2 and (is_coarse or not exact):
+            unit = 0.0
+        if unit and times[0] < 0.15 * n_values and _peak(linear, times)[1] >= PEAKED:
+            return LOOSE, 0.0, 0, False  # single molecules lie far up this ladder
+    if unit == 0:
+        return BENT if rungs < 2 and _is_tied(levels, times, step) else LOOSE, 0.0, 0, False
+    needed = 3 if not exact and len(levels) > 2 and times[2] >= 5 else 2
+    is_sure = rungs >= needed and not is_coarse and (grain == 1 or unit > 1.5 * grain)
+    return SURE if is_sure else SILENT, unit, rungs, exact and not is_coarse
+
+
+@kernel
+def _best_ladder(
+    levels: np.ndarray, times: np.ndarray, transform: float, step: float, grain: float
+) -> tuple[float, int, bool]:
+    """Exact if it can be, or else within the rounding: to `step` after the transform, and to `grain` before it."""
     unit, rungs = _climb(levels, times, transform, 1, 0.0, _FLOAT32, 0.0, 0.0)
+    if unit and rungs >= min(2, len(levels)):
+        return unit, rungs, True
     exact, relative = unit > 0, _relative_error(levels)
-    grain = _rounding_step(linear, 1e-5) if transform > 0 else 0.0
-    for before in (0.0, grain):  # rounded after the logarithm, or before it too
-        if unit == 0 or rungs < min(2, len(levels)):
+    for before in (0.0, grain):
+        if unit == 0 or rungs < 2:
             other, other_rungs = _climb(levels, times, transform, 1, step, relative, before, _SLACK)
             if unit == 0 or (other > 0 and other_rungs > rungs):
                 unit, rungs, exact = other, other_rungs, False
+    if unit or times[0] > 10:
+        return unit, rungs, exact
     # In a cell of few genes, or of many reads, the lowest value can be several counts.
-    for first in range(2, 7 if times[0] <= 10 else 2):
-        if unit == 0:
-            unit = _climb(levels, times, transform, first, 0.0, _FLOAT32, 0.0, 0.0)[0]
-            rungs, exact = (0, True) if unit else (rungs, False)
-    for first in range(2, 7 if times[0] <= 10 else 2):
-        if unit == 0:
-            unit = _climb(levels, times, transform, first, step, relative, 0.0, _SLACK)[0]
-            rungs = 0 if unit else rungs
-    n_values = times.sum()
-    if unit and n_values >= 50 and times[0] < 0.15 * n_values and _peak(linear, times)[1] >= PEAKED:
-        return LOOSE, 0.0, 0, False  # the ladder is that of the rounding, and single molecules lie far up it
-    if unit == 0:
-        return BENT if rungs < 2 and _is_tied(levels, times, step) else LOOSE, 0.0, 0, False
-    # Rounded values are a ladder too. Under a logarithm, that ladder still shows the base.
-    if step < 1 and unit < _undone(1.5 * step, transform):
-        return SILENT, unit, rungs, False
-    return SURE if rungs >= 2 and (grain == 1 or unit > 1.5 * grain) else SILENT, unit, rungs, exact
+    for error, share, slack in ((0.0, _FLOAT32, 0.0), (step, relative, _SLACK)):
+        for first in range(2, 7):
+            unit = _climb(levels, times, transform, first, error, share, 0.0, slack)[0]
+            if unit:
+                return unit, 0, slack == 0
+    return 0.0, rungs, False
 
 
 @kernel
@@ -205,7 +218,7 @@ def _climb(
         high = _undone(levels[level] + error, transform) * (1 + slack + _FLOAT32) + grain / 2
         fewest = max(np.ceil(low / most), count + 1)
         highest = np.floor(high / least) if level else fewest
-        if fewest > highest:
+        if fewest > highest or (level == 1 and fewest > FEW * first and times[0] >= 10 and times[1] >= 3):
             if level == len(levels) - 1 and rungs >= 5:
                 break  # the top was clipped
             return 0.0, rungs
@@ -234,8 +247,8 @@ def _rounding_step(levels: np.ndarray, tolerance: float) -> float:
 
 @kernel
 def _relative_error(levels: np.ndarray) -> float:
-    """Of values that have three significant digits, or that went through bfloat16 or float16."""
-    for radix, digits in ((10.0, 3.0), (2.0, 8.0), (2.0, 11.0)):
+    """Of values that have three or four significant digits, or that went through bfloat16 or float16."""
+    for radix, digits in ((10.0, 3.0), (2.0, 8.0), (2.0, 11.0), (10.0, 4.0)):
         fits = True
         for level in levels:
             scaled = level * radix ** (digits - 1 - np.floor(np.log(level) / np.log(radix)))
@@ -261,17 +274,35 @@ def _has_rival(levels: np.ndarray, times: np.ndarray, state: int, transform: flo
 
 
 @kernel
-def _peak(linear: np.ndarray, times: np.ndarray) -> tuple[float, float]:
-    """Where a cell's low values crowd, and the share of them there. Among UMIs, those are the single molecules."""
+def _peak(linear: np.ndarray, times: np.ndarray) -> tuple[float, float, bool]:
+    """Where a cell's low values crowd, the share of them there, and whether that is their floor, as ones are."""
     n_values = times.sum()
     inside = summed = below = best = centre = under = 0.0
     end = 0
     for start in range(len(linear)):
         while end < len(linear) and linear[end] < linear[start] * PEAK_WIDTH:
             inside, summed, end = inside + times[end], summed + times[end] * linear[end], end + 1
-        if inside > best and below <= n_values / 2:
+        # In a deep cell, twos and threes together outnumber the ones, so lower windows are favoured.
+        if inside * (n_values - below) > best * (n_values - under):
             best, centre, under = inside, summed / inside, below
         inside, summed, below = inside - times[start], summed - times[start] * linear[start], below + times[start]
-    # The fullest of many windows is too full by chance, and a peak with much below it is no floor.
+    if under < 0.3 * best and best >= max(20, 0.12 * n_values):
+        return centre, min(best / n_values / 0.9, 1.0), True
+    # The fullest of many windows is too full by chance, and a peak with much below it is not one of single molecules.
     share = max(best / n_values - 0.7 / np.sqrt(n_values), 0.0)
-    return centre, share if under < 0.8 * best else min(share, 0.9 * PEAKED)
+    return centre, share if under < 0.8 * best else min(share, 0.8 * PEAKED), False
+
+
+@kernel
+def _count(linear: np.ndarray, times: np.ndarray, low: float, high: float) -> float:
+    found = 0.0
+    for level in range(len(linear)):
+        found += times[level] * (low <= linear[level] < high)
+    return found
+
+
+@kernel
+def _lacks_twos(linear: np.ndarray, times: np.ndarray, unit: float) -> bool:
+    twos = _count(linear, times, 1.7 * unit, 2.35 * unit)
+    beside = max(_count(linear, times, 1.25 * unit, 1.7 * unit), _count(linear, times, 2.35 * unit, 3.25 * unit))
+    return beside > max(1.7 * twos, twos + 3.5 * np.sqrt(twos + beside))

@@ -68,7 +68,11 @@ def _implied_log(probe: sp.csr_matrix) -> list[float]:
         pair = tuple(np.unique(probe[cell].data).astype(np.float64)[:2])
         if pair[1] <= MAX_LOG and excess(0.05, *pair) < 0 < excess(7.0, *pair):
             found.append(brentq(excess, 0.05, 7.0, args=pair))
-    return [float(np.median(found))] if found else []
+    if not found:
+        return []
+    # In a huge base, rounding leaves room for any ladder.
+    transform = float(np.median(found))
+    return [transform] if transform < 3 or examine(probe, transform).exact.mean() > 0.5 else []
 
 
 def by_shape(probe: sp.csr_matrix, claims: Claims) -> float:
@@ -79,8 +83,6 @@ def by_shape(probe: sp.csr_matrix, claims: Claims) -> float:
     if found is not None:
         return found
     if claims.kind == "log":
-        if claims.noted is None and _is_peaked(probe, LOGS[0]):
-            return max(LOGS, key=lambda transform: _near(probe, transform, (1.8, 2.2))[0])
         return _likely_log(probe, claims)
     if _genes_were_scaled(probe):
         raise ValueError(
@@ -124,6 +126,8 @@ def _by_tail(probe: sp.csr_matrix, claims: Claims) -> float | None:
 
 
 def _likely_log(probe: sp.csr_matrix, claims: Claims) -> float:
+    if claims.noted is None and _is_peaked(probe, LOGS[1]):
+        return max(LOGS, key=lambda transform: _twos(probe, transform))
     return claims.noted or LOGS[int(probe.data.max() >= 20)]
 
 
@@ -151,7 +155,13 @@ def _has_twos(probe: sp.csr_matrix, transform: float) -> bool:
     if not _is_peaked(probe, transform):
         return True
     between, twos, beyond = _near(probe, transform, (1.25, 1.7, 2.35, 3.25))
-    return bool(twos > 0.8 * max(between, beyond))
+    rivals = (LINEAR, ROOT, *(LOGS if probe.data.max() <= MAX_LOG else ()))
+    best = max(_twos(probe, rival) for rival in rivals)
+    return bool(twos > 0.8 * max(between, beyond) and best < 1.2 * _twos(probe, transform) + 2 * np.sqrt(best) + 1)
+
+
+def _twos(probe: sp.csr_matrix, transform: float) -> int:
+    return int(_near(probe, transform, (1.75, 2.25))[0])
 
 
 def _near(probe: sp.csr_matrix, transform: float, edges: tuple[float, ...]) -> np.ndarray:
