@@ -215,3 +215,16 @@ def test_real_counts_come_back_from_their_usual_forms(name, shared):
         cells = cells_of(adata.X)
         assert cells.scale.umi == umi
         np.testing.assert_allclose(cells.depth, counts.sum(1).A1, rtol=1e-3)
+
+
+@pytest.mark.parametrize("simulate", [sit.datasets.simulate_uniform_dropout, sit.datasets.simulate_normal_dropout])
+def test_crowded_low_values_are_no_molecules_in_genes_without_zeros(simulate):
+    found = scale_of(simulate(300, 600).X, note={"base": 2})
+    assert (found.kind, found.umi, found.recovered) == ("log", False, False)
+
+
+@pytest.mark.parametrize("store", [lambda x: x.round(2), lambda x: x.astype(np.float16)])
+def test_a_rounded_cell_without_twos_is_not_taken_for_another_scale(store):
+    counts = COUNTS.copy()
+    counts[7] = np.r_[[1] * 30, [3] * 5, 4, np.zeros(counts.shape[1] - 36)]
+    np.testing.assert_array_equal(dense(cells_of(store(logged(counts))).counts[7])[0], counts[7])

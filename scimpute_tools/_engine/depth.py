@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from .ladder import Ladders
+from .ladder import SURE, Ladders
 from .transforms import has_set_totals
 
 _DEEPEST = 200_000  # counts; beyond this, float32 cannot show that a depth is whole
@@ -20,7 +20,7 @@ def common_target(cells: Ladders) -> float | None:
         return None  # these cells were not normalised at all
     if exact.mean() > 0.9 and np.median(total / unit) < _DEEPEST / 10:
         # Without single counts, a cell's unit may be a multiple of the true one.
-        telling = exact & (cells.ones * total / unit >= 3)
+        telling = exact & (cells.state == SURE)
         return _whole_depths(unit[telling], total[telling]) if telling.any() else None
     if has_set_totals(total, 0.02) or not _units_follow_counts(unit, total):
         return None
@@ -46,14 +46,18 @@ def _could_share_a_target(unit: np.ndarray, total: np.ndarray) -> bool:
 
 def _whole_depths(unit: np.ndarray, total: np.ndarray) -> float | None:
     """The least target that gives the cells whole depths, no smaller than the counts that they still hold."""
-    distinct = np.unique(unit)[::-1]
-    fewest = np.ceil(total.max() / distinct[0] * (1 - 1e-5))
+    # The shallowest cells have the most exact depths. Those of few counts may show twos and fours as ones and twos.
+    distinct = np.unique(unit[total / unit >= np.median(total / unit) / 2])[::-1]
+    fewest = np.ceil(np.quantile(total, 0.99) / distinct[0] * (1 - 1e-5))
     targets = np.arange(fewest, _DEEPEST) * distinct[0]
-    for other in distinct[1:40]:
-        targets = targets[_is_whole(targets / other)]
+    misses = np.zeros(len(targets))
+    for other in distinct[1:60]:
+        misses += ~_is_whole(targets / other)
+        targets, misses = targets[misses <= 3], misses[misses <= 3]
+    targets = targets[np.argsort(misses, kind="stable")]
     for target in targets[:5]:
         depths = target / unit
-        if np.median(depths) < _DEEPEST and _is_whole(depths).mean() > 0.99:
+        if np.median(depths) < _DEEPEST and _is_whole(depths).mean() > 0.97:
             return None if _share_a_divisor(depths.round()) else float(target)
     return None
 

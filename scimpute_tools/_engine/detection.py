@@ -15,7 +15,17 @@ from .protocols import are_umis, two_protocols
 from .scale import Scale
 from .sparse import keep_columns
 from .survey import Sketch, Survey
-from .transforms import LOGS, OVERRULE, START_OVER, Claims, by_ladders, by_shape, has_set_totals, spread
+from .transforms import (
+    LOGS,
+    OVERRULE,
+    START_OVER,
+    Claims,
+    by_ladders,
+    by_shape,
+    could_be_molecules,
+    has_set_totals,
+    spread,
+)
 from .workers import Workers, spaced
 
 PROBE_CELLS = 500
@@ -132,6 +142,9 @@ def _transform(values: Values, claims: Claims) -> tuple[float, Ladders]:
     from_ladders = by_ladders(probe, claims)
     transform = by_shape(probe, claims) if from_ladders is None else from_ladders
     cells = values.examine(transform)
+    if from_ladders is None and not could_be_molecules(probe, transform):
+        fits = cells.state <= SILENT
+        cells = cells._replace(ones=cells.ones * fits, few=cells.few * fits, skewed=cells.skewed * fits)
     if claims.kind == "auto" or (cells.state == SURE).any():
         values.refuse(cells.state == RIVAL)
     if claims.kind == "auto":
@@ -203,9 +216,7 @@ def _stand_out(values: Values, transform: float, cells: Ladders) -> np.ndarray:
 def _describe(values: Values, claims: Claims, transform: float, cells: Ladders) -> Scale:
     fits = cells.state <= SILENT
     has_counts = fits.mean() >= 0.9 and (cells.state == SURE).mean() >= 0.3
-    # Values without zeros are no UMIs, however they crowd.
-    is_sparse = fits | (values.n_genes < values.is_expression.sum())
-    umi = _umi(values, claims, cells.ones * is_sparse, cells.few * is_sparse)
+    umi = _umi(values, claims, cells.ones, cells.few)
     scale = Scale("linear" if transform == LINEAR else "log", umi, _base(transform or 1.0))
     if not (has_counts or umi):
         return scale

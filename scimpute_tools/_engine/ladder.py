@@ -150,7 +150,7 @@ def _fit(levels: np.ndarray, times: np.ndarray, linear: np.ndarray, transform: f
     if n_values >= 25:
         if is_coarse and transform > 0 and times[0] > n_values / 4:
             return BENT, 0.0, 0, False  # ones and twos have fallen together
-        if rungs < 2 and (is_coarse or not exact):
+        if rungs < 2 and (is_coarse or not exact) and times[0] < n_values / 4:
             unit = 0.0
         if unit and times[0] < 0.15 * n_values and _peak(linear, times)[1] >= PEAKED:
             return LOOSE, 0.0, 0, False  # single molecules lie far up this ladder
@@ -268,7 +268,7 @@ def _has_rival(levels: np.ndarray, times: np.ndarray, state: int, transform: flo
     for rival in rivals:
         if rival != transform and (rival <= 0 or levels[-1] <= MAX_LOG):
             found, _, rungs, exact = _fit(levels, times, _all_undone(levels, rival), rival)
-            if found == SURE and (exact or (rungs >= 3 and times[0] >= 8)):
+            if found == SURE and (exact or (rungs >= 3 and times[0] >= 8 and (state != SILENT or times[1] >= 12))):
                 return True
     return False
 
@@ -305,4 +305,4 @@ def _count(linear: np.ndarray, times: np.ndarray, low: float, high: float) -> fl
 def _lacks_twos(linear: np.ndarray, times: np.ndarray, unit: float) -> bool:
     twos = _count(linear, times, 1.7 * unit, 2.35 * unit)
     beside = max(_count(linear, times, 1.25 * unit, 1.7 * unit), _count(linear, times, 2.35 * unit, 3.25 * unit))
-    return beside > max(1.7 * twos, twos + 3.5 * np.sqrt(twos + beside))
+    return beside > max(2.2 * twos, twos + 4 * np.sqrt(twos + beside))

@@ -132,14 +132,15 @@ def _likely_log(probe: sp.csr_matrix, claims: Claims) -> float:
 
 
 def _genes_were_scaled(probe: sp.csr_matrix) -> bool:
-    """Expression is no higher where a gene is rare. Divided by the gene's deviation, it is."""
+    """Divided by their deviations, rare and common genes all have a variance of 1, and rare ones read higher."""
     n_cells, detections = probe.shape[0], probe.getnnz(axis=0)
     genes = detections >= 3
     if genes.sum() < 20 or n_cells < 20:
         return False
     means = column_sums(probe)[genes] / n_cells
     variances = column_sums(with_data(probe, probe.data.astype(np.float64) ** 2))[genes] / n_cells - means**2
-    if (abs(variances - 1) < 0.2).mean() > 0.9:
+    bands = np.array_split(variances[np.argsort(detections[genes])][-max((detections >= 15).sum(), 20) :], 4)
+    if all(abs(band.mean() - 1) < 0.2 for band in bands):
         return True
     rate, level = np.log(detections[genes]), np.log(means / detections[genes])
     (of_rate, shared), (_, of_level) = np.cov(rate, level)
@@ -147,7 +148,15 @@ def _genes_were_scaled(probe: sp.csr_matrix) -> bool:
 
 
 def _is_peaked(probe: sp.csr_matrix, transform: float) -> bool:
-    return bool(np.median(examine(probe, transform).ones) >= PEAKED)
+    return bool(np.median(examine(probe, transform).ones) >= PEAKED) and could_be_molecules(probe, transform)
+
+
+def could_be_molecules(probe: sp.csr_matrix, transform: float) -> bool:
+    """A gene that usually has one molecule often has none. So low values in genes without zeros are something else."""
+    if probe.shape[0] < 20:
+        return True
+    ones = undone(probe, transform).data < 1.5 * per_entry(probe, examine(probe, transform).unit)
+    return bool((probe.getnnz(axis=0) > 0.9 * probe.shape[0])[probe.indices[ones]].mean() < 0.15)
 
 
 def _has_twos(probe: sp.csr_matrix, transform: float) -> bool:
