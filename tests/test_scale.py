@@ -228,3 +228,22 @@ def test_a_rounded_cell_without_twos_is_not_taken_for_another_scale(store):
     counts = COUNTS.copy()
     counts[7] = np.r_[[1] * 30, [3] * 5, 4, np.zeros(counts.shape[1] - 36)]
     np.testing.assert_array_equal(dense(cells_of(store(logged(counts))).counts[7])[0], counts[7])
+
+
+def test_copies_of_cells_keep_the_depth_of_a_subset():
+    copies = np.tile(COUNTS, (30, 1))
+    np.testing.assert_allclose(cells_of(logged(copies)[:, :300]).depth, copies.sum(1), rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["pollen", "goolam", "ipsc_cardio"])
+def test_real_tpm_and_fpkm_as_tables_hold_them(name, shared):
+    counts = dense(ad.read_h5ad(shared / "data" / f"{name}.h5ad").X)
+    per_length = counts / np.random.default_rng(0).lognormal(0.7, 0.7, counts.shape[1])
+    saved = normalised(per_length, 1e6).round(2)
+    for values, kind in [
+        (saved, "linear"),
+        (np.log2(saved + 1), "log"),
+        (per_length * 1e6 / counts.sum(1)[:, None], "linear"),
+    ]:
+        found = scale_of(values.round(2))
+        assert (found.kind, found.umi) == (kind, False)

@@ -21,10 +21,12 @@ def common_target(cells: Ladders) -> float | None:
     if exact.mean() > 0.9 and np.median(total / unit) < _DEEPEST / 10:
         # Without single counts, a cell's unit may be a multiple of the true one.
         telling = exact & (cells.state == SURE)
-        return _whole_depths(unit[telling], total[telling]) if telling.any() else None
+        target = _whole_depths(unit[telling], total[telling]) if telling.any() else None
+        return target if target and total.max() < 1.1 * target else None
     if has_set_totals(total, 0.02) or not _units_follow_counts(unit, total):
         return None
-    return float(np.quantile(total, 0.99))
+    target = float(np.quantile(total, 0.99))
+    return target if total.max() < 3 * target else None
 
 
 def _units_follow_counts(unit: np.ndarray, total: np.ndarray) -> bool:
@@ -33,13 +35,13 @@ def _units_follow_counts(unit: np.ndarray, total: np.ndarray) -> bool:
     (variance, shared), _ = np.cov(depths, np.log(total / unit))
     ordered, reach = np.sort(depths), max(len(unit) // 6, 1)
     is_bunched = (ordered[reach:] - ordered[:-reach]).min() < 0.15 * np.sqrt(variance)
-    return bool(0.7 * variance < shared < 1.3 * variance and not is_bunched)
+    return bool(shared > 0.7 * variance and not is_bunched)
 
 
 def _could_share_a_target(unit: np.ndarray, total: np.ndarray) -> bool:
-    """Several targets make the units vary more than the counts do, and shift a cell's unit and total alike."""
+    """Several targets make the units vary more than the counts do, and a lower one lowers a cell's unit and total alike."""
     units, totals = (np.log(part / np.median(part)) for part in (unit, total))
-    far = abs(totals) > max(np.log(2), 10 * np.median(abs(totals)))
+    far = -totals > max(np.log(2), 10 * np.median(abs(totals)))
     shifted = far & (units / np.where(far, totals, 1) > 0.5)
     return bool(units.std() < (totals - units).std() + 0.25 and not shifted.any())
 
@@ -58,7 +60,8 @@ def _whole_depths(unit: np.ndarray, total: np.ndarray) -> float | None:
     for target in targets[:5]:
         depths = target / unit
         if np.median(depths) < _DEEPEST and _is_whole(depths).mean() > 0.97:
-            return None if _share_a_divisor(depths.round()) else float(target)
+            cells = np.unique(unit + 1j * total, return_index=True)[1]  # copies of a cell are no evidence
+            return None if _share_a_divisor(depths[cells].round()) else float(target)
     return None
 
 

@@ -113,7 +113,8 @@ def _are_counts(values: Values, cells: Ladders, whole: bool) -> bool:
             return True
         raised = (cells.unit > 1.4) & (sketch.tied >= 8) & (cells.ones >= PEAKED) & (sketch.lowest > 1)
         return not (raised.any() or (peaked & loose).mean() > 0.3)
-    if loose.mean() < 0.1 or has_set_totals(cells.total, 2e-3):
+    rescaled = (cells.state == SURE) & (sketch.tied >= 20) & (abs(np.log(cells.unit)) > 0.3) & (cells.exact > 0)
+    if loose.mean() < 0.1 or rescaled.any() or has_set_totals(cells.total, 2e-3):
         return False
     if peaked.mean() < 0.5:
         return bool(np.quantile(sketch.ones / n_genes, 0.1) > 0.3)

@@ -28,6 +28,7 @@ PEAK_WIDTH = 1.5  # values within this ratio of each other may all be one molecu
 PEAKED = 0.28  # that many are 35-70% of corrected UMI counts, and under 20% of TPM
 FEW = 5  # counts; most non-zeros of UMI data are no higher, and most of reads are
 
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # Fibonacci hashing
 _FLOAT32 = 4e-7
 _SLACK = 2e-3  # for rounding that later steps have hidden
 
@@ -61,7 +62,7 @@ def recover(given: sp.csr_matrix, transform: float, umi: bool) -> tuple[sp.csr_m
 def _examine(data: np.ndarray, indptr: np.ndarray, transform: float, rivals: np.ndarray, found: np.ndarray) -> None:
     for cell in range(len(indptr) - 1):
         values = data[indptr[cell] : indptr[cell + 1]]
-        levels, times = _levels(values)
+        levels, times, _ = _levels(values)
         linear = _all_undone(levels, transform)
         state, unit, _, exact = _fit(levels, times, linear, transform)
         if state != SURE and _has_rival(levels, times, state, transform, rivals):
@@ -82,44 +83,45 @@ def _recover(
     for cell in range(len(units)):
         if indptr[cell] == indptr[cell + 1]:
             continue
-        levels, times = _levels(data[indptr[cell] : indptr[cell + 1]])
+        levels, times, places = _levels(data[indptr[cell] : indptr[cell + 1]])
         linear = _all_undone(levels, transform)
         unit = _fit(levels, times, linear, transform)[1]
         units[cell] = unit if unit else _peak(linear, times)[0] if umi else linear[0]
         for level in range(len(levels)):
             count = linear[level] / units[cell]
             linear[level] = max(np.rint(count), 1.0) if unit else count
-        for entry in range(indptr[cell], indptr[cell + 1]):
-            counts[entry] = linear[_place(levels, data[entry])]
+        own = counts[indptr[cell] : indptr[cell + 1]]
+        for entry in range(len(own)):
+            own[entry] = linear[places[entry]]
 
 
 @kernel
-def _place(levels: np.ndarray, value: float) -> int:
-    low, high = 0, 0 if value == levels[0] else len(levels) - 1
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (middle + 1, high) if levels[middle] < value else (low, middle)
-    return low
+def _levels(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct values, rising, how often each occurs, and each value's place among them.
 
-
-@kernel
-def _levels(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct values, rising, and how often each occurs. Most are the lowest, which need no sorting."""
-    lowest, n_higher = np.inf, 0
-    for value in values:
-        lowest = min(lowest, value)
-    higher = np.empty(len(values))
-    for value in values:
-        higher[n_higher] = value
-        n_higher += value > lowest
-    higher[:n_higher].sort()
-    levels, times, last = np.empty(n_higher + 1), np.zeros(n_higher + 1), 0
-    levels[0], times[0] = lowest, len(values) - n_higher
-    for value in higher[:n_higher]:
-        last += value > levels[last]
-        levels[last] = value
-        times[last] += 1
-    return levels[: last + 1], times[: last + 1]
+    A cell of counts has few, so they are gathered in a hash table, and only they are sorted.
+    """
+    bits = 4
+    while 1 << bits < 2 * len(values):
+        bits += 1
+    table, keys = np.zeros(1 << bits, np.uint32), values.view(np.uint64)
+    found, times = np.empty(len(values) + 1), np.zeros(len(values) + 1, np.uint32)
+    places, n_found, shift = np.empty(len(values), np.uint32), 0, np.uint64(64 - bits)
+    for entry in range(len(values)):
+        slot = (keys[entry] * _GOLDEN) >> shift
+        while table[slot] and found[table[slot]] != values[entry]:
+            slot = (slot + np.uint64(1)) & np.uint64(len(table) - 1)
+        if table[slot] == 0:
+            n_found += 1
+            table[slot], found[n_found] = n_found, values[entry]
+        places[entry] = table[slot]
+        times[places[entry]] += 1
+    levels, counted, rank = np.empty(n_found), np.empty(n_found), np.empty(n_found + 1, np.uint32)
+    for level, first in enumerate(np.argsort(found[1 : n_found + 1])):
+        levels[level], counted[level], rank[first + 1] = found[first + 1], times[first + 1], level
+    for entry in range(len(values)):
+        places[entry] = rank[places[entry]]
+    return levels, counted, places
 
 
 @kernel
@@ -265,10 +267,11 @@ def _has_rival(levels: np.ndarray, times: np.ndarray, state: int, transform: flo
     """A cell that fits as it is needs crowded rungs elsewhere to count against the transform."""
     if len(levels) < 3 or (state == SILENT and (times[0] < 8 or times[1] < 5)):
         return False
+    is_crowded = times[0] >= max(8, times[1], 0.04 * times.sum()) and (state != SILENT or times[1] >= 12)
     for rival in rivals:
         if rival != transform and (rival <= 0 or levels[-1] <= MAX_LOG):
             found, _, rungs, exact = _fit(levels, times, _all_undone(levels, rival), rival)
-            if found == SURE and (exact or (rungs >= 3 and times[0] >= 8 and (state != SILENT or times[1] >= 12))):
+            if found == SURE and (exact or (rungs >= 3 and is_crowded)):
                 return True
     return False
 

@@ -66,8 +66,8 @@ def _implied_log(probe: sp.csr_matrix) -> list[float]:
     found = []
     for cell in range(min(probe.shape[0], 201)):
         pair = tuple(np.unique(probe[cell].data).astype(np.float64)[:2])
-        if pair[1] <= MAX_LOG and excess(0.05, *pair) < 0 < excess(7.0, *pair):
-            found.append(brentq(excess, 0.05, 7.0, args=pair))
+        if pair[1] <= MAX_LOG and excess(0.05, *pair) < 0 < excess(6.5, *pair):
+            found.append(brentq(excess, 0.05, 6.5, args=pair))
     if not found:
         return []
     # In a huge base, rounding leaves room for any ladder.
