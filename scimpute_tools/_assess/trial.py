@@ -125,7 +125,7 @@ def split_counts(
 
 def renormalised(cells: Cells, depth: np.ndarray) -> np.ndarray:
     """The unit that each cell would have, had it been normalised with only `depth` molecules."""
-    return cells.unit * cells.depth / depth if cells.scale.normalised else cells.unit
+    return cells.unit if cells.scale.total is None else cells.unit * cells.depth / depth
 
 
 def _is_relative(cells: Cells) -> bool:

@@ -40,13 +40,15 @@ class Cells:
 
     @property
     def to_normalized(self) -> np.ndarray:
-        """Per cell, the factor from `counts` to CPM where there are counts, and otherwise to the unlogged input."""
-        if self.scale.kind != "counts" and not self.scale.recovered:
-            return self.unit
-        return 1e6 / np.where(self.depth > 0, self.depth, 1)
+        """Per cell, the factor from `counts` to CPM if the input is counts, and otherwise to its unlogged values.
+
+        Samples that were normalised to different totals are brought to one.
+        """
+        total = 1e6 if self.scale.kind == "counts" else self.scale.total
+        return self.unit if total is None else total / np.where(self.depth > 0, self.depth, 1)
 
     def log_normalized(self) -> sp.csr_matrix:
-        """The scale that ADImpute works on: log2(CPM + 1) where there are counts, and otherwise log2(x + 1)."""
+        """The scale that ADImpute works on: log2(CPM + 1) of counts, and log2(x + 1) of other input."""
         return self.logged(self.to_normalized)
 
     def logged(self, factor: np.ndarray) -> sp.csr_matrix:

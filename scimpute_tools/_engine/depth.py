@@ -39,7 +39,7 @@ def _units_follow_counts(unit: np.ndarray, total: np.ndarray) -> bool:
 
 
 def _could_share_a_target(unit: np.ndarray, total: np.ndarray) -> bool:
-    """Several targets make the units vary more than the counts do, and a lower one lowers a cell's unit and total alike."""
+    """With several targets, units vary more than counts do, or some cells' units and totals are low alike."""
     units, totals = (np.log(part / np.median(part)) for part in (unit, total))
     far = -totals > max(np.log(2), 10 * np.median(abs(totals)))
     shifted = far & (units / np.where(far, totals, 1) > 0.5)

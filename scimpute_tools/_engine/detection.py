@@ -172,7 +172,7 @@ def _refuse_bent(values: Values, cells: Ladders) -> None:
 def _check_loose(values: Values, claims: Claims, transform: float, cells: Ladders, from_ladders: bool) -> None:
     """A cell without a ladder must have the total of the others, or show the same transform with those like it."""
     telling, totals = values.n_genes >= _TELLING_GENES, np.log(cells.total)
-    sure = (cells.state == SURE) & (from_ladders | (telling & (cells.ones >= PEAKED)))
+    sure = (cells.state == SURE) & (from_ladders | (telling & (cells.ones >= 0.04)))
     usual = totals[sure] if sure.any() else totals
     centre = np.quantile(usual, 0.5, method="lower")
     has_target = (abs(usual - centre) < 0.02).mean() > 0.4
@@ -223,7 +223,14 @@ def _describe(values: Values, claims: Claims, transform: float, cells: Ladders) 
         return scale
     normalised = bool(spread(cells.unit) > (1e-3 if cells.exact.mean() > 0.5 else 0.1))
     target = common_target(cells) if normalised and has_counts else None
-    return replace(scale, recovered=True, estimated=not has_counts, normalised=normalised, target=target)
+    total = target or (_common_total(cells.total) if normalised else None)
+    return replace(scale, recovered=True, estimated=not has_counts, total=total, target=target)
+
+
+def _common_total(totals: np.ndarray) -> float:
+    """The user's own. Samples with different totals have none, and are brought to CPM, as counts are."""
+    low, middle, high = np.quantile(totals, [0.05, 0.5, 0.95], method="lower")
+    return 1e6 if high > 1.2 * low and has_set_totals(totals, 0.01) else float(middle)
 
 
 def _base(transform: float) -> float:

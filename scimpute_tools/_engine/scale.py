@@ -22,7 +22,7 @@ class Scale:
     base: float = np.e  # of the logarithm
     recovered: bool = False  # the values are counts times a factor per cell, which is divided out
     estimated: bool = False  # those counts are fractional, so that the factor is an estimate
-    normalised: bool = False  # that factor differs between cells
+    total: float | None = None  # if that factor differs between cells: a total to which all can be normalised
     target: float | None = None  # the one total to which cells were normalised, if genes were dropped afterwards
 
     def unlog(self, given: sp.csr_matrix) -> sp.csr_matrix:

@@ -90,7 +90,7 @@ def by_shape(probe: sp.csr_matrix, claims: Claims) -> float:
             f"residuals: abundant genes vary no more than rare ones. {START_OVER} {OVERRULE}"
         )
     found = _by_tail(probe, claims)
-    if found is None or not _has_twos(probe, found):
+    if found is None or _is_belied(probe, found):
         raise ValueError(
             f"Cannot tell whether these values (at most {probe.data.max():.3g}, with no counts to be seen in them) "
             f"are logged. {OVERRULE}"
@@ -116,8 +116,9 @@ def _by_totals(probe: sp.csr_matrix, claims: Claims) -> float | None:
 def _by_tail(probe: sp.csr_matrix, claims: Claims) -> float | None:
     """Unlogged expression has a long upper tail. Misread as a logarithm, its totals would differ absurdly."""
     largest, typical = probe.data.max(), np.median(probe.data)
-    if largest > MAX_LOG:
-        return LINEAR
+    if largest > MAX_LOG:  # in some cells, which the others must resemble
+        usual_top = np.median(np.maximum.reduceat(probe.data, probe.indptr[:-1]))
+        return LINEAR if usual_top > min(MAX_LOG, 5 * typical) else None
     if typical >= 3 and largest <= 6 * typical:
         return _likely_log(probe, claims)
     if claims.noted and spread(row_sums(undone(probe, claims.noted))) < 1.5:
@@ -148,10 +149,16 @@ def _genes_were_scaled(probe: sp.csr_matrix) -> bool:
 
 
 def _is_peaked(probe: sp.csr_matrix, transform: float) -> bool:
-    return bool(np.median(examine(probe, transform).ones) >= PEAKED) and could_be_molecules(probe, transform)
+    return bool(np.median(examine(probe, transform).ones) >= PEAKED) and _ones_come_with_zeros(probe, transform)
 
 
 def could_be_molecules(probe: sp.csr_matrix, transform: float) -> bool:
+    """Whether the peak of values without a ladder is one of single molecules, and not the hump of a smooth spread."""
+    between, twos = _near(probe, transform, (1.25, 1.7, 2.35))
+    return bool(twos > 0.8 * between) and _ones_come_with_zeros(probe, transform)
+
+
+def _ones_come_with_zeros(probe: sp.csr_matrix, transform: float) -> bool:
     """A gene that usually has one molecule often has none. So low values in genes without zeros are something else."""
     if probe.shape[0] < 20:
         return True
@@ -159,10 +166,15 @@ def could_be_molecules(probe: sp.csr_matrix, transform: float) -> bool:
     return bool((probe.getnnz(axis=0) > 0.9 * probe.shape[0])[probe.indices[ones]].mean() < 0.15)
 
 
+def _is_belied(probe: sp.csr_matrix, transform: float) -> bool:
+    if not _is_peaked(probe, transform) or _has_twos(probe, transform):
+        return False
+    # High values are no logarithms, but could be roots.
+    return bool(probe.data.max() <= MAX_LOG or (_is_peaked(probe, ROOT) and _has_twos(probe, ROOT)))
+
+
 def _has_twos(probe: sp.csr_matrix, transform: float) -> bool:
-    """Where single molecules make a peak, pairs must lie at twice that, and not nearer, as under a root."""
-    if not _is_peaked(probe, transform):
-        return True
+    """Where single molecules make a peak, pairs lie at twice that, and under no other transform more of them."""
     between, twos, beyond = _near(probe, transform, (1.25, 1.7, 2.35, 3.25))
     rivals = (LINEAR, ROOT, *(LOGS if probe.data.max() <= MAX_LOG else ()))
     best = max(_twos(probe, rival) for rival in rivals)

@@ -41,7 +41,7 @@ def hide(cells: Cells, columns: np.ndarray, masking: str, share: float | None, r
         seen, hidden = (scale_rows(part, to_logged).log1p() for part in (seen, hidden))
     batch = np.zeros(len(cells), np.int32)
     depth, factor = depth.astype(np.float32), factor.astype(np.float32)
-    is_relative = molecules or scale.kind == "counts" or scale.recovered
+    is_relative = molecules or scale.kind == "counts" or scale.total is not None
     return Trial(given, seen, hidden, cells.rows, columns, batch, depth, factor, scale, molecules, is_relative)
 
 
