@@ -97,7 +97,7 @@ def test_each_cell_gets_its_own_molecules_and_depth_back(form):
 
 
 def test_a_cell_is_read_alike_in_any_block():
-    call = inspected(np.where(SECOND, logged(without_ambient(COUNTS)), logged(COUNTS))[:, :500].round(3))
+    call = inspected(np.where(SECOND, logged(without_ambient(COUNTS)), logged(COUNTS))[:, :500].round(3), note={})
     rows = np.arange(len(COUNTS))
     whole, part = call.reader(call.adata.X, rows), call.reader(call.adata.X[110:130], rows[110:130])
     np.testing.assert_array_equal(dense(whole.counts[110:130]), dense(part.counts))
@@ -215,3 +215,35 @@ def test_real_counts_come_back_from_their_usual_forms(name, shared):
         cells = cells_of(adata.X)
         assert cells.scale.umi == umi
         np.testing.assert_allclose(cells.depth, counts.sum(1).A1, rtol=1e-3)
+
+
+@pytest.mark.parametrize("simulate", [sit.datasets.simulate_uniform_dropout, sit.datasets.simulate_normal_dropout])
+def test_crowded_low_values_are_no_molecules_in_genes_without_zeros(simulate):
+    found = scale_of(simulate(300, 600).X, note={"base": 2})
+    assert (found.kind, found.umi, found.recovered) == ("log", False, False)
+
+
+@pytest.mark.parametrize("store", [lambda x: x.round(2), lambda x: x.astype(np.float16)])
+def test_a_rounded_cell_without_twos_is_not_taken_for_another_scale(store):
+    counts = COUNTS.copy()
+    counts[7] = np.r_[[1] * 30, [3] * 5, 4, np.zeros(counts.shape[1] - 36)]
+    np.testing.assert_array_equal(dense(cells_of(store(logged(counts))).counts[7])[0], counts[7])
+
+
+def test_copies_of_cells_keep_the_depth_of_a_subset():
+    copies = np.tile(COUNTS, (30, 1))
+    np.testing.assert_allclose(cells_of(logged(copies)[:, :300]).depth, copies.sum(1), rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["pollen", "goolam", "ipsc_cardio"])
+def test_real_tpm_and_fpkm_as_tables_hold_them(name, shared):
+    counts = dense(ad.read_h5ad(shared / "data" / f"{name}.h5ad").X)
+    per_length = counts / np.random.default_rng(0).lognormal(0.7, 0.7, counts.shape[1])
+    saved = normalised(per_length, 1e6).round(2)
+    for values, kind in [
+        (saved, "linear"),
+        (np.log2(saved + 1), "log"),
+        (per_length * 1e6 / counts.sum(1)[:, None], "linear"),
+    ]:
+        found = scale_of(values.round(2))
+        assert (found.kind, found.umi) == (kind, False)

@@ -15,10 +15,21 @@ from .protocols import are_umis, two_protocols
 from .scale import Scale
 from .sparse import keep_columns
 from .survey import Sketch, Survey
-from .transforms import LOGS, OVERRULE, START_OVER, Claims, by_ladders, by_shape, has_set_totals, spread
+from .transforms import (
+    LOGS,
+    OVERRULE,
+    START_OVER,
+    Claims,
+    by_ladders,
+    by_shape,
+    could_be_molecules,
+    has_set_totals,
+    spread,
+)
 from .workers import Workers, spaced
 
 PROBE_CELLS = 500
+PROBE_VALUES = 500_000
 _TELLING_GENES = 30  # with fewer, a cell without a ladder has no shape to go by
 
 
@@ -52,7 +63,8 @@ class Values:
         return Sketch(*(part[self.rows] for part in self.survey.sketch))
 
     def probe(self) -> sp.csr_matrix:
-        return keep_columns(self.matrix.take(spaced(self.rows, PROBE_CELLS)), self.is_expression)
+        size = int(np.clip(PROBE_VALUES // self.n_genes.mean(), 60, PROBE_CELLS))
+        return keep_columns(self.matrix.take(spaced(self.rows, size)), self.is_expression)
 
     def examine(self, transform: float) -> Ladders:
         blocks = self.matrix.map(partial(_examine, self.is_expression, transform), self.rows, self.workers, "Checking")
@@ -101,11 +113,15 @@ def _are_counts(values: Values, cells: Ladders, whole: bool) -> bool:
             return True
         raised = (cells.unit > 1.4) & (sketch.tied >= 8) & (cells.ones >= PEAKED) & (sketch.lowest > 1)
         return not (raised.any() or (peaked & loose).mean() > 0.3)
-    if loose.mean() < 0.1 or has_set_totals(cells.total, 2e-3):
+    rescaled = (cells.state == SURE) & (sketch.tied >= 20) & (abs(np.log(cells.unit)) > 0.3) & (cells.exact > 0)
+    if loose.mean() < 0.1 or rescaled.any() or has_set_totals(cells.total, 2e-3):
         return False
     if peaked.mean() < 0.5:
         return bool(np.quantile(sketch.ones / n_genes, 0.1) > 0.3)
-    return bool(0.5 < np.median(cells.unit[peaked]) < 1.2 and (abs(np.log(cells.unit[peaked])) < 0.9).all())
+    return bool(
+        0.5 < np.median(cells.unit[peaked]) < 1.2
+        and (cells.unit[peaked | (cells.few > 0.5) & (n_genes >= 100)] < 1.6).all()
+    )
 
 
 def _counts(values: Values, claims: Claims) -> Scale:
@@ -127,6 +143,9 @@ def _transform(values: Values, claims: Claims) -> tuple[float, Ladders]:
     from_ladders = by_ladders(probe, claims)
     transform = by_shape(probe, claims) if from_ladders is None else from_ladders
     cells = values.examine(transform)
+    if from_ladders is None and not could_be_molecules(probe, transform):
+        fits = cells.state <= SILENT
+        cells = cells._replace(ones=cells.ones * fits, few=cells.few * fits, skewed=cells.skewed * fits)
     if claims.kind == "auto" or (cells.state == SURE).any():
         values.refuse(cells.state == RIVAL)
     if claims.kind == "auto":
@@ -152,25 +171,36 @@ def _refuse_bent(values: Values, cells: Ladders) -> None:
 
 def _check_loose(values: Values, claims: Claims, transform: float, cells: Ladders, from_ladders: bool) -> None:
     """A cell without a ladder must have the total of the others, or show the same transform with those like it."""
-    loose = (cells.state == LOOSE) & (values.n_genes >= _TELLING_GENES)
-    totals = np.log(cells.total)
-    usual = totals[cells.state == SURE] if from_ladders and (cells.state == SURE).any() else totals
+    telling, totals = values.n_genes >= _TELLING_GENES, np.log(cells.total)
+    sure = (cells.state == SURE) & (from_ladders | (telling & (cells.ones >= 0.04)))
+    usual = totals[sure] if sure.any() else totals
     centre = np.quantile(usual, 0.5, method="lower")
     has_target = (abs(usual - centre) < 0.02).mean() > 0.4
-    odd = loose & (abs(totals - centre) > 0.05) if has_target else loose
-    if not (from_ladders or has_target):
-        odd &= _stand_out(values, transform, cells)
+    odd = (cells.state == LOOSE) & telling
+    if has_target:
+        odd &= abs(totals - centre) > 0.05
+    elif not sure.any():
+        odd &= _stand_out(values, transform, cells) | (cells.skewed > 0)
     if not odd.any() or odd.all():
         return
+    if not _shows(values[odd], claims, transform):
+        values.refuse(odd)
+    if transform == LINEAR:
+        return
+    # A few cells pass for logarithms of any base, unless they have a total of their own to prove it.
+    far = odd & ((totals < usual.min() - 1) | (totals > usual.max() + 1))
+    if sure.any() and not (odd.sum() >= 3 and has_set_totals(cells.total[odd], 0.01)):
+        values.refuse(far)
+    # Without a factor per cell to divide out, logarithms at two levels cannot be brought to one.
+    if has_target and np.median(cells.ones) < PEAKED:
+        values.refuse(odd & (abs(totals - centre) > 1))
+
+
+def _shows(values: Values, claims: Claims, transform: float) -> bool:
     try:
-        theirs, _ = _transform(values[odd], claims)
+        return abs(_transform(values, claims)[0] - transform) < 1e-3
     except ValueError:
-        theirs = None
-    if theirs is None or abs(theirs - transform) > 1e-3:
-        values.refuse(odd)
-    # Without counts or a factor per cell, logarithms at two levels cannot be brought to one.
-    if transform != LINEAR and has_target and np.median(cells.ones) < PEAKED and abs(totals[odd] - centre).max() > 1:
-        values.refuse(odd)
+        return False
 
 
 def _stand_out(values: Values, transform: float, cells: Ladders) -> np.ndarray:
@@ -187,15 +217,20 @@ def _stand_out(values: Values, transform: float, cells: Ladders) -> np.ndarray:
 def _describe(values: Values, claims: Claims, transform: float, cells: Ladders) -> Scale:
     fits = cells.state <= SILENT
     has_counts = fits.mean() >= 0.9 and (cells.state == SURE).mean() >= 0.3
-    # Values without zeros are no UMIs, however they crowd.
-    is_sparse = fits | (values.n_genes < values.is_expression.sum())
-    umi = _umi(values, claims, cells.ones * is_sparse, cells.few * is_sparse)
+    umi = _umi(values, claims, cells.ones, cells.few)
     scale = Scale("linear" if transform == LINEAR else "log", umi, _base(transform or 1.0))
     if not (has_counts or umi):
         return scale
-    normalised = bool(spread(cells.unit) > (1e-3 if has_counts else 0.1))
-    target = common_target(cells) if normalised else None
-    return replace(scale, recovered=True, estimated=not has_counts, normalised=normalised, target=target)
+    normalised = bool(spread(cells.unit) > (1e-3 if cells.exact.mean() > 0.5 else 0.1))
+    target = common_target(cells) if normalised and has_counts else None
+    total = target or (_common_total(cells.total) if normalised else None)
+    return replace(scale, recovered=True, estimated=not has_counts, total=total, target=target)
+
+
+def _common_total(totals: np.ndarray) -> float:
+    """The user's own. Samples with different totals have none, and are brought to CPM, as counts are."""
+    low, middle, high = np.quantile(totals, [0.05, 0.5, 0.95], method="lower")
+    return 1e6 if high > 1.2 * low and has_set_totals(totals, 0.01) else float(middle)
 
 
 def _base(transform: float) -> float:

@@ -66,9 +66,13 @@ def _implied_log(probe: sp.csr_matrix) -> list[float]:
     found = []
     for cell in range(min(probe.shape[0], 201)):
         pair = tuple(np.unique(probe[cell].data).astype(np.float64)[:2])
-        if pair[1] <= MAX_LOG and excess(0.05, *pair) < 0 < excess(7.0, *pair):
-            found.append(brentq(excess, 0.05, 7.0, args=pair))
-    return [float(np.median(found))] if found else []
+        if pair[1] <= MAX_LOG and excess(0.05, *pair) < 0 < excess(6.5, *pair):
+            found.append(brentq(excess, 0.05, 6.5, args=pair))
+    if not found:
+        return []
+    # In a huge base, rounding leaves room for any ladder.
+    transform = float(np.median(found))
+    return [transform] if transform < 3 or examine(probe, transform).exact.mean() > 0.5 else []
 
 
 def by_shape(probe: sp.csr_matrix, claims: Claims) -> float:
@@ -79,8 +83,6 @@ def by_shape(probe: sp.csr_matrix, claims: Claims) -> float:
     if found is not None:
         return found
     if claims.kind == "log":
-        if claims.noted is None and _is_peaked(probe, LOGS[0]):
-            return max(LOGS, key=lambda transform: _near(probe, transform, (1.8, 2.2))[0])
         return _likely_log(probe, claims)
     if _genes_were_scaled(probe):
         raise ValueError(
@@ -88,7 +90,7 @@ def by_shape(probe: sp.csr_matrix, claims: Claims) -> float:
             f"residuals: abundant genes vary no more than rare ones. {START_OVER} {OVERRULE}"
         )
     found = _by_tail(probe, claims)
-    if found is None or not _has_twos(probe, found):
+    if found is None or _is_belied(probe, found):
         raise ValueError(
             f"Cannot tell whether these values (at most {probe.data.max():.3g}, with no counts to be seen in them) "
             f"are logged. {OVERRULE}"
@@ -114,8 +116,9 @@ def _by_totals(probe: sp.csr_matrix, claims: Claims) -> float | None:
 def _by_tail(probe: sp.csr_matrix, claims: Claims) -> float | None:
     """Unlogged expression has a long upper tail. Misread as a logarithm, its totals would differ absurdly."""
     largest, typical = probe.data.max(), np.median(probe.data)
-    if largest > MAX_LOG:
-        return LINEAR
+    if largest > MAX_LOG:  # in some cells, which the others must resemble
+        usual_top = np.median(np.maximum.reduceat(probe.data, probe.indptr[:-1]))
+        return LINEAR if usual_top > min(MAX_LOG, 5 * typical) else None
     if typical >= 3 and largest <= 6 * typical:
         return _likely_log(probe, claims)
     if claims.noted and spread(row_sums(undone(probe, claims.noted))) < 1.5:
@@ -124,18 +127,21 @@ def _by_tail(probe: sp.csr_matrix, claims: Claims) -> float | None:
 
 
 def _likely_log(probe: sp.csr_matrix, claims: Claims) -> float:
+    if claims.noted is None and _is_peaked(probe, LOGS[1]):
+        return max(LOGS, key=lambda transform: _twos(probe, transform))
     return claims.noted or LOGS[int(probe.data.max() >= 20)]
 
 
 def _genes_were_scaled(probe: sp.csr_matrix) -> bool:
-    """Expression is no higher where a gene is rare. Divided by the gene's deviation, it is."""
+    """Divided by their deviations, rare and common genes all have a variance of 1, and rare ones read higher."""
     n_cells, detections = probe.shape[0], probe.getnnz(axis=0)
     genes = detections >= 3
     if genes.sum() < 20 or n_cells < 20:
         return False
     means = column_sums(probe)[genes] / n_cells
     variances = column_sums(with_data(probe, probe.data.astype(np.float64) ** 2))[genes] / n_cells - means**2
-    if (abs(variances - 1) < 0.2).mean() > 0.9:
+    bands = np.array_split(variances[np.argsort(detections[genes])][-max((detections >= 15).sum(), 20) :], 4)
+    if all(abs(band.mean() - 1) < 0.2 for band in bands):
         return True
     rate, level = np.log(detections[genes]), np.log(means / detections[genes])
     (of_rate, shared), (_, of_level) = np.cov(rate, level)
@@ -143,15 +149,40 @@ def _genes_were_scaled(probe: sp.csr_matrix) -> bool:
 
 
 def _is_peaked(probe: sp.csr_matrix, transform: float) -> bool:
-    return bool(np.median(examine(probe, transform).ones) >= PEAKED)
+    return bool(np.median(examine(probe, transform).ones) >= PEAKED) and _ones_come_with_zeros(probe, transform)
+
+
+def could_be_molecules(probe: sp.csr_matrix, transform: float) -> bool:
+    """Whether the peak of values without a ladder is one of single molecules, and not the hump of a smooth spread."""
+    between, twos = _near(probe, transform, (1.25, 1.7, 2.35))
+    return bool(twos > 0.8 * between) and _ones_come_with_zeros(probe, transform)
+
+
+def _ones_come_with_zeros(probe: sp.csr_matrix, transform: float) -> bool:
+    """A gene that usually has one molecule often has none. So low values in genes without zeros are something else."""
+    if probe.shape[0] < 20:
+        return True
+    ones = undone(probe, transform).data < 1.5 * per_entry(probe, examine(probe, transform).unit)
+    return bool((probe.getnnz(axis=0) > 0.9 * probe.shape[0])[probe.indices[ones]].mean() < 0.15)
+
+
+def _is_belied(probe: sp.csr_matrix, transform: float) -> bool:
+    if not _is_peaked(probe, transform) or _has_twos(probe, transform):
+        return False
+    # High values are no logarithms, but could be roots.
+    return bool(probe.data.max() <= MAX_LOG or (_is_peaked(probe, ROOT) and _has_twos(probe, ROOT)))
 
 
 def _has_twos(probe: sp.csr_matrix, transform: float) -> bool:
-    """Where single molecules make a peak, pairs must lie at twice that, and not nearer, as under a root."""
-    if not _is_peaked(probe, transform):
-        return True
+    """Where single molecules make a peak, pairs lie at twice that, and under no other transform more of them."""
     between, twos, beyond = _near(probe, transform, (1.25, 1.7, 2.35, 3.25))
-    return bool(twos > 0.8 * max(between, beyond))
+    rivals = (LINEAR, ROOT, *(LOGS if probe.data.max() <= MAX_LOG else ()))
+    best = max(_twos(probe, rival) for rival in rivals)
+    return bool(twos > 0.8 * max(between, beyond) and best < 1.2 * _twos(probe, transform) + 2 * np.sqrt(best) + 1)
+
+
+def _twos(probe: sp.csr_matrix, transform: float) -> int:
+    return int(_near(probe, transform, (1.75, 2.25))[0])
 
 
 def _near(probe: sp.csr_matrix, transform: float, edges: tuple[float, ...]) -> np.ndarray:
