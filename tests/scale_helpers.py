@@ -4,7 +4,7 @@ import numpy as np
 import scipy.sparse as sp
 from helpers import as_adata
 
-from scimpute_tools._boundary.call import Call
+from scimpute_tools._anndata.call import Call
 
 
 def umis(n_cells=200, n_genes=1200, depth=900, seed=0):

@@ -8,8 +8,8 @@ from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 
 import scimpute_tools as sit
-from scimpute_tools._estimators.scisr import subspaces
-from scimpute_tools._estimators.scisr.kmeans import k_means
+from scimpute_tools._methods.scisr import subspaces
+from scimpute_tools._methods.scisr.kmeans import k_means
 
 
 def gene_classes(sizes, means, n_cells=100, sd=1.0, seed=0):

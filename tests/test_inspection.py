@@ -8,7 +8,7 @@ from helpers import cell_types, dense
 from scale_helpers import data, inspected, logged, reads, tpm, umis
 
 import scimpute_tools as sit
-from scimpute_tools._boundary.features import expression_columns
+from scimpute_tools._anndata.features import expression_columns
 
 UMIS, READS = umis(), reads()
 JOINED = {

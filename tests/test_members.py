@@ -131,13 +131,13 @@ def test_markers_are_filled_in_their_own_type(method, types):
 def test_cells_outside_the_sample(method, options, types, monkeypatch):
     from_all = run(method, types, **options)
     for name in [
-        "_estimators.drimpute.N_LANDMARKS",
-        "_estimators.saver.SAMPLE_SIZE",
-        "_estimators.knn_smoothing.SAMPLE_SIZE",
-        "_detectors.mixture.SAMPLE_SIZE",
+        "_methods.drimpute.N_LANDMARKS",
+        "_methods.saver.SAMPLE_SIZE",
+        "_methods.knn_smoothing.SAMPLE_SIZE",
+        "_dropouts.mixture.SAMPLE_SIZE",
     ]:
         monkeypatch.setattr(f"scimpute_tools.{name}", 150)
-    monkeypatch.setattr("scimpute_tools._detectors.mixture._CELLS_PER_LABEL", 50)
+    monkeypatch.setattr("scimpute_tools._dropouts.mixture._CELLS_PER_LABEL", 50)
     on, off = marker_zeros(types)
     result = run(method, types, **options)
     assert result[on].sum() == pytest.approx(from_all[on].sum(), rel=0.2)
@@ -226,7 +226,7 @@ def test_a_bulk_profile_in_other_units_is_rescaled(types):
 
 def test_scrabble_refuses_what_would_not_fit(types, monkeypatch):
     monkeypatch.setattr("scimpute_tools._engine.memory.available_memory", lambda: 6 * types.n_obs * types.n_vars)
-    monkeypatch.setattr("scimpute_tools._estimators.scrabble.complete", None)  # reaching it would be a TypeError
+    monkeypatch.setattr("scimpute_tools._methods.scrabble.complete", None)  # reaching it would be a TypeError
     with pytest.raises(MemoryError, match="mask_var"):
         sit.pp.scrabble(types, copy=True)
 

@@ -8,12 +8,12 @@ from scipy.spatial.distance import cdist
 from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 
-from scimpute_tools._detectors.mixture.em import _gamma_shape
-from scimpute_tools._estimators.drimpute import _embed, _ranks
-from scimpute_tools._estimators.saver.lasso import fit_at
-from scimpute_tools._estimators.saver.variance import fit_variance
-from scimpute_tools._estimators.scimpute.nnls import nnls
-from scimpute_tools._estimators.scrabble import complete
+from scimpute_tools._dropouts.mixture.em import _gamma_shape
+from scimpute_tools._methods.drimpute import _embed, _ranks
+from scimpute_tools._methods.saver.lasso import fit_at
+from scimpute_tools._methods.saver.variance import fit_variance
+from scimpute_tools._methods.scimpute.nnls import nnls
+from scimpute_tools._methods.scrabble import complete
 from scimpute_tools._numerics.components import principal_components
 from scimpute_tools._numerics.donors import nearest
 from scimpute_tools._numerics.hartigan import kmeans

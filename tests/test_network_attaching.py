@@ -14,7 +14,7 @@ import pytest
 from helpers import cell_types, dense
 
 import scimpute_tools as sit
-from scimpute_tools._boundary.network import attached_weights
+from scimpute_tools._anndata.network import attached_weights
 
 GENES = ["CD4", "NA", "HLA-A", "007"]
 TEXT = "source,target,weight\nCD4,NA,0.5\nHLA-A,NA,-1.25\n007,CD4,2\nABSENT,HLA-A,1\n"

@@ -8,7 +8,7 @@ from typing import Any
 
 from anndata import AnnData
 
-from .._boundary.streamed import Destination
+from .._anndata.streamed import Destination
 from .changes import Snapshot
 from .copy import Copy
 from .formats import Source

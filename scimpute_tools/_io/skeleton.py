@@ -10,10 +10,10 @@ import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
 
-from .._boundary import keys
-from .._boundary.call import check_memory
-from .._boundary.factors.stored import Stored
-from .._boundary.streamed import StreamedData
+from .._anndata import keys
+from .._anndata.call import check_memory
+from .._anndata.factors.stored import Stored
+from .._anndata.streamed import StreamedData
 from .._problems import check_choice
 from .elements import Entries, check_encoding
 from .matrices import on_disk

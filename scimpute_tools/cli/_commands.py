@@ -15,9 +15,9 @@ from typing import Any
 from anndata import AnnData
 
 from .. import pp, tl
-from .._boundary import keys
-from .._boundary.arguments import gene_names
-from .._boundary.streamed import Destination
+from .._anndata import keys
+from .._anndata.arguments import gene_names
+from .._anndata.streamed import Destination
 from .._engine.workers import PROGRESS_DELAY
 from .._io.editing import editing
 from .._io.formats import Source, recognise

@@ -12,8 +12,8 @@ from typing import Any
 from anndata import AnnData
 
 from .. import pl
+from .._anndata import keys
 from .._assess.verdict import HELPS, NO_GAIN, NOTHING_TO_GAIN, SCORES, as_text, is_outside
-from .._boundary import keys
 from ..pl._canvas import stored
 
 _STYLE = """

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._boundary import keys
+from .._anndata import keys
 from .._engine.memory import require_memory
 from .._problems import check_count
 

@@ -8,7 +8,7 @@ from copy import deepcopy
 import pandas as pd
 from anndata import AnnData
 
-from .._boundary.factors.values import Columns, gene_list, source_of
+from .._anndata.factors.values import Columns, gene_list, source_of
 from .._docs import documented
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
 
-from .._boundary.arguments import groups_of, open_matrix
+from .._anndata.arguments import groups_of, open_matrix
 from .._docs import documented
 from .._engine.matrix import block_rows
 from .._engine.sparse import column_sums, membership

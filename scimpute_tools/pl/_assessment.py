@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from anndata import AnnData
 
+from .._anndata import keys
 from .._assess.verdict import SCORES, as_text, is_outside
-from .._boundary import keys
 from .._docs import documented
 from .._problems import check_choice
 from ._canvas import AS_TEXT, GREY, Palette, Panels, colors, finish, panels, stored

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from anndata import AnnData
 
-from .._boundary.arguments import embedding_of
+from .._anndata.arguments import embedding_of
 from .._docs import documented
 from .._problems import check_choice
 from ._canvas import AS_TEXT, Panels, finish, panels

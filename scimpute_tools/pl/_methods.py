@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from anndata import AnnData
 
-from .._boundary import keys
+from .._anndata import keys
 from .._docs import documented
 from ._canvas import AS_TEXT, GREY, Palette, Panels, colors, finish, panels, stored
 

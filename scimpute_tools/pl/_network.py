@@ -8,8 +8,8 @@ import numpy as np
 import scipy.sparse as sp
 from anndata import AnnData
 
-from .._boundary.arguments import gene_columns, gene_names
-from .._boundary.network import attached_network
+from .._anndata.arguments import gene_columns, gene_names
+from .._anndata.network import attached_network
 from .._docs import documented
 from .._problems import check_count
 from ._canvas import AS_TEXT, finish, panels

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from anndata import AnnData
 
-from .._boundary import keys
-from .._boundary.arguments import groups_of
-from .._detectors.hypergeometric import IMPUTABLE, NOT_TESTED, TOO_SPARSE, TRAINING, UNDECIDED
+from .._anndata import keys
+from .._anndata.arguments import groups_of
 from .._docs import documented
+from .._dropouts.hypergeometric import IMPUTABLE, NOT_TESTED, TOO_SPARSE, TRAINING, UNDECIDED
 from ._canvas import GREY, Palette, colors, finish, of_batch, panels, stored
 
 if TYPE_CHECKING:

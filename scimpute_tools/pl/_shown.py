@@ -10,11 +10,11 @@ import numpy as np
 import scipy.sparse as sp
 from anndata import AnnData
 
-from .._boundary import keys
-from .._boundary.arguments import gene_columns, gene_names, is_imputed, layer_names, open_matrix, starts_non_negative
-from .._boundary.call import Call
-from .._boundary.factors.values import Columns, source_of
-from .._boundary.raw import raw_data
+from .._anndata import keys
+from .._anndata.arguments import gene_columns, gene_names, is_imputed, layer_names, open_matrix, starts_non_negative
+from .._anndata.call import Call
+from .._anndata.factors.values import Columns, source_of
+from .._anndata.raw import raw_data
 from .._engine.cells import Reader
 from .._engine.columns import read_columns
 from .._engine.fill import LOG1P_TOTAL

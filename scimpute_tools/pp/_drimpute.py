@@ -9,14 +9,14 @@ from functools import partial
 import numpy as np
 from anndata import AnnData
 
-from .._boundary.arguments import GeneMask, Seed
-from .._boundary.call import Call
-from .._boundary.imputation import ALL_ZEROS_ADVICE, run_method
-from .._detectors.guard import Calibrate, Dropouts, guarded, is_calibrated, is_named
+from .._anndata.arguments import GeneMask, Seed
+from .._anndata.call import Call
+from .._anndata.imputation import ALL_ZEROS_ADVICE, run_method
 from .._docs import documented
+from .._dropouts.guard import Calibrate, Dropouts, guarded, is_calibrated, is_named
 from .._engine.model import Fit
 from .._engine.population import Population
-from .._estimators.drimpute import fit_drimpute
+from .._methods.drimpute import fit_drimpute
 from .._problems import check_count
 
 

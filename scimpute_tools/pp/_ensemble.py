@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from anndata import AnnData
 
-from .._boundary import keys
-from .._boundary.arguments import GeneMask, Seed
-from .._boundary.call import Call
-from .._boundary.candidates import Candidates
-from .._boundary.ensemble import run_ensemble
-from .._detectors.guard import Calibrate, Dropouts
+from .._anndata import keys
+from .._anndata.arguments import GeneMask, Seed
+from .._anndata.call import Call
+from .._anndata.candidates import Candidates
+from .._anndata.ensemble import run_ensemble
 from .._docs import documented
+from .._dropouts.guard import Calibrate, Dropouts
 from .._problems import check_choice
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from anndata import AnnData
 
-from .._boundary.arguments import GeneMask, Seed
-from .._boundary.call import Call
-from .._boundary.factors.placing import with_reference_defaults
-from .._boundary.factors.views import run_view
-from .._detectors.guard import Dropouts
+from .._anndata.arguments import GeneMask, Seed
+from .._anndata.call import Call
+from .._anndata.factors.placing import with_reference_defaults
+from .._anndata.factors.views import run_view
 from .._docs import documented
+from .._dropouts.guard import Dropouts
 
 
 @documented

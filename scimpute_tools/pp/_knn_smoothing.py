@@ -6,12 +6,12 @@ from functools import partial
 
 from anndata import AnnData
 
-from .._boundary.arguments import GeneMask, Seed
-from .._boundary.call import Call
-from .._boundary.imputation import run_method
-from .._detectors.guard import Dropouts, guarded
+from .._anndata.arguments import GeneMask, Seed
+from .._anndata.call import Call
+from .._anndata.imputation import run_method
 from .._docs import documented
-from .._estimators.knn_smoothing import fit_knn_smoothing
+from .._dropouts.guard import Dropouts, guarded
+from .._methods.knn_smoothing import fit_knn_smoothing
 from .._problems import check_count, check_number
 
 

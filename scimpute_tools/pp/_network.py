@@ -6,14 +6,14 @@ from functools import partial
 
 from anndata import AnnData
 
-from .._boundary.arguments import GeneMask, Seed
-from .._boundary.call import Call
-from .._boundary.imputation import ALL_ZEROS_ADVICE, run_method
-from .._boundary.network import attached_network
-from .._detectors.guard import Calibrate, Dropouts, guarded, is_named
+from .._anndata.arguments import GeneMask, Seed
+from .._anndata.call import Call
+from .._anndata.imputation import ALL_ZEROS_ADVICE, run_method
+from .._anndata.network import attached_network
 from .._docs import documented
-from .._estimators.baseline import fit_baseline
-from .._estimators.network import SOLVERS, fit_network
+from .._dropouts.guard import Calibrate, Dropouts, guarded, is_named
+from .._methods.baseline import fit_baseline
+from .._methods.network import SOLVERS, fit_network
 from .._problems import check_choice, check_count, warn
 
 

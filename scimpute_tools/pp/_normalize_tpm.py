@@ -8,8 +8,8 @@ import numpy as np
 import scipy.sparse as sp
 from anndata import AnnData
 
-from .._boundary.call import Call
-from .._boundary.options import GeneValues, gene_values
+from .._anndata.call import Call
+from .._anndata.options import GeneValues, gene_values
 from .._docs import documented
 from .._engine.cells import Reader
 from .._engine.sparse import keep_columns, per_entry, row_sums, with_data

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from .._boundary import keys
-from .._boundary.arguments import GeneMask, Seed
-from .._boundary.call import Call
-from .._boundary.groupwise import groupwise_layer
-from .._boundary.imputation import ALL_ZEROS_ADVICE, run_method
-from .._detectors.guard import Dropouts, guarded, is_named
+from .._anndata import keys
+from .._anndata.arguments import GeneMask, Seed
+from .._anndata.call import Call
+from .._anndata.groupwise import groupwise_layer
+from .._anndata.imputation import ALL_ZEROS_ADVICE, run_method
 from .._docs import documented
+from .._dropouts.guard import Dropouts, guarded, is_named
 from .._engine.cells import Cells
 from .._engine.model import Fit
 from .._engine.population import Population
-from .._estimators.saver import fit_saver
+from .._methods.saver import fit_saver
 
 
 @documented

@@ -7,14 +7,14 @@ from typing import Any
 
 from anndata import AnnData
 
-from .._boundary.arguments import GeneMask, Seed
-from .._boundary.call import Call
-from .._boundary.imputation import run_method
-from .._boundary.options import mixture_labels
-from .._detectors.guard import Calibrate, Dropouts, guarded, is_calibrated, is_named
-from .._detectors.mixture import fit_mixture_detector, mixture_threshold
+from .._anndata.arguments import GeneMask, Seed
+from .._anndata.call import Call
+from .._anndata.imputation import run_method
+from .._anndata.options import mixture_labels
 from .._docs import documented
-from .._estimators.scimpute import fit_scimpute
+from .._dropouts.guard import Calibrate, Dropouts, guarded, is_calibrated, is_named
+from .._dropouts.mixture import fit_mixture_detector, mixture_threshold
+from .._methods.scimpute import fit_scimpute
 from .._problems import check_count, check_number
 
 

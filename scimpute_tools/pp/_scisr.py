@@ -6,14 +6,14 @@ from functools import partial
 
 from anndata import AnnData
 
-from .._boundary.arguments import GeneMask, Seed
-from .._boundary.call import Call
-from .._boundary.imputation import run_method
-from .._detectors.guard import Calibrate, Dropouts, guarded, is_named
-from .._detectors.hypergeometric import check_alpha, fit_hypergeometric_detector
+from .._anndata.arguments import GeneMask, Seed
+from .._anndata.call import Call
+from .._anndata.imputation import run_method
 from .._docs import documented
-from .._estimators.scisr import MAX_PREDICTORS, bounded, fit_scisr
-from .._estimators.scisr.subspaces import ks_of
+from .._dropouts.guard import Calibrate, Dropouts, guarded, is_named
+from .._dropouts.hypergeometric import check_alpha, fit_hypergeometric_detector
+from .._methods.scisr import MAX_PREDICTORS, bounded, fit_scisr
+from .._methods.scisr.subspaces import ks_of
 from .._problems import check_count
 
 

@@ -7,13 +7,13 @@ from functools import partial
 import numpy as np
 from anndata import AnnData
 
-from .._boundary.arguments import GeneMask, Seed
-from .._boundary.call import Call
-from .._boundary.imputation import ALL_ZEROS_ADVICE, run_method
-from .._boundary.options import GeneValues, gene_values
-from .._detectors.guard import Calibrate, Dropouts, guarded
+from .._anndata.arguments import GeneMask, Seed
+from .._anndata.call import Call
+from .._anndata.imputation import ALL_ZEROS_ADVICE, run_method
+from .._anndata.options import GeneValues, gene_values
 from .._docs import documented
-from .._estimators.scrabble import fit_scrabble
+from .._dropouts.guard import Calibrate, Dropouts, guarded
+from .._methods.scrabble import fit_scrabble
 from .._problems import check_count, check_number
 
 

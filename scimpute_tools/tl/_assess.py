@@ -10,13 +10,13 @@ import pandas as pd
 from anndata import AnnData
 
 from .. import pp
+from .._anndata import candidates, keys
+from .._anndata.arguments import Seed, groups_of
+from .._anndata.call import Call
 from .._assess.groups import MIN_GROUP, Clusters
 from .._assess.scores import Examiner, Markers, Scores
 from .._assess.trial import MIN_CELLS, Trial, set_trial
 from .._assess.verdict import SCORES, conclude, judge, limits
-from .._boundary import candidates, keys
-from .._boundary.arguments import Seed, groups_of
-from .._boundary.call import Call
 from .._docs import documented
 from .._engine.cells import Cells
 from .._engine.workers import serial_libraries

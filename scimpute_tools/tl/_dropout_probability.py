@@ -7,13 +7,13 @@ from functools import partial
 import numpy as np
 from anndata import AnnData
 
-from .._boundary.arguments import GeneMask, Seed
-from .._boundary.call import Call
-from .._boundary.groupwise import groupwise_layer
-from .._boundary.imputation import per_group
-from .._boundary.options import mixture_labels
-from .._detectors.mixture import fit_mixture
+from .._anndata.arguments import GeneMask, Seed
+from .._anndata.call import Call
+from .._anndata.groupwise import groupwise_layer
+from .._anndata.imputation import per_group
+from .._anndata.options import mixture_labels
 from .._docs import documented
+from .._dropouts.mixture import fit_mixture
 from .._problems import Declined, check_number
 
 

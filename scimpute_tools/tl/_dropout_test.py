@@ -10,12 +10,12 @@ import numpy as np
 import scipy.sparse as sp
 from anndata import AnnData
 
-from .._boundary import keys
-from .._boundary.call import Call
-from .._boundary.groupwise import Groupwise, groupwise_layer
-from .._boundary.imputation import combine, per_group
-from .._detectors.hypergeometric import NOT_TESTED, ZeroTest, check_alpha, run_test
+from .._anndata import keys
+from .._anndata.call import Call
+from .._anndata.groupwise import Groupwise, groupwise_layer
+from .._anndata.imputation import combine, per_group
 from .._docs import documented
+from .._dropouts.hypergeometric import NOT_TESTED, ZeroTest, check_alpha, run_test
 from .._problems import Declined, check_choice
 
 _PER_ENTRY = ("mask", "p_imputable", "p_trustworthy")

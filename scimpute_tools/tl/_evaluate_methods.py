@@ -7,15 +7,15 @@ from functools import partial
 import numpy as np
 from anndata import AnnData
 
-from .._boundary import keys
-from .._boundary.arguments import GeneMask, Seed
-from .._boundary.call import Call
-from .._boundary.candidates import Candidates
-from .._boundary.ensemble.choice import check_choice_key, store_choice
-from .._boundary.ensemble.evaluation import Plan, evaluate
-from .._boundary.ensemble.members import Members, members_of
-from .._detectors.guard import Calibrate
+from .._anndata import keys
+from .._anndata.arguments import GeneMask, Seed
+from .._anndata.call import Call
+from .._anndata.candidates import Candidates
+from .._anndata.ensemble.choice import check_choice_key, store_choice
+from .._anndata.ensemble.evaluation import Plan, evaluate
+from .._anndata.ensemble.members import Members, members_of
 from .._docs import documented
+from .._dropouts.guard import Calibrate
 from .._problems import Declined, warn
 
 

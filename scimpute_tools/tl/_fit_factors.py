@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from anndata import AnnData
 
-from .._boundary import keys
-from .._boundary.arguments import Seed
-from .._boundary.call import Call
-from .._boundary.factors.placing import in_new_model, in_reference, with_reference_defaults
-from .._boundary.factors.stored import check_keys, store_model
+from .._anndata import keys
+from .._anndata.arguments import Seed
+from .._anndata.call import Call
+from .._anndata.factors.placing import in_new_model, in_reference, with_reference_defaults
+from .._anndata.factors.stored import check_keys, store_model
 from .._docs import documented
 
 

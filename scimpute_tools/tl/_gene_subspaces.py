@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 from anndata import AnnData
 
-from .._boundary.arguments import GeneMask, Seed
-from .._boundary.call import Call
-from .._detectors.hypergeometric import LARGE, TRAINING, check_alpha, fit_hypergeometric_detector
+from .._anndata.arguments import GeneMask, Seed
+from .._anndata.call import Call
 from .._docs import documented
+from .._dropouts.hypergeometric import LARGE, TRAINING, check_alpha, fit_hypergeometric_detector
 from .._engine.population import Population
-from .._estimators.scisr import bounded, logged_columns, subspace_names
-from .._estimators.scisr.subspaces import Subspaces, find_subspaces, ks_of
+from .._methods.scisr import bounded, logged_columns, subspace_names
+from .._methods.scisr.subspaces import Subspaces, find_subspaces, ks_of
 from .._problems import Declined, check_count
 
 

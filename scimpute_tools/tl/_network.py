@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._boundary import keys, store
-from .._boundary.arguments import GeneMask, Seed, check_adata
-from .._boundary.call import Call
-from .._boundary.network import NetworkSource, align, attached_network, open_network, store_network
-from .._boundary.network.profiles import CopyNumber, Profiles, profiles_of
-from .._boundary.network.scores import scores_of
+from .._anndata import keys, store
+from .._anndata.arguments import GeneMask, Seed, check_adata
+from .._anndata.call import Call
+from .._anndata.network import NetworkSource, align, attached_network, open_network, store_network
+from .._anndata.network.profiles import CopyNumber, Profiles, profiles_of
+from .._anndata.network.scores import scores_of
 from .._docs import documented
 from .._engine.memory import require_memory
 from .._engine.workers import serial_libraries

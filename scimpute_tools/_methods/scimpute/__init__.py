@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 
-from ..._detectors.mixture import Mixture, fit_mixture, log_excess, mixture_sample
-from ..._detectors.mixture.em import PSEUDOCOUNT, ZERO
-from ..._detectors.mixture.groups import Clusters, Embedding, embed
+from ..._dropouts.mixture import Mixture, fit_mixture, log_excess, mixture_sample
+from ..._dropouts.mixture.em import PSEUDOCOUNT, ZERO
+from ..._dropouts.mixture.groups import Clusters, Embedding, embed
 from ..._engine.cells import Cells, places_in
 from ..._engine.model import Estimate, Fit, status_of
 from ..._engine.population import Population

@@ -14,7 +14,7 @@ import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
 
-from ..._detectors.guard import Dropouts
+from ..._dropouts.guard import Dropouts
 from ..._problems import Declined, ImputationWarning, listing, warn
 from ..._table import METHODS
 from .. import candidates, keys

@@ -15,12 +15,12 @@ from anndata import AnnData
 from ..._engine.fill import Reads
 from ..._engine.population import Population
 from ..._engine.workers import serial_libraries, spaced
-from ..._estimators.factors import subspace_axes
 from ..._factors.fit import fit_factor_model
 from ..._factors.model import FactorModel, Placement
 from ..._factors.novelty import unexplained
 from ..._factors.sample import MIN_CELLS, MIN_GENES
 from ..._factors.transfer import adapted, map_share, new_levels
+from ..._methods.factors import subspace_axes
 from ..._problems import Declined, listing, warn
 from ..arguments import check_adata, gene_names
 from ..call import Call

@@ -7,7 +7,7 @@ import math
 import numpy as np
 import scipy.sparse as sp
 
-from ..._detectors.mixture.em import ZERO
+from ..._dropouts.mixture.em import ZERO
 from ..._jit import kernel
 
 _ENTERING = 16  # donors that join the fit at a time

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._detectors.neighbors import fit_neighbor_detector
+from ..._dropouts.neighbors import fit_neighbor_detector
 from ..._engine.population import Population
 from ..._engine.scale import Scale
 from ..._ensemble.masking import MASKINGS, SHARES, hide, holds_molecules

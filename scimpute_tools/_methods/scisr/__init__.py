@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import scipy.sparse as sp
 
-from ..._detectors.hypergeometric import (
+from ..._dropouts.hypergeometric import (
     IMPUTABLE,
     LARGE,
     TRAINING,
@@ -18,7 +18,7 @@ from ..._detectors.hypergeometric import (
     fit_hypergeometric_detector,
     working_size,
 )
-from ..._detectors.neighbors import fit_neighbor_detector
+from ..._dropouts.neighbors import fit_neighbor_detector
 from ..._engine.cells import Cells, unlogged
 from ..._engine.model import IMPUTED, Estimate, Fit
 from ..._engine.population import Population

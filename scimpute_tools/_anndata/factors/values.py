@@ -15,9 +15,9 @@ from ..._engine.fill import OUTPUT_SCALES, Filler, check_output_scale
 from ..._engine.matrix import Matrix
 from ..._engine.memory import require_memory
 from ..._engine.workers import Workers, slices
-from ..._estimators.factors import view_of
 from ..._factors.model import FactorModel
 from ..._factors.transfer import with_genes
+from ..._methods.factors import view_of
 from ..._problems import check_choice
 from .. import keys
 from ..arguments import gene_columns, gene_names, layer_names, open_matrix, starts_non_negative

@@ -7,11 +7,11 @@ from functools import partial
 
 from anndata import AnnData
 
-from ..._detectors.guard import guarded, is_named
+from ..._dropouts.guard import guarded, is_named
 from ..._engine.fill import check_output_scale
 from ..._engine.model import Fit
 from ..._engine.population import Population
-from ..._estimators.factors import view_of
+from ..._methods.factors import view_of
 from .. import keys
 from ..call import Call
 from ..imputation import run_method

@@ -10,7 +10,7 @@ import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
 
-from ..._detectors.guard import guarded
+from ..._dropouts.guard import guarded
 from ..._engine.model import Fit, Model, status_of
 from ..._engine.population import Population
 from ..._ensemble.answers import Answer, Joined
