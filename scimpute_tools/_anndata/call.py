@@ -199,8 +199,8 @@ class Call:
     def gather(self, blocks: Iterable[Any], dtype: np.dtype, expected: int | None) -> Any:
         """Join blocks in memory. `expected` is from `plan`."""
         if expected is None:
-            return collect.put_rows(blocks, np.empty(self.target.shape, dtype))
-        return collect.collect_sparse(blocks, self.target.shape, dtype, expected)
+            return collect.collect_dense(blocks, self.target.shape, dtype, self.workers)
+        return collect.collect_sparse(blocks, self.target.shape, dtype, expected, self.workers)
 
     def check_room(self, n_bytes: int) -> None:
         if self.destination:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import scipy.sparse as sp
 
+from .._jit import kernel
 from .workers import Workers, slices
 
 Result = TypeVar("Result")
@@ -22,14 +23,19 @@ def block_rows(n_genes: int) -> int:
 
 
 def canonical(block: Any) -> sp.csr_matrix:
-    """A copy as CSR: floats, 32-bit sorted indices, no duplicates and no stored zeros."""
+    """As CSR: floats, 32-bit sorted indices, no duplicates and no stored zeros. It may share the arrays of `block`."""
     # Wide integers go to float64 so that they stay exact.
     narrow = block.dtype.itemsize <= (4 if block.dtype.kind == "f" else 2)
     dtype = np.float32 if narrow else np.float64
     if sp.issparse(block):
         block = block.tocsr()
-        parts = np.array(block.data, dtype), np.array(block.indices, np.int32), np.array(block.indptr, np.int32)
-        result = sp.csr_matrix(parts, shape=block.shape)
+        types = (block.data, dtype), (block.indices, np.int32), (block.indptr, np.int32)
+        # Kernels are compiled for writable arrays, though none writes to these.
+        result = sp.csr_matrix(tuple(np.require(part, own, "CWE") for part, own in types), shape=block.shape)
+        if _is_canonical(result.data, result.indices, result.indptr):
+            result.has_canonical_format = True
+            return result
+        result = result.copy()
         result.sum_duplicates()
         result.eliminate_zeros()
         return result
@@ -38,6 +44,18 @@ def canonical(block: Any) -> sp.csr_matrix:
     columns = np.broadcast_to(np.arange(block.shape[1], dtype=np.int32), block.shape)
     indptr = np.r_[0, np.cumsum(stored.sum(axis=1))].astype(np.int32)
     return sp.csr_matrix((block[stored], columns[stored], indptr), shape=block.shape)
+
+
+@kernel
+def _is_canonical(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray) -> bool:
+    faults = 0
+    for at in range(len(data)):
+        faults += data[at] == 0
+    for row in range(len(indptr) - 1):
+        columns = indices[indptr[row] : indptr[row + 1]]
+        for at in range(len(columns) - 1):
+            faults += columns[at] >= columns[at + 1]
+    return faults == 0
 
 
 class Matrix:
@@ -54,6 +72,8 @@ class Matrix:
 
     def take(self, rows: np.ndarray) -> sp.csr_matrix:
         """These rows, which are in rising order."""
+        if len(rows) and sp.issparse(getattr(self, "array", None)):
+            return self._read(rows)
         parts = [self._read(rows[part]) for part in slices(len(rows), block_rows(self.shape[1]))]
         return parts[0] if len(parts) == 1 else sp.vstack(parts, format="csr")
 
@@ -78,8 +98,10 @@ def gather_rows(array: sp.csr_matrix, rows: np.ndarray) -> sp.csr_matrix:
     """`array[rows]`. Where the index types are mixed, as in a large h5ad, scipy would convert all of them each time."""
     starts, ends = array.indptr[rows].astype(np.int64), array.indptr[rows + 1].astype(np.int64)
     indptr = np.r_[0, np.cumsum(ends - starts)]
-    if ends[-1] - starts[0] == indptr[-1]:
-        entries: Any = slice(starts[0], ends[-1])
-    else:
-        entries = np.arange(indptr[-1]) + np.repeat(starts - indptr[:-1], ends - starts)
-    return sp.csr_matrix((array.data[entries], array.indices[entries], indptr), shape=(len(rows), array.shape[1]))
+    breaks = np.flatnonzero(starts[1:] != ends[:-1]) + 1
+    runs = list(map(slice, starts[np.r_[0, breaks]].tolist(), ends[np.r_[breaks - 1, -1]].tolist()))
+    data, indices = (
+        part[runs[0]] if len(runs) == 1 else np.concatenate([part[run] for run in runs])
+        for part in (array.data, array.indices)
+    )
+    return sp.csr_matrix((data, indices, indptr), shape=(len(rows), array.shape[1]))

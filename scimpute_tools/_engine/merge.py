@@ -13,15 +13,17 @@ def merge(
 ) -> tuple[sp.csr_matrix | np.ndarray, int]:
     """`given` with `values` in the columns `genes`, and the number of zeros filled.
 
-    Only finite, positive values are taken. With `keep_measured`, they go into zeros alone.
+    Only finite, positive values are taken. With `keep_measured`, they go into zeros alone. `values` is overwritten.
     """
+    values = values if dense else values.astype(given.dtype, copy=False)  # it is to hold measured values too
     arguments = given.data, given.indices, given.indptr, values, genes.astype(np.int32), keep_measured
     if dense:
         result = np.zeros(given.shape, given.dtype)
         return result, _merge_dense(*arguments, result)
-    place = np.full(given.shape[1], -1, np.int32)
+    # Each gene's column in `values`, or for the others, -1 less the number of columns before it.
+    place = (-1 - np.searchsorted(genes, np.arange(given.shape[1]))).astype(np.int32)
     place[genes] = np.arange(len(genes))
-    room = np.count_nonzero(values > 0) + given.nnz + 1
+    room = values.size + given.nnz + 1  # what is never written costs no memory
     data, indices, indptr = np.empty(room, given.dtype), np.empty(room, np.int32), np.zeros_like(given.indptr)
     n_filled = _merge_sparse(*arguments, place, data, indices, indptr)
     return sp.csr_matrix((data[: indptr[-1]], indices[: indptr[-1]], indptr), shape=given.shape), n_filled
@@ -89,31 +91,30 @@ def _merge_sparse(
     out_indices: np.ndarray,
     out_indptr: np.ndarray,
 ) -> int:
-    end = n_filled = 0
+    end, n_measured = np.uint64(0), 0
+    others = np.empty(len(place) + 1, np.int64)  # a cell's entries outside `genes`
     for cell in range(len(values)):
-        row = values[cell]
-        column = 0
-        for entry in range(indptr[cell], indptr[cell + 1] + 1):
-            past_last = entry == indptr[cell + 1]
-            gene = len(place) if past_last else indices[entry]
-            start = end
-            while column < len(genes) and genes[np.uint64(column)] < gene:  # unsigned: no test for wrapping
-                # Written first and kept by advancing, since a branch here could not be predicted.
-                estimate = row[np.uint64(column)]
-                out_data[np.uint64(end)], out_indices[np.uint64(end)] = estimate, genes[np.uint64(column)]
-                end += (estimate > 0) & (estimate < np.inf)
-                column += 1
-            n_filled += end - start
-            if past_last:
-                break
-            value = data[entry]
-            estimated = place[gene] >= 0
-            column += estimated
-            if estimated and not keep_measured:
-                value = row[place[gene]]
-                if not 0 < value < np.inf:
-                    continue
-            out_data[end], out_indices[end] = value, gene
-            end += 1
+        row, n_others = values[cell], 0
+        for at in range(len(row)):  # apart, since this loop vectorises
+            row[at] = row[at] if row[at] < np.inf else 0
+        for entry in range(indptr[cell], indptr[cell + 1]):
+            column = place[indices[entry]]
+            others[n_others] = entry
+            n_others += column < 0
+            if column >= 0:
+                row[column] = data[entry] if keep_measured else row[column]
+                n_measured += row[column] > 0
+        n_measured += n_others
+        first = np.uint64(0)
+        for other in range(n_others + 1):
+            last = np.uint64(len(genes) if other == n_others else -1 - place[indices[others[other]]])
+            for kept in range(first, last):  # written first and kept by advancing, since no branch could be predicted
+                estimate = row[kept]
+                out_data[end], out_indices[end] = estimate, genes[kept]
+                end += np.uint64(estimate > 0)
+            first = last
+            if other < n_others:
+                out_data[end], out_indices[end] = data[others[other]], indices[others[other]]
+                end += np.uint64(1)
         out_indptr[cell + 1] = end
-    return n_filled
+    return int(end) - n_measured

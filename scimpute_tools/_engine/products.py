@@ -45,7 +45,7 @@ def product(
 def widened(table: np.ndarray) -> np.ndarray:
     """As `row_product` needs it: contiguous float32, and padded with zeros to at least one strip."""
     ready = table.shape[1] >= STRIP and table.dtype == np.float32 and table.flags.c_contiguous
-    if ready and table.flags.writeable:
+    if ready and table.flags.writeable and (table.shape[1] > STRIP or table.ctypes.data % 64 == 0):
         return table
     padded = aligned_zeros((len(table), max(STRIP, table.shape[1])))
     padded[:, : table.shape[1]] = table
@@ -99,15 +99,23 @@ def strip_product(typing_context: Any, weights: Any, rows: Any, table: Any, colu
         def strip_at(array: Any, offset: Any) -> Any:
             return builder.bitcast(builder.gep(array.data, [offset]), vector.as_pointer())
 
-        running = cgutils.alloca_once_value(builder, ir.Constant(vector, None))
-        with cgutils.for_range(builder, weights.nitems) as loop:
-            weight, row = (builder.load(builder.gep(array.data, [loop.index])) for array in (weights, rows))
+        def add_term(running: Any, at: Any) -> None:
+            weight, row = (builder.load(builder.gep(array.data, [at])) for array in (weights, rows))
             lanes = builder.insert_element(ir.Constant(vector, None), weight, ir.IntType(32)(0))
             offset = builder.add(builder.mul(builder.zext(row, width.type), width), column)
             values = builder.load(strip_at(table, offset), align=4)
             term = builder.fmul(builder.shuffle_vector(lanes, lanes, first_lane), values, flags=["contract"])
             builder.store(builder.fadd(builder.load(running), term, flags=["contract"]), running)
-        builder.store(builder.load(running), strip_at(total, column), align=4)
+
+        # Two sums, so that each addition need not wait for the one before.
+        even, odd = (cgutils.alloca_once_value(builder, ir.Constant(vector, None)) for _ in range(2))
+        one = width.type(1)
+        with cgutils.for_range(builder, builder.lshr(weights.nitems, one)) as loop:
+            add_term(even, builder.shl(loop.index, one))
+            add_term(odd, builder.add(builder.shl(loop.index, one), one))
+        with builder.if_then(builder.trunc(weights.nitems, ir.IntType(1))):
+            add_term(even, builder.sub(weights.nitems, one))
+        builder.store(builder.fadd(builder.load(even), builder.load(odd)), strip_at(total, column), align=4)
 
     return types.void(weights, rows, table, types.intp, total), generate
 

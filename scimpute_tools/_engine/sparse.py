@@ -59,9 +59,17 @@ def column_sums(block: sp.csr_matrix) -> np.ndarray:
 
 def row_sums(block: sp.csr_matrix) -> np.ndarray:
     """Row totals in float64, whatever the values' type."""
-    totals = np.zeros(block.shape[0])
-    filled = np.diff(block.indptr) > 0
-    totals[filled] = np.add.reduceat(block.data, block.indptr[:-1][filled], dtype=np.float64)
+    return _row_sums(block.data, block.indptr.astype(np.int64))
+
+
+@kernel
+def _row_sums(data: np.ndarray, indptr: np.ndarray) -> np.ndarray:
+    totals = np.empty(len(indptr) - 1)
+    for row in range(len(totals)):
+        values, total = data[indptr[row] : indptr[row + 1]], 0.0
+        for at in range(len(values)):
+            total += values[at]
+        totals[row] = total
     return totals
 
 

@@ -43,7 +43,10 @@ def structure_pvalues(
     leverage, group_size = (factors**2).sum(axis=1), np.bincount(group, size)
     # A residual from its own group's mean is too small, by the cell's share of that group.
     weight = np.sqrt(leverage / size / np.maximum(1 - size / group_size[group], 0.01))
-    at_zero = np.array([np.bincount(group, (-size * weight) ** power) for power in (2, 3, 4, 6)])
+    zero = -size * weight
+    at_zero = np.array(
+        [np.bincount(group, power) for power in (zero**2, zero**2 * zero, (zero**2) ** 2, (zero**2 * zero) ** 2)]
+    )
     table = widened(factors / np.sqrt(size)[:, None])
     means, explained, second, third, fourth, sixth = _residual_sums(
         *rows_of(by_gene), genes, size.astype(np.float32), weight, group, group_size, at_zero, table

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._engine.population import Population
-from .._engine.products import product
-from .._engine.sparse import row_minima, row_sums, with_data
+from .._engine.products import product, rows_of
+from .._engine.sparse import row_minima
+from .._jit import kernel
 from .embedding import N_COMPONENTS, orthonormal
 from .evidence import SIGNIFICANCE, structure_pvalues
 from .sample import Sample
 
 N_FOLDS = 4
+#: From this many cells on, the components stand further above the noise, and are found in fewer rounds.
+MANY_CELLS = 6000
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ def cross_validate(sample: Sample, population: Population) -> Folds:
         genes, others = np.sort(order[fold::N_FOLDS]), tested.copy()
         others[genes] = False
         start = np.random.default_rng([population.seed, fold]).standard_normal((len(cells), N_COMPONENTS), np.float32)
-        points = sample.features.components(others, start, n_rounds=4)[1]
+        points = sample.features.components(others, start, n_rounds=4 if len(cells) < MANY_CELLS else 3)[1]
         directions = orthonormal(points - points.mean(axis=0))
         held_out = (product(sample.features.by_gene, directions, rows=genes) ** 2).sum(axis=0)
         confirmed, fitted = held_out - spread @ directions**2 / N_FOLDS, ((directions.T @ points) ** 2).sum(axis=1)
@@ -63,4 +66,20 @@ def cross_validate(sample: Sample, population: Population) -> Folds:
 def _spread(sample: Sample) -> np.ndarray:
     """Per cell, its squared distance from the mean: what it would add to a direction by chance."""
     features, mean = sample.features.by_cell, sample.feature_means
-    return row_sums(with_data(features, features.data**2)) - 2 * (features @ mean) + mean @ mean
+    return _squared_distances(*rows_of(features), mean) + mean @ mean
+
+
+@kernel
+def _squared_distances(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """Less the mean's own squared length."""
+    totals = np.empty(len(indptr) - 1)
+    for cell in range(len(totals)):
+        values, genes, total = (
+            data[indptr[cell] : indptr[cell + 1]],
+            indices[indptr[cell] : indptr[cell + 1]],
+            np.float32(0),
+        )
+        for at in range(len(values)):
+            total += values[at] * (values[at] - np.float32(2) * mean[genes[at]])
+        totals[cell] = total
+    return totals

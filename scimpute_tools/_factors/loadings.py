@@ -12,6 +12,7 @@ from .._engine.products import product
 from .._engine.sparse import membership, row_sums, with_data
 from .._engine.workers import Workers, slices
 from .._jit import kernel
+from .genes import multiples
 from .shrinkage import posterior
 
 PRIOR_VARIANCES = np.array([0.005, 0.03, 0.1, 0.25, 0.6, 1.5])
@@ -84,8 +85,13 @@ def poisson_loadings(
     scores = observed[:, 1:] - rate[:, None] * (exposure @ pools.design[:, 1:]) - expected * start[:, 1:]
     variance, freedom = _prior_variances(scores, expected)
 
+    # At a flat rate the directions are independent, so the first step needs no solver.
+    first = np.c_[start[:, 0], scores / (expected + 1 / variance[:, None])]
+
     def fit(part: slice) -> np.ndarray:
-        return _newton(observed[part], rate[part, None] * exposure[part], start[part], variance[part], pools)
+        return _newton(
+            observed[part], rate[part, None] * exposure[part], start[part], first[part], variance[part], pools
+        )
 
     pools.squares  # noqa: B018  (worked out once, before the threads need it)
     weights = np.vstack(workers.map(fit, slices(len(genes), 512), "Fitting"))
@@ -131,19 +137,21 @@ def _prior_variances(
 
 
 def _newton(
-    observed: np.ndarray, flat: np.ndarray, start: np.ndarray, variance: np.ndarray, pools: Pools
+    observed: np.ndarray, flat: np.ndarray, start: np.ndarray, first: np.ndarray, variance: np.ndarray, pools: Pools
 ) -> np.ndarray:
     """Two or three steps for most genes. Genes are columns here, so that one instruction serves many."""
     design, flat, weights, moving = pools.design, flat.T, start.T.copy(), np.arange(len(start))
+    step, no_ceiling = first.T, np.full(len(design), 30, np.float32)[:, None]
     for _ in range(15):
-        own = weights[:, moving]
-        mean = np.exp(np.minimum(design @ own, 30)) * flat[:, moving]
-        step = np.ascontiguousarray(observed[moving].T - design.T @ mean - (own - start[moving].T) / variance[moving])
-        solve_each(pools.squares @ mean, 1 / variance[moving], step)
         reach = np.abs(design @ step).max(axis=0)
-        weights[:, moving] = own + step * (MAX_STEP / np.maximum(reach, MAX_STEP))
+        weights[:, moving] += step * (MAX_STEP / np.maximum(reach, MAX_STEP))
         if not len(moving := moving[reach > TOLERANCE]):
             break
+        own = weights[:, moving]
+        mean = multiples(design @ own, no_ceiling, umi=True)
+        mean *= flat[:, moving]
+        step = np.ascontiguousarray(observed[moving].T - design.T @ mean - (own - start[moving].T) / variance[moving])
+        solve_each(pools.squares @ mean, 1 / variance[moving], step)
     return weights.T
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from .._engine.products import rows_of
-from .._engine.sparse import row_sums, with_data
 from .._engine.workers import Workers, slices
 from .._jit import kernel
 from .genes import GeneModel, multiples
@@ -40,11 +39,11 @@ def summarize(
     """
     umi, exposure, group = sample.signal.umi, sample.signal.exposure, sample.group.astype(np.uint32)
     by_cell, rows = np.ascontiguousarray(factors.T), rows_of(sample.by_gene)
-    found, slopes = np.zeros((len(ratios), 4)), np.zeros((len(ratios), len(DISPERSIONS)), np.float32)
+    found, slopes = np.zeros((len(ratios), 5)), np.zeros((len(ratios), len(DISPERSIONS)), np.float32)
     arguments: tuple[Any, ...] = ratios, group, exposure, float(np.median(exposure)), umi, found, slopes
 
     def look_at(own: np.ndarray) -> None:
-        for part in slices(len(own), 16):  # few enough to stay in the cache
+        for part in slices(len(own), 32):  # few enough to stay in the cache
             chosen = own[part]
             if genes.evidence[chosen[0]]:
                 shapes = multiples(genes.loadings[chosen] @ by_cell, genes.ceiling[chosen, None], umi)
@@ -54,7 +53,7 @@ def summarize(
 
     kinds = np.flatnonzero(genes.evidence), np.flatnonzero(sample.tested & ~genes.evidence)
     workers.map(look_at, [kind[part] for kind in kinds for part in slices(len(kind), 256)])
-    level, limit, gained, residual = found.T
+    level, limit, gained, possible, residual = found.T
     if umi:
         dispersion = np.zeros(len(level))
         steps = (slopes[sample.tested, 1:] + slopes[sample.tested, :-1]) / 2 * np.diff(np.log(DISPERSIONS))
@@ -62,7 +61,7 @@ def summarize(
     else:
         dispersion = residual / np.maximum(sample.totals, 1e-9)
     # What the loadings gain on the very cells that they were fitted to is too high by their degrees of freedom.
-    reliability = (gained - freedom * (umi + dispersion)) / np.maximum(_possible_gain(sample), 1e-9)
+    reliability = (gained - freedom * (umi + dispersion)) / np.maximum(possible, 1e-9)
     return replace(
         genes,
         level=level.astype(np.float32),
@@ -71,15 +70,6 @@ def summarize(
         off_below=np.where(genes.evidence, limit, 0).astype(np.float32),
         reliability=(np.clip(reliability, 0, 1) * genes.evidence).astype(np.float32),
     )
-
-
-def _possible_gain(sample: Sample) -> np.ndarray:
-    """Per gene, half the Poisson deviance of its mean rate."""
-    by_gene, exposure = sample.by_gene, sample.signal.exposure
-    logs = np.log(by_gene.data)
-    logs *= by_gene.data
-    mean = np.maximum(sample.totals, 1e-9) / exposure.sum(dtype=np.float64)
-    return row_sums(with_data(by_gene, logs)) - by_gene @ np.log(exposure) - sample.totals * np.log(mean)
 
 
 @kernel
@@ -97,8 +87,11 @@ def _summarize(
     found: np.ndarray,
     slopes: np.ndarray,
 ) -> None:
-    """`shapes` has each gene's multiples in all cells, or one row for all genes. Writes into `found` and `slopes`."""
-    scaled, at_values = np.empty(len(exposure), np.float32), np.empty(len(exposure), np.float32)
+    """`shapes` has each gene's multiples in all cells, or one row for all genes. Writes into `slopes`, and into
+    `found`: level, off threshold, half the deviance explained, half of all the deviance, and the squared residuals.
+    """
+    scratch = np.empty((3, len(exposure)), np.float32)
+    scaled, at_values, rates = scratch[0], scratch[1], scratch[2]
     terms = np.empty((3, len(_NODES) * len(exposure) + 1), np.float32)
     all_exposure = _dot(exposure, np.ones(len(exposure), np.float32))
     for place in range(len(genes)):
@@ -118,6 +111,9 @@ def _summarize(
         level = float(total) / weight
         log_sum = _weighted_logs(values, at)
         found[gene, 0], found[gene, 2] = level, log_sum - total * np.log(weight / all_exposure)
+        for entry in range(len(values)):
+            rates[entry] = values[entry] / exposure[cells[entry]]
+        found[gene, 3] = _weighted_logs(values, rates[: len(values)]) - total * np.log(total / all_exposure)
         if umi:
             expressed = np.exp(log_sum / total)  # the geometric mean over the molecules finds it however rare the type
             found[gene, 1] = level * _off_below(values, at, shape, exposure, level, expressed, typical)
@@ -127,7 +123,7 @@ def _summarize(
         else:
             squares = _dot(shape, shape)
             found[gene, 1] = LOGARITHM_OFF * level * squares / weight
-            found[gene, 3] = max(_dot(values, values) - 2 * level * _dot(values, at) + level**2 * squares, 0)
+            found[gene, 4] = max(_dot(values, values) - 2 * level * _dot(values, at) + level**2 * squares, 0)
 
 
 @kernel
