@@ -13,6 +13,10 @@ _PARAGRAPHS = {
     "fitted: use_raw": """
         Read the measured values from `adata.raw`. By default that is done if the model was fitted on it, if `X` has
         been scaled since, or if a gene is in `raw` alone.""",
+    "estimate: key": """
+        The layer with the estimates. Without such a layer, `"denoised"` and `"imputed"` come from the model of
+        :func:`~scimpute_tools.tl.fit_factors`.""",
+    "mask_obs": "The cells to correlate over: a boolean column of `obs`, or a boolean array. By default, all.",
     "genes": "One gene or several.",
     "layer": "The layer to read, or None for `X`.",
     "use_raw": "Read `adata.raw`. All its genes inform the result, which is stored for the genes of `adata`.",

@@ -16,6 +16,10 @@ CELL_FACTORS = "X_factors"
 #: Accompanies a result from a reference, in `obs`.
 UNEXPLAINED = "unexplained"
 
+#: The default keys of markers in `uns`, and of each gene's partners in `varp` and `uns`.
+MARKERS = "markers"
+COEXPRESSION = "coexpression"
+
 #: The layer of a simulation that holds its values before dropout.
 TRUTH = "truth"
 

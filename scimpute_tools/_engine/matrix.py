@@ -31,7 +31,7 @@ def canonical(block: Any) -> sp.csr_matrix:
         block = block.tocsr()
         types = (block.data, dtype), (block.indices, np.int32), (block.indptr, np.int32)
         # Kernels are compiled for writable arrays, though none writes to these.
-        result = sp.csr_matrix(tuple(np.require(part, own, "CWE") for part, own in types), shape=block.shape)
+        result = sp.csr_matrix(tuple(np.require(part, own, ["C", "W", "E"]) for part, own in types), shape=block.shape)
         if _is_canonical(result.data, result.indices, result.indptr):
             result.has_canonical_format = True
             return result

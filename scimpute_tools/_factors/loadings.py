@@ -151,38 +151,50 @@ def _newton(
         mean = multiples(design @ own, no_ceiling, umi=True)
         mean *= flat[:, moving]
         step = np.ascontiguousarray(observed[moving].T - design.T @ mean - (own - start[moving].T) / variance[moving])
-        solve_each(pools.squares @ mean, 1 / variance[moving], step)
+        precision = pools.squares @ mean
+        factorize(precision, 1 / variance[moving])
+        forward(precision, step)
+        _backward(precision, step)
     return weights.T
 
 
 @kernel
-def solve_each(triangles: np.ndarray, ridge: np.ndarray, right: np.ndarray) -> None:
-    """For each column, solve (its matrix + ridge) x = right in place, by Cholesky. The matrices are overwritten."""
-    rank, width = right.shape
+def factorize(triangles: np.ndarray, ridge: np.ndarray) -> None:
+    """Cholesky's factor of each column's matrix plus its ridge, in place, with the diagonal inverted."""
+    rank = int(np.sqrt(2 * len(triangles)))
     for row in range(rank):
         first = row * (row + 1) // 2
+        diagonal = triangles[first + row]
+        for gene in range(len(ridge)):  # a little more than the ridge, for what float32 loses
+            diagonal[gene] = diagonal[gene] * np.float32(1.00001) + ridge[gene]
         for column in range(row + 1):
             other = column * (column + 1) // 2
-            target = triangles[first + column]
-            if column == row:  # a little more than the ridge, for what float32 loses
-                for gene in range(width):
-                    target[gene] = target[gene] * np.float32(1.00001) + ridge[gene]
             for inner in range(column):
-                _subtract(target, triangles[first + inner], triangles[other + inner])
-            pivot = triangles[other + column]  # holds its inverse root
-            if column == row:
-                for gene in range(width):
-                    target[gene] = np.float32(1) / np.sqrt(max(target[gene], ridge[gene]))
-            else:
-                _multiply(target, pivot)
-        for inner in range(row):
-            _subtract(right[row], triangles[first + inner], right[inner])
-        _multiply(right[row], triangles[first + row])
-    for row in range(rank - 1, -1, -1):
+                _subtract(triangles[first + column], triangles[first + inner], triangles[other + inner])
+            if column < row:
+                _multiply(triangles[first + column], triangles[other + column])
+        for gene in range(len(ridge)):
+            diagonal[gene] = np.float32(1) / np.sqrt(max(diagonal[gene], ridge[gene]))
+
+
+@kernel
+def forward(factors: np.ndarray, right: np.ndarray) -> None:
+    """Divide each column of `right` by its factor, in place."""
+    for row in range(len(right)):
         first = row * (row + 1) // 2
-        _multiply(right[row], triangles[first + row])
         for inner in range(row):
-            _subtract(right[inner], triangles[first + inner], right[row])
+            _subtract(right[row], factors[first + inner], right[inner])
+        _multiply(right[row], factors[first + row])
+
+
+@kernel
+def _backward(factors: np.ndarray, right: np.ndarray) -> None:
+    """Likewise, by the transposed factor."""
+    for row in range(len(right) - 1, -1, -1):
+        first = row * (row + 1) // 2
+        _multiply(right[row], factors[first + row])
+        for inner in range(row):
+            _subtract(right[inner], factors[first + inner], right[row])
 
 
 @kernel

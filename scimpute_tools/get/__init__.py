@@ -1,5 +1,6 @@
 """Values from a stored factor model. These functions return their answer, and change nothing."""
 
+from ._coexpression import coexpression
 from ._values import denoised, imputed
 
-__all__ = ["denoised", "imputed"]
+__all__ = ["coexpression", "denoised", "imputed"]

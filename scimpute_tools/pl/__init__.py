@@ -4,6 +4,16 @@ from ._assessment import assessment
 from ._genes import genes
 from ._methods import methods_compared
 from ._network import network
+from ._pairs import scatter, trends
 from ._scisr import dropout_test, subspace_stability
 
-__all__ = ["assessment", "dropout_test", "genes", "methods_compared", "network", "subspace_stability"]
+__all__ = [
+    "assessment",
+    "dropout_test",
+    "genes",
+    "methods_compared",
+    "network",
+    "scatter",
+    "subspace_stability",
+    "trends",
+]

@@ -33,12 +33,15 @@ def shown_values(
     use_raw: bool | None,
     scale: str,
     gene_symbols: str | None,
+    per_depth: bool = False,
 ) -> tuple[np.ndarray, str]:
-    """Results × cells × genes, the measured first, and what the values are."""
+    """Results × cells × genes, the measured first, and what the values are. `per_depth` always gives UNIT."""
     layers, has_genes = layer_names(adata), set(genes) <= set(gene_names(adata, gene_symbols))
     has_model = keys.FACTORS in adata.uns
     from_model = [name for name in results if has_model and name in _VIEWS and not (name in layers and has_genes)]
     for name in results:
+        if name in _VIEWS and name not in [*layers, *from_model]:
+            raise ValueError(f"There is no layer {name!r}, and no model to take it from. Run tl.fit_factors first.")
         check_choice("key", name, [*layers, *from_model])
     shown, distinct = {}, list(dict.fromkeys(genes))
     if from_model:
@@ -46,7 +49,9 @@ def shown_values(
         shown = {name: columns.estimated(_VIEWS.get(name), "log1p")[0] for name in ["", *from_model]}
     unit = UNIT
     if stored := [name for name in results if name not in from_model]:
-        from_layers, unit = _from_layers(adata, distinct, stored, layer, use_raw, scale, gene_symbols, bool(from_model))
+        from_layers, unit = _from_layers(
+            adata, distinct, stored, layer, use_raw, scale, gene_symbols, per_depth or bool(from_model)
+        )
         shown = from_layers | shown
     return np.array([shown[name] for name in ["", *results]])[..., [distinct.index(gene) for gene in genes]], unit
 

@@ -1,5 +1,6 @@
 """Analyses that write to `obs`, `var` and `uns`, and to their matrices."""
 
+from ._answers import coexpression, markers
 from ._assess import assess
 from ._dropout_probability import dropout_probability
 from ._dropout_test import dropout_test
@@ -11,11 +12,13 @@ from ._network import add_network, learn_network, score_network
 __all__ = [
     "add_network",
     "assess",
+    "coexpression",
     "dropout_probability",
     "dropout_test",
     "evaluate_methods",
     "fit_factors",
     "gene_subspaces",
     "learn_network",
+    "markers",
     "score_network",
 ]

@@ -48,8 +48,12 @@ def source_of(
     n_jobs: int | None,
     genes: Sequence[str] = (),
     gene_symbols: str | None = None,
+    prefer_raw: bool = False,
 ) -> Source:
-    """By default what the model was fitted on; or `raw`, if that has since been scaled or has lost the `genes`."""
+    """By default what the model was fitted on; or `raw`, if that has since been scaled or has lost the `genes`.
+
+    With `prefer_raw`, also if `raw` has more of the model's genes.
+    """
     stored, workers = Stored.of(adata), Workers(n_jobs)
     if layer is not None and use_raw:
         raise ValueError("Give layer or use_raw, not both.")
@@ -60,6 +64,7 @@ def source_of(
     if may_fall_back and adata.raw is not None:
         values = adata.X if layer is None else adata.layers[layer]
         has_genes = pd.Index(genes).isin(gene_names(adata, gene_symbols)).all()
+        has_genes &= not (prefer_raw and len(stored.tables()[0]) > adata.n_vars)
         use_raw = (
             bool(stored.params.get("use_raw")) or values is None or not (has_genes and starts_non_negative(values))
         )

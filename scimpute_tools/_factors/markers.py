@@ -1,0 +1,188 @@
+"""Which genes differ between two sets of cells: what the model foretells, plus what the counts add to it.
+
+The model's posterior ranks the genes and shrinks their changes. Where the factors cannot describe a gene, that
+posterior is too sure, so a gene is only as significant as its own counts bear out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sp
+from scipy import special, stats
+
+from .._engine.sparse import membership, scale_rows, with_data
+from .._engine.workers import Workers, slices, spaced
+from .genes import GeneModel, multiples
+from .landmarks import fit_landmarks, nearest_landmark
+from .loadings import Pools, factorize, forward
+from .shrinkage import learned_prior, share_likelihoods, trusted_share
+from .signal import Signal
+
+#: Of the part of a change that the factors miss.
+EXTRA_VARIANCES = np.array([1e-4, 0.01, 0.05, 0.25, 1, 4])
+#: The prior of each, at least, so that a change in one gene alone is believed.
+LEAST_PRIOR = 0.005
+#: A score is at most this many times the z-value of the counts.
+BORNE_OUT = 1.5
+N_POOLS = 256
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Sums over the cells of each stratum, which is a group within a batch."""
+
+    n_cells: np.ndarray
+    exposure: np.ndarray
+    squared_exposure: np.ndarray
+    values: np.ndarray  # 3 × strata × genes: of y, y × exposure and y²
+
+    @classmethod
+    def of(
+        cls, blocks: Iterable[list[sp.coo_matrix]], stratum: np.ndarray, exposure: np.ndarray, n_genes: int
+    ) -> Totals:
+        values = np.zeros((3, stratum.max() + 1, n_genes))
+        for block in blocks:
+            for total, part in zip(values, block, strict=True):
+                total[part.row, part.col] += part.data
+        wide = exposure.astype(np.float64)
+        return cls(np.bincount(stratum), np.bincount(stratum, wide), np.bincount(stratum, wide**2), values)
+
+
+def block_totals(signal: Signal, stratum: np.ndarray) -> list[sp.coo_matrix]:
+    values, members = signal.values, membership(stratum)
+    parts = values, scale_rows(values, signal.exposure), with_data(values, values.data**2)
+    return [(members @ part).tocoo() for part in parts]
+
+
+def stratum_weights(sides: np.ndarray, batch: np.ndarray, exposure: np.ndarray) -> np.ndarray | None:
+    """2 × strata, such that a product with their totals gives each side's rate at one mix of batches.
+
+    `sides` marks the strata of the group and of its reference. A batch counts by how well it compares the two, as in
+    the test of Mantel and Haenszel. None if no batch has both.
+    """
+    sizes = np.array([np.bincount(batch, exposure * side) for side in sides])
+    weight = sizes.prod(axis=0) / np.maximum(sizes.sum(axis=0), 1e-9)
+    return sides * (weight / weight.sum() / np.maximum(sizes, 1e-9))[:, batch] if weight.any() else None
+
+
+@dataclass(frozen=True)
+class Foretold:
+    """Comparisons × genes."""
+
+    change: np.ndarray
+    variance: np.ndarray
+
+
+def foretell(
+    genes: GeneModel,
+    factors: np.ndarray,
+    exposure: np.ndarray,
+    stratum: np.ndarray,
+    weights: np.ndarray,
+    umi: bool,
+    rng: np.random.Generator,
+    workers: Workers,
+) -> Foretold:
+    """The model's change of each gene, in log rate or else in the mean. `weights` is comparisons × 2 × strata."""
+    some = factors[spaced(np.arange(len(factors)), 20_000)]
+    owner = nearest_landmark(factors, fit_landmarks(some, min(N_POOLS, max(1, len(some) // 2)), rng, workers), workers)
+    pools = Pools.of(owner, factors, exposure)
+    # Pools are split between the groups, but not between the batches, of which there can be many.
+    kind = np.unique(weights.reshape(-1, weights.shape[2]) > 0, axis=1, return_inverse=True)[1].ravel()[stratum]
+    parts = Pools.of(pools.owner * (kind.max() + 1) + kind, factors, exposure)
+    by_stratum = sp.csr_matrix((exposure, (parts.owner, stratum)), shape=(len(parts.exposure), weights.shape[2]))
+    shares = (by_stratum @ weights.reshape(-1, weights.shape[2]).T).T.astype(np.float32)
+    design = (parts.centres - pools.middle) @ pools.axes[1]
+    pulls = (shares[:, None, :] * design.T).reshape(-1, len(design))
+    found, with_factors = np.zeros((2, len(weights), len(genes.level)), np.float32), np.flatnonzero(genes.evidence)
+
+    def foretell_some(part: slice) -> None:
+        own = genes[with_factors[part]]
+        shape = multiples(parts.centres @ own.table, own.ceiling, umi)
+        rates = (shares @ shape).reshape(len(weights), 2, -1) + 1e-12
+        if umi:
+            centres = (pulls @ shape).reshape(len(weights), 2, design.shape[1], -1) / rates[:, :, None]
+            change, spread = np.log(rates[:, 0] / rates[:, 1]), 1 + own.dispersion
+            information = multiples(pools.centres @ own.table, own.ceiling, umi) * pools.exposure[:, None] * own.level
+        else:
+            centres = np.repeat(pulls.sum(axis=1).reshape(len(weights), 2, -1, 1), len(own.level), axis=3)
+            change, spread = (rates[:, 0] - rates[:, 1]) * own.level, own.dispersion * own.level
+            information = np.repeat(pools.exposure[:, None], len(own.level), axis=1)
+        precision = pools.squares @ information
+        factorize(precision, 1 / own.prior_variance)
+        for comparison, shift in enumerate(centres[:, 0] - centres[:, 1]):
+            shift = np.vstack([np.zeros_like(shift[:1]), shift])
+            forward(precision, shift)
+            found[:, comparison, with_factors[part]] = change[comparison], (shift**2).sum(axis=0) * spread
+
+    workers.map(foretell_some, slices(len(with_factors), 256), "Markers")
+    return Foretold(*found)
+
+
+@dataclass(frozen=True)
+class Markers:
+    """Per gene. Changes are of log2."""
+
+    score: np.ndarray
+    change: np.ndarray
+    standard_error: np.ndarray
+    pvalue: np.ndarray
+
+
+def compare(
+    totals: Totals, weights: np.ndarray, change: np.ndarray, variance: np.ndarray, dispersion: np.ndarray, umi: bool
+) -> Markers:
+    """One comparison, with its `weights` and what the model foretells of it."""
+    sums, crossed, squares = totals.values
+    rate = weights @ sums
+    # How the cells of each side really scatter, which includes the chance of which cells were drawn.
+    scatter = weights**2 @ squares - 2 * rate * (weights**2 @ crossed)
+    scatter = np.maximum(scatter + rate**2 * (weights**2 @ totals.squared_exposure)[:, None], 0)
+    n_cells = 1 / (weights**2 @ (totals.exposure**2 / totals.n_cells))
+    scatter *= (n_cells / np.maximum(n_cells - 1, 0.5))[:, None]
+    size = 1 / (weights**2 @ totals.exposure)[:, None]
+    measure = _of_counts if umi else _of_logarithms
+    seen, noise, z, freedom = measure(rate, scatter, size, n_cells, change, dispersion)
+
+    extra, telling = seen - change, rate.any(axis=0)
+    prior = learned_prior(share_likelihoods(extra[telling], noise[telling], EXTRA_VARIANCES)) + np.float32(LEAST_PRIOR)
+    share = trusted_share(extra, noise, EXTRA_VARIANCES, prior)
+    shrunk, error = (change + share * extra) * telling, np.sqrt(variance * (1 - share) + share * noise)
+    borne_out = np.maximum(np.sign(shrunk) * z, 0)
+    score = np.sign(shrunk) * np.minimum(np.abs(shrunk) / error, BORNE_OUT * borne_out)
+    pvalue = 2 * stats.t.sf(np.minimum(np.abs(score), borne_out), freedom)
+    to_log2 = 1 / np.log(2) if umi else 1
+    return Markers(score, shrunk * to_log2, error * to_log2, pvalue)
+
+
+def _of_counts(
+    rate: np.ndarray, scatter: np.ndarray, size: np.ndarray, n_cells: np.ndarray, change: np.ndarray, phi: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """The measured change, its variance, a z-value from the quasi-Poisson deviance, and its degrees of freedom."""
+    seen, total = rate * size, (rate * size).sum(axis=0) + 1e-9
+    inflation = np.maximum(scatter.sum(axis=0) / ((rate / size).sum(axis=0) + 1e-30), 1 + phi)
+    deviance = 2 * special.xlogy(seen, seen / (total * size / size.sum())).sum(axis=0)
+    z = np.sign(rate[0] - rate[1]) * np.sqrt(np.maximum(deviance, 0) / inflation)
+    fitted = total * special.expit(np.array([[1], [-1]]) * (change + np.log(size[0] / size[1])))
+    beyond = np.log((seen + 0.5) / (fitted + 0.5))
+    # Where the counts far exceed the model, they are as sure as their own number makes them.
+    noise = inflation * (1 / np.maximum(fitted, (fitted + seen) / 2).clip(0.05)).sum(axis=0)
+    return change + beyond[0] - beyond[1], noise, z, _freedom(scatter, n_cells)
+
+
+def _of_logarithms(
+    rate: np.ndarray, scatter: np.ndarray, size: np.ndarray, n_cells: np.ndarray, change: np.ndarray, phi: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """Likewise, by Welch's test. A side without any scatter, as of zeros alone, gets that of the other."""
+    pooled = (scatter * n_cells[:, None] ** 2).sum(axis=0) / n_cells.sum() * (1 / n_cells).sum()
+    noise = np.maximum(scatter.sum(axis=0), pooled) + 1e-9
+    return rate[0] - rate[1], noise, (rate[0] - rate[1]) / np.sqrt(noise), _freedom(scatter, n_cells)
+
+
+def _freedom(scatter: np.ndarray, n_cells: np.ndarray) -> np.ndarray:
+    """By Welch and Satterthwaite."""
+    own = np.maximum(n_cells - 1, 1)[:, None]
+    return np.maximum(scatter.sum(axis=0) ** 2 / ((scatter**2 / own).sum(axis=0) + 1e-300), own.min())
