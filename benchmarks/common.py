@@ -26,7 +26,7 @@ TABLES = Path(__file__).parents[1] / "docs" / "tables"
 
 @dataclass(frozen=True)
 class Folder:
-    """The data folder: `data/`, `reference/`, `yardstick.py` and `grow.py`."""
+    """The data folder: `data/`, `reference/`, `yardstick.py`, `questions.py` and `grow.py`."""
 
     root: Path
 
@@ -47,9 +47,15 @@ class Folder:
         return ad.read_h5ad(self.path(name))
 
     def yardstick(self) -> ModuleType:
+        return self._script("yardstick")
+
+    def questions(self) -> ModuleType:
+        return self._script("questions")
+
+    def _script(self, name: str) -> ModuleType:
         sys.dont_write_bytecode = True
         sys.path.append(str(self.root))
-        return importlib.import_module("yardstick")
+        return importlib.import_module(name)
 
     @contextmanager
     def grown(self, n_cells: int) -> Iterator[Path]:

@@ -1,35 +1,33 @@
-"""The default method: what it recovers and invents, what its optional predictors add, and its speed beside MAGIC's."""
+"""The default method: what it recovers and invents, how it serves new cells, and what its options add."""
 
 from __future__ import annotations
 
-import os
-import tempfile
 import time
-from collections.abc import Callable
-from pathlib import Path
-from unittest import mock
+import warnings
 
-import anndata as ad
 import numpy as np
 import pandas as pd
-from common import Folder, measure, write_table
-from peers import run_magic
+import scipy.sparse as sp
+from common import Folder, write_table
+from scipy import stats
 
 import scimpute_tools as sit
 
 DROPLETS = ("pbmc3k", "zheng_sorted", "kang_celltypes")
+LABELLED = (*DROPLETS, "kang_donors", "paul15")
 READS = ("goolam", "yan", "pollen", "ipsc_cardio")
 COLUMNS = ["recovery", "recovery_all", "bias", "false_markers", "false_pairs", "on_filled", "off_kept", "ari"]
 
 
 def quality(folder: Folder) -> None:
     yardstick, rows = folder.yardstick(), []
-    for name in DROPLETS:
+    for name in (*LABELLED, "xenium_breast"):
         trial = yardstick.deal(folder.read(name))
-        answers = {"nothing": trial.seen.X} | {f: yardstick.product(f)(trial.seen) for f in ("impute", "denoise")}
-        for method, answer in answers.items():
-            scores = yardstick.score(trial, answer)
-            rows.append({"data": name, "method": method} | {column: scores[column] for column in COLUMNS})
+        for method in ("nothing", "impute", "denoise"):
+            scores = yardstick.score(
+                trial, trial.seen.X if method == "nothing" else yardstick.product(method)(trial.seen)
+            )
+            rows.append({"data": name, "method": method} | {column: scores.get(column) for column in COLUMNS})
     write_table("default_quality", rows)
 
 
@@ -54,16 +52,15 @@ def predictors(folder: Folder) -> None:
         trial = yardstick.deal(folder.read(name))
         seen = trial.seen.X.toarray()
         quartile = np.where(trial.decoy, -1, pd.qcut(pd.Series(seen.sum(0)).rank(method="first"), 4, labels=False))
-        for added in ("nothing", "subspace regression", "network"):
+        for added in ("nothing", "subspaces", "network"):
             adata = trial.seen.copy()
             if added == "network":
                 sit.tl.add_network(adata, folder.published_network)
             for _ in range(2):  # the first run warms up
                 started = time.process_time()
-                sit.pp.impute(adata, subspaces=added == "subspace regression")
-            cpu, record, result = time.process_time() - started, adata.uns["imputed"], adata.layers["imputed"].toarray()
-            weight = dict(zip(record["predictors"], record["mean_weights"], strict=True)).get(added, np.nan)
-            row = {"data": name, "added": added, "its mean weight": weight, "CPU s": cpu}
+                sit.pp.impute(adata, subspaces=added == "subspaces")
+            cpu, result = time.process_time() - started, adata.layers["imputed"].toarray()
+            row = {"data": name, "added": added, "CPU s": cpu}
             for label, genes in {"recovery": ~trial.decoy, **{f"Q{q + 1}": quartile == q for q in range(4)}}.items():
                 row[label] = f"{_recovery(yardstick, trial, seen, result, genes):.4f}"
             rows.append(row)
@@ -77,42 +74,67 @@ def _recovery(yardstick, trial, seen: np.ndarray, result: np.ndarray, genes: np.
     return yardstick.recovery(*parts)["recovery"]
 
 
-def _impute(path: Path) -> Callable[[], None]:
-    adata = ad.read_h5ad(path)
-    sit.pp.impute(adata[:300].copy())
-    return lambda: sit.pp.impute(adata)
+def leaks(folder: Folder) -> None:
+    questions = folder.questions()
+    write_table(
+        "default_leak",
+        [{name: questions.leak(folder.read(name), questions.product_denoised)["leak"] for name in LABELLED}],
+    )
 
 
-def _first_call() -> Callable[[], None]:
-    adata, impute = sit.datasets.pbmc68k_counts(), sit.pp.impute
-    return lambda: impute(adata)
-
-
-def speed(folder: Folder) -> None:
+def new_cells(folder: Folder) -> None:
+    """A model of four donors on the other four, and models that never saw a type."""
+    yardstick, adata = folder.yardstick(), folder.read("kang_donors")
+    trial, first = yardstick.deal(adata), adata.obs["donor"].isin(adata.obs["donor"].unique()[:4]).to_numpy()
+    query = trial.seen[~first].copy()
+    genes = ~trial.decoy & (query.X.getnnz(axis=0) > 0)
+    fit_on_all = sit.pp.denoise(trial.seen, copy=True).layers["denoised"][~first]
+    sit.pp.denoise(query, reference=sit.tl.fit_factors(trial.seen[first], copy=True))
+    scores = [
+        yardstick.recovery(query.X[:, genes].toarray(), trial.hidden[~first][:, genes], values[:, genes])[
+            "recovery_all"
+        ]
+        for values in (fit_on_all, query.layers["denoised"])
+    ]
+    row = {"fitted on all eight": scores[0], "fitted on the other four": scores[1], "ratio": scores[1] / scores[0]}
+    write_table("default_new_donors", [row | {"cells marked": query.obs["denoised_unexplained"].mean()}])
     rows = []
-    with folder.grown(20_000) as grown:
-        for name, path in {"pbmc3k": folder.path("pbmc3k"), "20,000 grown cells": grown}.items():
-            runs = {
-                "pp.impute": lambda path=path: measure(_impute, path),
-                "MAGIC, default solver": lambda path=path: run_magic(path),
-                "MAGIC, approximate solver": lambda path=path: run_magic(path, "approximate"),
-            }
-            costs = {
-                method: sorted((run() for _ in range(3)), key=lambda cost: cost.wall)[1] for method, run in runs.items()
-            }
-            for method, cost in costs.items():
-                ratio = cost.wall / costs["MAGIC, default solver"].wall
-                rows.append(
-                    {"data": name, "method": method, "wall s": cost.wall, "of MAGIC's": ratio, "peak GB": cost.peak}
-                )
-    write_table("default_speed", rows)
-    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, NUMBA_CACHE_DIR=cache):
-        calls = ("first ever, which compiles", "first in a later process")
-        write_table("default_compiling", [{"call": call, "wall s": measure(_first_call).wall} for call in calls])
+    for name, kind in [
+        ("pbmc3k", "B"),
+        ("pbmc3k", "NK"),
+        ("zheng_sorted", "B"),
+        ("zheng_sorted", "CD14"),
+        ("kang_donors", "B"),
+    ]:
+        adata = folder.read(name)
+        is_new, first = adata.obs["label"].str.startswith(kind).to_numpy(), np.arange(adata.n_obs) % 2 == 0
+        with warnings.catch_warnings(action="ignore"):
+            reference = sit.tl.fit_factors(adata[first & ~is_new], copy=True)
+            marked = sit.tl.fit_factors(adata[~first], reference=reference, copy=True).obs["factors_unexplained"]
+        shares = {"of these, marked": marked[is_new[~first]].mean(), "of the others": marked[~is_new[~first]].mean()}
+        rows.append({"data": name, "type left out": kind} | shares)
+    write_table("default_new_types", rows)
+
+
+def trends(folder: Folder) -> None:
+    """Genes that differ between days, and how much of that denoising keeps."""
+    adata, rows = sit.pp.denoise(folder.read("ipsc_cardio"), copy=True), []
+    counts = sp.csr_matrix(adata.X).toarray()
+    days, detected = [(adata.obs["label"] == day).to_numpy() for day in adata.obs["label"].unique()], counts.any(axis=0)
+    for total in (1e4, 1e6):
+        scale = total / counts.sum(axis=1, keepdims=True)
+        before, after = (np.log1p(values[:, detected] * scale) for values in (counts, adata.layers["denoised"]))
+        pvalues = stats.kruskal(*(before[day] for day in days)).pvalue
+        before, after = (np.array([values[day].mean(axis=0) for day in days]) for values in (before, after))
+        genes = np.flatnonzero((pvalues < 0.05 / len(pvalues)) & (np.ptp(before, axis=0) > 0.5))
+        kept = after[before.argmax(axis=0)[genes], genes] - after[before.argmin(axis=0)[genes], genes]
+        share = np.mean(kept >= np.ptp(before, axis=0)[genes] / 4)
+        rows.append({"logarithm of counts per": total, "genes that differ": len(genes), "keep a quarter": share})
+    write_table("default_trends", rows)
 
 
 def main(folder: Folder) -> None:
-    for part in (quality, reads, predictors, speed):
+    for part in (quality, leaks, reads, trends, new_cells, predictors):
         part(folder)
 
 

@@ -1,4 +1,4 @@
-"""MAGIC, which needs an environment of its own because it holds back pandas."""
+"""MAGIC, which needs an environment of its own because it holds back NumPy and pandas."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def magic_python() -> Path:
     folder = Path(__file__).parents[1] / ".venv-magic"
     if not (folder / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([folder / "bin" / "pip", "install", "-q", "magic-impute", "anndata"], check=True)
+        subprocess.run([folder / "bin" / "pip", "install", "-q", "magic-impute", "anndata", "numpy<2"], check=True)
         (folder / "ready").touch()
     return folder / "bin" / "python"
 

@@ -4,7 +4,19 @@ import importlib
 
 from common import Folder
 
-BENCHMARKS = ("default", "scisr", "network", "members", "ensemble", "assess", "studies", "large")
+BENCHMARKS = (
+    "default",
+    "speed",
+    "conditions",
+    "answers",
+    "scisr",
+    "network",
+    "members",
+    "ensemble",
+    "assess",
+    "studies",
+    "large",
+)
 
 if __name__ == "__main__":
     folder = Folder.from_command_line()

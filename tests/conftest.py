@@ -1,3 +1,4 @@
+import importlib
 import os
 from pathlib import Path
 
@@ -15,14 +16,23 @@ def shared():
     return SHARED
 
 
+def _script(folder, name):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        patch.setattr("sys.dont_write_bytecode", True)
+        return importlib.import_module(name)
+
+
 @pytest.fixture(scope="session")
 def yardstick(shared):
     """The module that scores an imputer on held-out molecules and decoy genes."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(shared)
-        patch.setattr("sys.dont_write_bytecode", True)
-        import yardstick
-    return yardstick
+    return _script(shared, "yardstick")
+
+
+@pytest.fixture(scope="session")
+def questions(shared):
+    """The module that scores markers, co-expression, conditions and leaks."""
+    return _script(shared, "questions")
 
 
 @pytest.fixture

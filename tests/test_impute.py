@@ -1,5 +1,7 @@
 """The default method, against planted answers and on real data."""
 
+from functools import partial
+
 import anndata as ad
 import numpy as np
 import pandas as pd
@@ -128,7 +130,7 @@ def test_the_bundled_counts_are_exact():
     np.testing.assert_allclose(restored, dense(sc.datasets.pbmc68k_reduced().raw.X), atol=2e-3)
 
 
-TARGETS = {"pbmc3k": (0.036, 0.126), "zheng_sorted": (0.051, 0.104), "kang_celltypes": (0.095, 0.254)}
+TARGETS = {"pbmc3k": (0.042, 0.16), "zheng_sorted": (0.051, 0.109), "kang_celltypes": (0.11, 0.274)}
 
 
 def test_held_out_molecules_of_real_data(shared, yardstick):
@@ -221,3 +223,12 @@ def test_subspaces_are_further_factors():
     errors = [np.mean((one.layers["denoised"] - adata.layers["truth"]) ** 2) for one in (plain, more)]
     assert errors[1] != errors[0]
     assert errors[1] < 1.2 * errors[0]
+
+
+def test_real_conditions_and_markers_stay_apart(shared, questions):
+    adata = ad.read_h5ad(shared / "data" / "pbmc3k.h5ad")
+    assert questions.leak(adata, questions.product_denoised)["leak"] <= 1.08
+    for function in ("impute", "baseline"):
+        scores = questions.conditions(adata, partial(questions.product_conditions, function=function))
+        assert scores["false_changes"] <= scores["false_changes_before"] + 0.01
+        assert scores["knocked_out_filled"] == 0

@@ -211,7 +211,11 @@ class Call:
     def finish(self, details: Mapping[str, Any], **slots: Mapping[str, Any]) -> AnnData | None:
         """Store the `slots` (`layers=`, `var=`, `varm=`, `varp=`), and `details` with the arguments in `uns`."""
         scale = self.scale
-        described: dict[str, Any] = {"scale": scale.kind, "umi": scale.umi, "counts_recovered": scale.recovered}
+        described: dict[str, Any] = {
+            "scale": scale.kind,
+            "umi": scale.umi,
+            "counts_recovered": scale.recovered and not scale.estimated,
+        }
         if scale.kind == "log":
             described["log_base"] = scale.base
         entry = store.record(self.name, self.params, **described, **self.inspection.notes, **details)

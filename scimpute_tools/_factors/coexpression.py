@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -47,7 +47,13 @@ class Rates:
 
     def partners(self, count: int, least: float, rng: np.random.Generator) -> sp.csr_matrix:
         """Genes × genes: in each row, the `count` strongest correlations with other genes that reach `least`."""
-        roots, n_genes = self._roots(rng), len(self.genes.level)
+        n_all = len(self.genes.level)
+        varying = np.flatnonzero(
+            self.genes.evidence | (np.ptp(self.genes.group_levels[:, np.unique(self.group)], axis=1) > 0)
+        )
+        if not len(varying):
+            return sp.csr_matrix((n_all, n_all), dtype=np.float32)
+        roots, n_genes = replace(self, genes=self.genes[varying])._roots(rng), len(varying)
         count = min(count, n_genes)
 
         def strongest(part: slice) -> sp.csr_matrix:
@@ -60,7 +66,8 @@ class Rates:
 
         found = sp.vstack(self.workers.map(strongest, slices(n_genes, 128), "Partners"), format="csr")
         found.eliminate_zeros()
-        return found
+        entries = found.tocoo()
+        return sp.csr_matrix((entries.data, (varying[entries.row], varying[entries.col])), shape=(n_all, n_all))
 
     def _roots(self, rng: np.random.Generator) -> np.ndarray:
         """Genes × directions, whose product with itself is the correlations (Nyström's approximation)."""

@@ -2,6 +2,8 @@
 
 The model's posterior ranks the genes and shrinks their changes. Where the factors cannot describe a gene, that
 posterior is too sure, so a gene is only as significant as its own counts bear out.
+
+Reads are compared as log(1 + counts per 10,000). The model's logarithms weigh dropouts heavily, and rank them worse.
 """
 
 from __future__ import annotations
@@ -13,13 +15,14 @@ import numpy as np
 import scipy.sparse as sp
 from scipy import special, stats
 
+from .._engine.cells import Cells
 from .._engine.sparse import membership, scale_rows, with_data
 from .._engine.workers import Workers, slices, spaced
 from .genes import GeneModel, multiples
 from .landmarks import fit_landmarks, nearest_landmark
 from .loadings import Pools, factorize, forward
 from .shrinkage import learned_prior, share_likelihoods, trusted_share
-from .signal import Signal
+from .signal import exposure_of
 
 #: Of the part of a change that the factors miss.
 EXTRA_VARIANCES = np.array([1e-4, 0.01, 0.05, 0.25, 1, 4])
@@ -28,6 +31,8 @@ LEAST_PRIOR = 0.005
 #: A score is at most this many times the z-value of the counts.
 BORNE_OUT = 1.5
 N_POOLS = 256
+#: Added to a mean of counts per 10,000, so that a change from none is finite.
+TRACE = 0.01
 
 
 @dataclass(frozen=True)
@@ -51,9 +56,9 @@ class Totals:
         return cls(np.bincount(stratum), np.bincount(stratum, wide), np.bincount(stratum, wide**2), values)
 
 
-def block_totals(signal: Signal, stratum: np.ndarray) -> list[sp.coo_matrix]:
-    values, members = signal.values, membership(stratum)
-    parts = values, scale_rows(values, signal.exposure), with_data(values, values.data**2)
+def block_totals(cells: Cells, size: np.ndarray, umi: bool, stratum: np.ndarray) -> list[sp.coo_matrix]:
+    values, members = cells.counts if umi else scale_rows(cells.counts, 1e4 / size).log1p(), membership(stratum)
+    parts = values, scale_rows(values, exposure_of(size, umi)), with_data(values, values.data**2)
     return [(members @ part).tocoo() for part in parts]
 
 
@@ -82,11 +87,10 @@ def foretell(
     exposure: np.ndarray,
     stratum: np.ndarray,
     weights: np.ndarray,
-    umi: bool,
     rng: np.random.Generator,
     workers: Workers,
 ) -> Foretold:
-    """The model's change of each gene, in log rate or else in the mean. `weights` is comparisons × 2 × strata."""
+    """The model's change of each gene's log rate, for molecules. `weights` is comparisons × 2 × strata."""
     some = factors[spaced(np.arange(len(factors)), 20_000)]
     owner = nearest_landmark(factors, fit_landmarks(some, min(N_POOLS, max(1, len(some) // 2)), rng, workers), workers)
     pools = Pools.of(owner, factors, exposure)
@@ -101,22 +105,16 @@ def foretell(
 
     def foretell_some(part: slice) -> None:
         own = genes[with_factors[part]]
-        shape = multiples(parts.centres @ own.table, own.ceiling, umi)
+        shape = multiples(parts.centres @ own.table, own.ceiling, umi=True)
         rates = (shares @ shape).reshape(len(weights), 2, -1) + 1e-12
-        if umi:
-            centres = (pulls @ shape).reshape(len(weights), 2, design.shape[1], -1) / rates[:, :, None]
-            change, spread = np.log(rates[:, 0] / rates[:, 1]), 1 + own.dispersion
-            information = multiples(pools.centres @ own.table, own.ceiling, umi) * pools.exposure[:, None] * own.level
-        else:
-            centres = np.repeat(pulls.sum(axis=1).reshape(len(weights), 2, -1, 1), len(own.level), axis=3)
-            change, spread = (rates[:, 0] - rates[:, 1]) * own.level, own.dispersion * own.level
-            information = np.repeat(pools.exposure[:, None], len(own.level), axis=1)
-        precision = pools.squares @ information
+        centres = (pulls @ shape).reshape(len(weights), 2, design.shape[1], -1) / rates[:, :, None]
+        expected = multiples(pools.centres @ own.table, own.ceiling, umi=True) * pools.exposure[:, None] * own.level
+        change, precision = np.log(rates[:, 0] / rates[:, 1]), pools.squares @ expected
         factorize(precision, 1 / own.prior_variance)
         for comparison, shift in enumerate(centres[:, 0] - centres[:, 1]):
             shift = np.vstack([np.zeros_like(shift[:1]), shift])
             forward(precision, shift)
-            found[:, comparison, with_factors[part]] = change[comparison], (shift**2).sum(axis=0) * spread
+            found[:, comparison, with_factors[part]] = change[comparison], (shift**2).sum(axis=0) * (1 + own.dispersion)
 
     workers.map(foretell_some, slices(len(with_factors), 256), "Markers")
     return Foretold(*found)
@@ -130,6 +128,7 @@ class Markers:
     change: np.ndarray
     standard_error: np.ndarray
     pvalue: np.ndarray
+    adjusted: np.ndarray  # by Benjamini and Hochberg, among the genes that either side detects
 
 
 def compare(
@@ -148,14 +147,17 @@ def compare(
     seen, noise, z, freedom = measure(rate, scatter, size, n_cells, change, dispersion)
 
     extra, telling = seen - change, rate.any(axis=0)
-    prior = learned_prior(share_likelihoods(extra[telling], noise[telling], EXTRA_VARIANCES)) + np.float32(LEAST_PRIOR)
-    share = trusted_share(extra, noise, EXTRA_VARIANCES, prior)
+    share = np.ones(len(extra))
+    for kind in (telling & (variance > 0), telling & (variance == 0)):  # genes with factors and without differ in that
+        prior = learned_prior(share_likelihoods(extra[kind], noise[kind], EXTRA_VARIANCES)) + np.float32(LEAST_PRIOR)
+        share[kind] = trusted_share(extra[kind], noise[kind], EXTRA_VARIANCES, prior)
     shrunk, error = (change + share * extra) * telling, np.sqrt(variance * (1 - share) + share * noise)
     borne_out = np.maximum(np.sign(shrunk) * z, 0)
     score = np.sign(shrunk) * np.minimum(np.abs(shrunk) / error, BORNE_OUT * borne_out)
     pvalue = 2 * stats.t.sf(np.minimum(np.abs(score), borne_out), freedom)
-    to_log2 = 1 / np.log(2) if umi else 1
-    return Markers(score, shrunk * to_log2, error * to_log2, pvalue)
+    adjusted = np.ones(len(pvalue))
+    adjusted[telling] = stats.false_discovery_control(pvalue[telling])
+    return Markers(score, shrunk / np.log(2), error / np.log(2), pvalue, adjusted)
 
 
 def _of_counts(
@@ -176,10 +178,13 @@ def _of_counts(
 def _of_logarithms(
     rate: np.ndarray, scatter: np.ndarray, size: np.ndarray, n_cells: np.ndarray, change: np.ndarray, phi: np.ndarray
 ) -> tuple[np.ndarray, ...]:
-    """Likewise, by Welch's test. A side without any scatter, as of zeros alone, gets that of the other."""
+    """Likewise, by Welch's test or Student's, whichever doubts more: a few zeros have no scatter, and prove little."""
     pooled = (scatter * n_cells[:, None] ** 2).sum(axis=0) / n_cells.sum() * (1 / n_cells).sum()
-    noise = np.maximum(scatter.sum(axis=0), pooled) + 1e-9
-    return rate[0] - rate[1], noise, (rate[0] - rate[1]) / np.sqrt(noise), _freedom(scatter, n_cells)
+    variance, level = np.maximum(scatter.sum(axis=0), pooled) + 1e-12, np.expm1(rate) + TRACE
+    seen, difference = np.log(level[0] / level[1]), rate[0] - rate[1]
+    slope = np.divide(seen, difference, out=np.exp(rate[0]) / level[0], where=np.abs(difference) > 1e-9)
+    freedom = np.where(pooled > scatter.sum(axis=0), n_cells.sum() - 2, _freedom(scatter, n_cells))
+    return seen, variance * slope**2, difference / np.sqrt(variance), freedom
 
 
 def _freedom(scatter: np.ndarray, n_cells: np.ndarray) -> np.ndarray:

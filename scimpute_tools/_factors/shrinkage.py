@@ -30,7 +30,8 @@ def trusted_share(
 ) -> np.ndarray:
     """The share of each deviation that is expected to be real."""
     options = variances[:, None].astype(np.float32)
-    return (posterior(share_likelihoods(deviation, noise, variances), prior) * options / (options + noise)).sum(axis=0)
+    shares = posterior(share_likelihoods(deviation, noise, variances), prior) * options / (options + noise)
+    return np.minimum(shares.sum(axis=0), 1)
 
 
 def _likelihood(log_likelihood: np.ndarray) -> np.ndarray:

@@ -10,13 +10,12 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
-from scipy.stats import false_discovery_control
 
 from ..._engine.memory import require_memory
 from ..._engine.workers import Workers, serial_libraries, spaced
 from ..._factors import markers
 from ..._factors.coexpression import Rates
-from ..._factors.signal import Signal, exposure_of
+from ..._factors.signal import exposure_of
 from ..._problems import check_choice, listing, warn
 from ..arguments import groups_of
 from .stored import Stored
@@ -111,9 +110,9 @@ def find_markers(source: Source, comparisons: Comparisons, names: pd.Index, seed
             source.matrix.map(add_up, rows, source.workers, "Reading"), stratum, exposure, n_genes
         )
         stacked, rng = np.array(list(weights.values())), np.random.default_rng(seed)
-        told = markers.foretell(
-            model.genes, known.factors[rows], exposure, stratum, stacked, model.umi, rng, source.workers
-        )
+        told = markers.Foretold(*np.zeros((2, len(stacked), n_genes), np.float32))
+        if model.umi:
+            told = markers.foretell(model.genes, known.factors[rows], exposure, stratum, stacked, rng, source.workers)
 
         def table(number: int) -> dict[str, np.ndarray]:
             prior = told.change[number], told.variance[number], model.genes.dispersion
@@ -135,7 +134,7 @@ def _block_totals(
 ) -> list[sp.coo_matrix]:
     if not (np.isfinite(given.data).all() and given.data.min(initial=0) >= 0):
         raise ValueError("The measured values hold NaN, infinity or negative values. Replace or remove such values.")
-    return markers.block_totals(Signal.of(reader(given, rows), size[rows], umi), stratum[rows])
+    return markers.block_totals(reader(given, rows), size[rows], umi, stratum[rows])
 
 
 def _table(found: markers.Markers, names: pd.Index, is_gene: np.ndarray) -> dict[str, np.ndarray]:
@@ -147,5 +146,5 @@ def _table(found: markers.Markers, names: pd.Index, is_gene: np.ndarray) -> dict
         "logfoldchanges": found.change[order].astype(np.float32),
         "standard_errors": found.standard_error[order].astype(np.float32),
         "pvals": found.pvalue[order],
-        "pvals_adj": false_discovery_control(found.pvalue[order]),
+        "pvals_adj": found.adjusted[order],
     }

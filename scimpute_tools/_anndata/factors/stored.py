@@ -114,7 +114,12 @@ class Stored:
         """That of the values when the model was fitted."""
         record = self.record
         base = float(record.get("log_base", np.e))
-        return Scale(str(record["scale"]), bool(record["umi"]), base, bool(record["counts_recovered"]))
+        return Scale(
+            str(record["scale"]),
+            bool(record["umi"]),
+            base,
+            bool(record["counts_recovered"] or record.get("counts_estimated")),
+        )
 
     @property
     def group_names(self) -> list[str]:

@@ -1,0 +1,146 @@
+"""`tl.markers`, against planted changes and scanpy's readers."""
+
+import anndata as ad
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+import scanpy as sc
+import scipy.sparse as sp
+from helpers import as_adata, cell_types, command, dense, read, write
+
+import scimpute_tools as sit
+
+
+def table(adata, group, key="markers"):
+    found = sc.get.rank_genes_groups_df(adata, group, key=key)
+    return found.assign(error=adata.uns[key]["standard_errors"][group]).set_index("names")
+
+
+def called(adata, group):
+    return table(adata, group).reindex(adata.var_names)["pvals_adj"].to_numpy() < 0.05
+
+
+@pytest.fixture(scope="module")
+def planted():
+    return cell_types((300, 250, 200), n_genes=600, n_markers=30)
+
+
+@pytest.mark.parametrize("kind", ["umi", "reads"])
+def test_markers_are_found_and_equal_genes_are_not(planted, kind):
+    """The third type's markers have evidence, and are equal in the two that are compared."""
+    adata = planted.copy()
+    if kind == "reads":
+        adata.X = np.ceil(dense(adata.X) * np.random.default_rng(0).gamma(3, 20, adata.shape))
+    sit.tl.markers(adata, "label", groups="0", reference="1")
+    differs, found = adata.var["marker_of"].isin([0, 1]).to_numpy(), table(adata, "0")
+    assert called(adata, "0")[differs].all()
+    assert called(adata, "0")[~differs].mean() < 0.02
+    assert set(found.index[:30]) == set(adata.var_names[adata.var["marker_of"] == 0])
+    assert found["logfoldchanges"].iloc[:30].min() > 4
+
+
+def test_changes_and_their_errors_cover_the_truth():
+    rng = np.random.default_rng(0)
+    label, change = np.arange(800) % 2, rng.normal(0, 0.5, 1500)
+    rates = rng.lognormal(-1.5, 1, 1500) * np.exp(np.outer([0, 1], change))
+    rates *= 600 / rates.sum(1, keepdims=True)
+    adata = as_adata(sp.csr_matrix(rng.poisson(rates[label] * rng.lognormal(0, 0.3, (800, 1)))))
+    adata.obs["label"] = label
+    sit.tl.markers(adata, "label")
+    found, truth = table(adata, "1").reindex(adata.var_names), np.log2(rates[1] / rates[0])
+    totals = np.array([dense(adata.X)[label == side].sum(0) + 0.5 for side in (0, 1)])
+    plain = np.log2(totals[1] / totals[1].sum() / (totals[0] / totals[0].sum()))
+    assert np.mean((found["logfoldchanges"] - truth) ** 2) < 0.9 * np.mean((plain - truth) ** 2)
+    assert 0.9 < np.mean(np.abs(found["logfoldchanges"] - truth) < 1.96 * found["error"]) < 0.99
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_shuffled_labels_give_no_markers(planted, seed):
+    adata = planted.copy()
+    adata.obs["label"] = np.random.default_rng(seed).choice(list("abc"), adata.n_obs, p=[0.8, 0.18, 0.02])
+    sit.tl.markers(adata, "label")
+    assert sum(called(adata, group).sum() for group in "abc") <= 1
+
+
+def test_a_batch_effect_is_no_marker(planted):
+    """The types are spread unevenly over two batches, which differ in a hundred genes."""
+    adata, rng = planted.copy(), np.random.default_rng(0)
+    second = rng.random(adata.n_obs) < np.where(adata.obs["label"] == "0", 0.85, 0.15)
+    effect = np.r_[np.ones(500), np.tile([0.4, 1.6], 50)]
+    adata.X = sp.csr_matrix(rng.poisson(adata.layers["truth"] * np.where(second[:, None], effect, 1)), dtype="f")
+    adata.obs["batch"] = second
+    assert called(sit.tl.markers(adata, "label", copy=True), "0")[500:].mean() > 0.5
+    sit.tl.markers(adata, "label", batch_key="batch")
+    assert called(adata, "0")[500:].mean() < 0.05
+    assert called(adata, "0")[:30].all()
+    with pytest.raises(ValueError, match="same batches"):
+        sit.tl.markers(adata, "batch", batch_key="batch")
+
+
+def test_every_kind_of_input_gives_the_same_table(planted, tmp_path, small_blocks):
+    expected = sit.tl.markers(planted, "label", copy=True)
+    assert "factors" not in planted.uns
+    lazy, usual = planted.copy(), planted.copy()
+    lazy.X = da.from_array(dense(lazy.X), chunks=(200, -1))
+    sc.pp.normalize_total(usual)
+    sc.pp.log1p(usual)
+    usual.raw = usual
+    usual = usual[:, :50].copy()
+    usual.X = dense(usual.X) - 1
+    for adata in (lazy, usual, ad.read_h5ad(write(planted, tmp_path / "in.h5ad"), backed="r")):
+        sit.tl.markers(adata, "label")
+        pd.testing.assert_frame_equal(table(adata, "2").sort_index(), table(expected, "2").sort_index(), rtol=1e-3)
+    sc.pl.rank_genes_groups_dotplot(usual, key="markers", n_genes=2, dendrogram=False, show=False)
+
+
+@pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
+def test_odd_labels_and_a_file(planted, suffix, tmp_path):
+    adata = planted.copy()
+    adata.obs["label"] = adata.obs["label"].cat.rename_categories(["T/NK", "ü", "B cell"]).cat.add_categories("alone")
+    adata.obs.loc[adata.obs_names[:6], "label"] = ["alone", *[None] * 5]
+    with pytest.warns(sit.ImputationWarning, match="'alone' cannot be compared"):
+        sit.tl.markers(adata, "label")
+    pd.testing.assert_frame_equal(
+        table(read(write(adata, tmp_path / f"a.{suffix}")), "T/NK"), table(adata, "T/NK"), check_index_type=False
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"groupby": "nope"}, "'label'"),
+        ({"groups": ["9"]}, "'9'.*'0'"),
+        ({"reference": "9"}, "'rest'"),
+        ({"groups": "0", "reference": "0"}, "other than the reference"),
+        ({"key_added": "truth"}, "not a result of"),
+    ],
+)
+def test_bad_arguments_change_nothing(planted, options, message):
+    with pytest.raises(ValueError, match=message):
+        sit.tl.markers(planted, **{"groupby": "label"} | options)
+    assert not planted.uns
+
+
+def test_the_command_writes_names_as_text(planted, tmp_path, capsys):
+    adata = planted.copy()
+    adata.var_names = ["=1+1", "MARCH1", "007", 'a,"b', *adata.var_names[4:]]
+    source, target = write(adata, tmp_path / "in.h5ad"), tmp_path / "markers.csv"
+    assert command("markers", source, "--groupby", "label", "--groups", "0", "--output", target) == 0
+    written, expected = pd.read_csv(target, dtype={"gene": str}), table(sit.tl.markers(adata, "label", copy=True), "0")
+    assert list(written["gene"]) == [f"'{name}" if name == "=1+1" else name for name in expected.index]
+    np.testing.assert_allclose(written["log2_fold_change"], expected["logfoldchanges"], rtol=1e-3, atol=1e-5)
+    assert '"0","007",' in target.read_text()
+    assert command("markers", source, "--groupby", "label", "--output", target) == 1
+    capsys.readouterr()
+    assert command("markers", source, "--groupby", "label", "--groups", "0") == 0
+    assert capsys.readouterr().out == target.read_text()
+
+
+@pytest.mark.parametrize(("name", "of_wilcoxon"), [("pbmc3k", 1), ("kang_celltypes", 0.5)])
+def test_real_markers_hold_in_other_cells(shared, questions, name, of_wilcoxon):
+    adata = ad.read_h5ad(shared / "data" / f"{name}.h5ad")
+    ours, theirs = (questions.markers(adata, ranker) for ranker in (questions.product_markers, questions.wilcoxon))
+    assert ours["false_between"] <= 0.05
+    assert ours["lone_found"] >= 0.9
+    assert ours["contradicted_top"] <= of_wilcoxon * theirs["contradicted_top"]
