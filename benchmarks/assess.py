@@ -1,4 +1,4 @@
-"""The verdicts of tl.assess on a good method, two faulty ones and pure noise, and what it costs."""
+"""The verdicts of tl.assess on a good method, three faulty ones and pure noise, and what it costs."""
 
 from __future__ import annotations
 
@@ -16,6 +16,10 @@ from sklearn.neighbors import kneighbors_graph
 
 import scimpute_tools as sit
 
+LABELLED = ("pbmc3k", "zheng_sorted", "kang_celltypes", "kang_donors", "paul15", "pollen")
+CHECKS = ["verdict", "recovery", "fill_bias", "invented_markers", "false_correlations", "marker_zeros_kept"]
+BLURRING = ["verdict", "false_differences", "false_fold", "marker_leak"]
+
 
 def neighbour_mean(adata: ad.AnnData) -> sp.csr_matrix:
     """The mean of each cell's 30 neighbours."""
@@ -23,6 +27,15 @@ def neighbour_mean(adata: ad.AnnData) -> sp.csr_matrix:
     normalised = sp.diags(1 / depth) @ adata.X
     points = PCA(20, random_state=0).fit_transform(normalised.log1p())
     return sp.diags(depth / 30) @ kneighbors_graph(points, 30, include_self=True) @ normalised
+
+
+def across_types(adata: ad.AnnData) -> np.ndarray:
+    """A neighbour mean that is wider than most cell types: a fifth of all cells."""
+    depth = np.asarray(adata.X.sum(axis=1)).ravel() / 1e4
+    normalised = sp.diags(1 / depth) @ adata.X
+    points, k = PCA(20, random_state=0).fit_transform(normalised.log1p()), adata.n_obs // 5
+    graph = kneighbors_graph(points, k, include_self=True).astype(np.float32)
+    return graph.toarray() @ normalised.toarray() * (depth / k)[:, None]
 
 
 def as_noise(adata: ad.AnnData) -> ad.AnnData:
@@ -45,14 +58,23 @@ def verdicts(folder: Folder) -> None:
         ("pollen (reads)", folder.read("pollen"), methods),
         ("pure noise", as_noise(pbmc), "impute"),
     ]:
-        table = sit.tl.assess(adata, tried).drop(columns="zeros_filled").reset_index()
+        table = sit.tl.assess(adata, tried)[CHECKS].reset_index()
         rows += [{"data": name} | row for row in table.to_dict("records")]
     write_table("assess_verdicts", rows)
 
 
-def prepare(path: Path, assess: bool) -> Callable[[], object]:
+def blurring(folder: Folder) -> None:
+    rows, methods = [], {"impute": "impute", "mean across types": across_types}
+    for name in LABELLED:
+        table = sit.tl.assess(folder.read(name), methods, groupby="label")[BLURRING].reset_index()
+        rows += [{"data": name} | row for row in table.to_dict("records")]
+    write_table("assess_blurring", rows)
+
+
+def prepare(path: Path, assess: bool, batches: bool) -> Callable[[], object]:
     adata = ad.read_h5ad(path)
-    function = sit.tl.assess if assess else sit.pp.impute
+    adata.obs["half"] = np.arange(adata.n_obs) % 2
+    function = partial(sit.tl.assess if assess else sit.pp.impute, batch_key="half" if batches else None)
     with warnings.catch_warnings(action="ignore"):
         function(adata[:500].copy())
     return partial(function, adata)
@@ -61,16 +83,18 @@ def prepare(path: Path, assess: bool) -> Callable[[], object]:
 def cost(folder: Folder) -> None:
     rows = []
     with folder.grown(50_000) as grown:
-        paths = {name: folder.path(name) for name in ("pbmc3k", "pollen")} | {"50,000 cells": grown}
-        for name, path in paths.items():
-            alone, assessed = (measure(prepare, path, assess) for assess in (False, True))
-            ratio = assessed.wall / alone.wall
-            rows.append({"data": name, "pp.impute, s": alone.wall, "tl.assess, s": assessed.wall, "ratio": ratio})
+        paths = {name: folder.path(name) for name in ("pbmc3k", "pollen", "kang_donors")} | {"50,000 cells": grown}
+        for name, batches in [*((name, False) for name in paths), ("pbmc3k", True)]:
+            alone, assessed = (measure(prepare, paths[name], assess, batches) for assess in (False, True))
+            times = {"pp.impute, s": alone.wall, "tl.assess, s": assessed.wall}
+            ratios = {"ratio": assessed.wall / alone.wall, "ratio of CPU times": assessed.cpu / alone.cpu}
+            rows.append({"data": name + ", with batch_key" * batches} | times | ratios)
     write_table("assess_cost", rows)
 
 
 def main(folder: Folder) -> None:
     verdicts(folder)
+    blurring(folder)
     cost(folder)
 
 

@@ -13,12 +13,12 @@ import scimpute_tools as sit
 published_baseline = partial(sit.pp.baseline, dropouts="all", calibrate=False)
 
 
-def smoother(adata):
-    """The mean of each cell's 15 neighbours."""
+def smoother(adata, k=15):
+    """The mean of each cell's neighbours."""
     values, is_logged = dense(adata.X), "log1p" in adata.uns
     depth = np.ones((adata.n_obs, 1)) if is_logged else values.sum(1, keepdims=True) / 1e4
     points = PCA(10, random_state=0).fit_transform(values if is_logged else np.log1p(values / depth))
-    return kneighbors_graph(points, 15, include_self=True) @ (values / depth) / 15 * depth
+    return kneighbors_graph(points, k, include_self=True) @ (values / depth) / k * depth
 
 
 def typed(seed=0):

@@ -16,8 +16,8 @@ from scipy.stats import kruskal
 import scimpute_tools as sit
 from scimpute_tools._assess.groups import rank_test
 
-MOLECULES = ["counts", "normalised", "logged", "fractional"]
-ENTRIES = ["logged fractional", "reads", "logged reads", "tpm", "logged tpm"]
+MOLECULES = ["counts", "normalised", "logged", "fractional", "logged fractional"]
+ENTRIES = ["reads", "logged reads", "tpm", "logged tpm"]
 THREE = {"impute": "impute", "smoother": smoother, "published": published_baseline}
 
 
@@ -61,7 +61,7 @@ def test_noise_has_nothing_to_gain(form, depth_sd, dispersion):
     table = sit.tl.assess(adata, ["impute", smoother])
     assert table.loc["impute", "verdict"] == "nothing to gain"
     assert table.loc["smoother", "verdict"] != "helps"
-    assert table.loc["doing nothing", "false_markers"] < 0.03
+    assert table.loc["doing nothing", "invented_markers"] < 0.03
     assert adata.uns["assessment"]["verdict"].startswith("There is nothing to gain")
 
 
@@ -82,7 +82,7 @@ def test_a_trajectory_counts_as_structure():
 @pytest.mark.parametrize("simulate", [sit.datasets.simulate_uniform_dropout, sit.datasets.simulate_correlated_groups])
 def test_the_simulations_have_structure_and_clean_decoys(simulate):
     row = sit.tl.assess(simulate(300, 600), untouched).loc["untouched"]
-    assert (row["verdict"], row["false_markers"]) == ("no gain", pytest.approx(0, abs=0.02))
+    assert (row["verdict"], row["invented_markers"]) == ("no gain", pytest.approx(0, abs=0.02))
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "helps"), (3, "biased"), (0.25, "biased")])

@@ -13,6 +13,7 @@ import scipy.sparse as sp
 from anndata import AnnData
 
 from .._assess.trial import Trial
+from .._engine.cells import Cells
 from .._problems import ImputationWarning, check_choice, listing
 from .._table import METHODS
 from . import keys
@@ -23,8 +24,12 @@ from .network import attached_weights
 Candidate: TypeAlias = str | Callable[..., Any]
 Candidates: TypeAlias = Candidate | Sequence[Candidate] | Mapping[str, Candidate]
 
+ANSWER = "answer"
 #: What our own functions are told of the data that they are given, and where to put their answer.
-_GIVEN = {"layer": None, "use_raw": False, "output_scale": "input", "key_added": "answer"}
+_GIVEN = {"layer": None, "use_raw": False, "output_scale": "input", "key_added": ANSWER}
+_CELLS_PER_BATCH = 1000
+#: The methods whose values `get` gives from the stored model.
+_VIEWS = {"impute": "imputed", "denoise": "denoised"}
 
 
 def named(methods: Candidates, ours: Mapping[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
@@ -51,6 +56,57 @@ def _name_of(method: Any) -> str:
     if isinstance(method, partial):
         return _name_of(method.func)
     return method if isinstance(method, str) else getattr(method, "__name__", type(method).__name__)
+
+
+def how_to_call(name: str, function: Callable[..., Any]) -> str:
+    """The method, in words for its user."""
+    if not is_ours(function):
+        return name
+    own = _name_of(function)
+    if isinstance(function, partial):
+        return f"pp.{own} with the options of {name!r}"
+    return f"pp.{own}(adata)" + (
+        f", or tl.fit_factors(adata) and get.{_VIEWS[own]}(adata, genes)" if own in _VIEWS else ""
+    )
+
+
+def sample_of(call: Call, n_cells: int) -> Cells:
+    """Of many batches, some are taken at a fair size, since a sliver of each would leave a method nothing to learn."""
+    populations = [population for population in call.populations() if len(population)]
+    if not populations:
+        raise ValueError("There is nothing to assess a method on: all cells are empty.")
+    _check_one_kind(call)
+    total, room, rows = sum(map(len, populations)), n_cells, []
+    for number in np.random.default_rng(call.seed).permutation(len(populations)):
+        population = populations[number]
+        size = min(len(population), n_cells, max(_CELLS_PER_BATCH, n_cells * len(population) // total))
+        if room > 0:
+            rows.append(population.sample(size).rows)
+            room -= size
+    return population.sample(size) if len(populations) == 1 else population.take(np.sort(np.concatenate(rows)))
+
+
+def _check_one_kind(call: Call) -> None:
+    """Molecules can be split and reads cannot, so their scores have no common scale."""
+    if len({id(reader) for reader in call.readers}) > 1:
+        umis, reads = (
+            listing([name for name, own in zip(call.group_names, call.readers, strict=True) if own.scale.umi == umi])
+            for umi in (True, False)
+        )
+        raise ValueError(
+            f"obs[{call.params['batch_key']!r}] joins UMIs ({umis}) to reads or TPM ({reads}), which are tested in "
+            "different ways. Take the cells of each kind as data of their own, and assess each."
+        )
+
+
+def split_data(call: Call, data: AnnData, treated: np.ndarray) -> AnnData:
+    """`data` with two conditions in place of its batches. They bear names that a user's function may expect."""
+    key = call.params["batch_key"]
+    names = call.adata.obs[key].drop_duplicates().iloc[:2]
+    with warnings.catch_warnings(action="ignore"):
+        split = data.copy()
+    split.obs[key] = names.iloc[treated.astype(int)].set_axis(split.obs.index)
+    return split
 
 
 def trial_data(call: Call, trial: Trial) -> AnnData:
@@ -83,7 +139,7 @@ def answer_of(
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ImputationWarning)
         try:
-            result = function(own, **_options(function, call))
+            result = function(own, **options_for(function, call))
         except Exception as error:
             error.add_note(f"tl.assess ran {name!r} on a sample with decoy genes, and without layers, obsm or obsp.")
             raise
@@ -102,10 +158,10 @@ def answer_of(
 
 def is_ours(function: Callable[..., Any]) -> bool:
     inner = function.func if isinstance(function, partial) else function
-    return getattr(inner, "__module__", "").startswith("scimpute_tools.pp.") and _name_of(inner) in METHODS
+    return str(getattr(inner, "__module__", "")).startswith("scimpute_tools.pp.") and _name_of(inner) in METHODS
 
 
-def _options(function: Callable[..., Any], call: Call) -> dict[str, Any]:
+def options_for(function: Callable[..., Any], call: Call) -> dict[str, Any]:
     """For one of our functions, or a `partial` of one, the common arguments that the user has not fixed."""
     if not is_ours(function):
         return {}
@@ -113,7 +169,7 @@ def _options(function: Callable[..., Any], call: Call) -> dict[str, Any]:
     common: dict[str, Any] = (
         {"scale": call.scale.kind, "umi": call.scale.umi} if len(set(map(id, call.readers))) == 1 else {}
     )
-    common["batch_key"] = call.params["batch_key"]
+    common["batch_key"] = call.params.get("batch_key")
     common |= {"n_jobs": call.workers.count, "rng": call.seed}
     return {name: value for name, value in common.items() if name not in fixed} | _GIVEN
 

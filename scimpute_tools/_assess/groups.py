@@ -10,6 +10,7 @@ import scipy.sparse as sp
 from scipy.cluster.vq import kmeans2
 from scipy.special import chdtrc
 
+from .._engine.cells import Cells
 from .._engine.sparse import membership, scale_rows
 from .trial import Trial
 
@@ -52,6 +53,14 @@ class Clusters:
         halves = (_components(np.ascontiguousarray(values[:, half::2]), 10, rng)[:, :n] for half in (0, 1))
         first, second = (np.linalg.qr(points)[0] for points in halves)
         return bool(np.linalg.norm(first.T @ second, 2) > max(0.3, 3.2 * np.sqrt(n / len(values))))
+
+
+def principal_map(cells: Cells, seed: int) -> np.ndarray:
+    """The cells on two principal components, to draw them by."""
+    values = cells.logged(np.median(cells.depth) / cells.depth) if cells.scale.umi else cells.log_normalized()
+    values = values[:, values.getnnz(axis=0) >= 3]
+    variable = _clipped(values[:, _most_variable(values)].toarray(), np.zeros(len(cells), int))
+    return _components(variable, 10, np.random.default_rng(seed))[:, :2]
 
 
 def _clipped(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:

@@ -11,7 +11,9 @@ import scipy.sparse as sp
 from .._engine.matrix import block_rows
 from .._engine.sparse import membership, non_zeros
 from .._engine.workers import Workers, slices
+from .blurring import EqualGroups, low_markers
 from .groups import rank_test, standardised
+from .recovery import Baseline
 from .trial import Trial
 
 #: The share of every prediction that is spread evenly, so that one hidden molecule at a kept zero is no catastrophe.
@@ -20,6 +22,10 @@ HEDGE = 0.1
 FAINT = 0.2
 #: Among thousands of genes, a few look like markers by chance.
 MIN_MARKERS = 5
+#: The least signal, filled or hidden, from which a ratio of the two is reported.
+MIN_SIGNAL = 50
+#: The fewest molecules per zero that a leak is measured against. Several times next to nothing is still no leak.
+ABSENT = 0.01
 
 
 @dataclass(frozen=True)
@@ -30,8 +36,15 @@ class Scores:
     false_correlations: float
     marker_zeros_kept: float
     zeros_filled: float
-    certainty: float  # of the recovery, in standard errors
+    fill_bias: float
+    invented_markers: float
+    false_differences: float
+    false_fold: float
+    marker_leak: float
+    pattern: float  # the recovery within genes and bands of depth, which only knowledge of the cells can earn
+    certainty: float  # of that, in standard errors
     gene_recovery: np.ndarray  # NaN where the gain could be chance
+    false_changes: float = np.nan  # takes a run of its own
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,7 @@ class Markers:
     genes: np.ndarray
     limits: np.ndarray  # groups × `genes`: where the gene is off, the signal per size that is no longer faint; or NaN
     highest: np.ndarray  # for every real gene, the group in which it is highest
+    low: np.ndarray  # groups × real genes: where a marker is low, if not always off
 
     @classmethod
     def find(cls, trial: Trial, groups: np.ndarray, are_real: bool) -> Markers:
@@ -57,14 +71,15 @@ class Markers:
         genes = np.flatnonzero(off.any(axis=0))
         genes = genes if are_real and len(genes) >= MIN_MARKERS else genes[:0]
         at_least = level * (1 - 2 / np.sqrt((detected * n_cells).clip(4)))  # so that a few cells cannot win by chance
-        return cls(genes, np.where(off, FAINT * peak, np.nan)[:, genes], at_least.argmax(axis=0))
+        low = low_markers(detected, level, n_cells) & are_real & trial.molecules
+        return cls(genes, np.where(off, FAINT * peak, np.nan)[:, genes], at_least.argmax(axis=0), low)
 
 
 class Examiner:
     """Holds what the scores of all methods have in common.
 
-    Recovery asks where, among a gene's zeros in cells of one batch and of similar depth, the hidden signal lies. So a
-    method earns nothing for knowing a gene's mean or a cell's depth, and loses nothing for its scale, which is bias.
+    The pattern asks where, among a gene's zeros in cells of one batch and of similar depth, the hidden signal lies.
+    So a method earns nothing for knowing a gene's mean or a cell's depth, and loses nothing for its scale.
     """
 
     def __init__(self, trial: Trial, groups: np.ndarray, markers: Markers, workers: Workers) -> None:
@@ -88,31 +103,48 @@ class Examiner:
         perfect = self.hidden / np.bincount(self.place, self.hidden)[self.place]
         self.possible = np.bincount(self.gene, self.hidden * np.log(perfect / self.flat), trial.n_real)
 
+        self.baseline = Baseline(trial, measured, self.hidden, cell, self.gene) if trial.molecules else None
+        self.leaky = np.flatnonzero(markers.low.any(axis=0))
+        self.low = markers.low[:, self.leaky]
+        n_zeros = np.bincount(groups)[:, None] - (membership(groups) @ measured).toarray()
+        self.n_off_zeros = n_zeros[:, markers.genes][np.isfinite(markers.limits)].sum()
+        n_low_zeros = n_zeros[markers.low].sum()
+        self.hidden_where_low = max(self.hidden[markers.low[groups[cell], self.gene]].sum(), ABSENT * n_low_zeros)
+
         self.decoys = trial.signal(trial.given[:, trial.n_real :].toarray(), slice(None))
-        self.p_overall, self.p_at_depth = self._marker_tests(self._as_tested(self.decoys))
-        detections = (membership(groups) @ measured[:, self.markers.genes]).toarray()
-        self.n_off_zeros = (np.bincount(groups)[:, None] - detections)[np.isfinite(self.markers.limits)].sum()
+        self.p_overall, self.p_at_depth = self._marker_tests(self._as_tested(self.decoys[:, : trial.n_noise]))
+        self.equal = EqualGroups(trial, groups, self.decoys[:, trial.n_noise :])
 
     def score(self, answer: np.ndarray | sp.csr_matrix | None) -> Scores:
         """`answer` is on the user's scale, in the shape of `Trial.given`. None is doing nothing."""
         trial = self.trial
         fills, totals, decoys = np.zeros_like(self.hidden), np.zeros_like(self.exposure), self.decoys.copy()
-        n_filled = n_spoilt = 0
+        n_filled = n_spoilt = leaked = 0
         if answer is not None:
             read = list(zip(*self.workers.map(partial(self._read, answer), self.blocks), strict=True))
             fills, totals = np.concatenate(read[0]).astype(np.float64), self.block_bands @ np.array(read[1])
             decoys[np.concatenate(self.blocks)] = np.vstack(read[2])
-            n_filled, n_spoilt = sum(read[3]), sum(read[4])
+            n_filled, n_spoilt, leaked = map(sum, read[3:])
         gains = self._gains(fills, totals)
         gain, square = (np.bincount(self.gene, gains**power, trial.n_real) for power in (1, 2))
         # A hidden entry is a detection, so the many zeros with nothing behind them say nothing about its level.
         filled, found = totals.sum() if trial.molecules else fills.sum(), self.hidden[fills > 0].sum()
-        tested = self._as_tested(decoys)
+        pattern, fill_bias = gain.sum() / max(self.possible.sum(), 1e-9), _ratio(filled, found)
+        recovery, bias = self.baseline.score(fills, totals.sum(axis=0)) if self.baseline else (pattern, fill_bias)
+        noise, markers = np.hsplit(self._as_tested(decoys), [trial.n_noise])
+        changed = ~np.isclose(decoys, self.decoys).all(axis=0)[: trial.n_noise]
+        false_markers, invented_markers = self._marker_shares(noise, changed)
         return Scores(
-            recovery=gain.sum() / max(self.possible.sum(), 1e-9),
-            bias=filled / max(found, 1) if max(filled, found) >= 50 else np.nan,
-            false_markers=self._marker_share(tested, changed=~np.isclose(decoys, self.decoys).all(axis=0)),
-            false_correlations=_correlated_share(standardised(tested, trial.batch)),
+            recovery=recovery,
+            bias=bias,
+            fill_bias=fill_bias,
+            pattern=pattern,
+            false_markers=false_markers,
+            invented_markers=invented_markers,
+            false_correlations=_correlated_share(standardised(noise, trial.batch)),
+            false_differences=self.equal.share_called(markers),
+            false_fold=self.equal.fold(decoys[:, trial.n_noise :]),
+            marker_leak=_ratio(leaked, self.hidden_where_low),
             marker_zeros_kept=1 - n_spoilt / self.n_off_zeros if self.n_off_zeros else np.nan,
             zeros_filled=n_filled / max(len(trial.rows) * trial.n_real - trial.seen.nnz, 1),
             certainty=gain.sum() / np.sqrt(square.sum() + 1),
@@ -121,8 +153,8 @@ class Examiner:
 
     def _read(
         self, answer: np.ndarray | sp.csr_matrix, cells: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, int]:
-        """In some cells: the fills over hidden values, their sum per gene, the decoys, zeros filled, zeros spoilt."""
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, int, float]:
+        """In some cells: fills over hidden values, their sum per gene, decoys, zeros filled and spoilt, the leak."""
         trial = self.trial
         block = answer[cells]
         values = np.asarray(block.toarray() if sp.issparse(block) else block, np.float32)
@@ -136,6 +168,7 @@ class Examiner:
             values[:, trial.n_real :].copy(),
             int(np.count_nonzero(fills > 0)),
             int(np.count_nonzero(fills[:, self.markers.genes] > limits)),
+            float(fills[:, self.leaky].sum(where=self.low[self.groups[cells]])),
         )
 
     def _gains(self, fills: np.ndarray, totals: np.ndarray) -> np.ndarray:
@@ -158,13 +191,18 @@ class Examiner:
         blocks = self.trial.batch, self.trial.depth_bands(40, 25)
         return np.array([rank_test(tested, self.groups, own) for own in blocks])
 
-    def _marker_share(self, tested: np.ndarray, changed: np.ndarray) -> float:
-        """Groups that differ in depth make markers of untouched decoys. Counting those would hide a method's own."""
+    def _marker_shares(self, tested: np.ndarray, changed: np.ndarray) -> tuple[float, float]:
+        """All false markers, and the method's own. Groups that differ in depth make markers of untouched decoys."""
         overall, at_depth = p = np.array([self.p_overall, self.p_at_depth])
         if changed.any():
             p[:, changed] = self._marker_tests(tested[:, changed])
         limit = 0.05 / len(changed)
-        return float(np.mean((at_depth < limit) | ((overall < limit) & (self.p_overall > 0.01))))
+        invented = (at_depth < limit) | ((overall < limit) & (self.p_overall > 0.01))
+        return float(np.mean(overall < limit)), float(np.mean(invented))
+
+
+def _ratio(filled: float, hidden: float) -> float:
+    return filled / max(hidden, 1) if max(filled, hidden) >= MIN_SIGNAL else np.nan
 
 
 def _correlated_share(columns: np.ndarray) -> float:

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import scipy.sparse as sp
 
 from .._engine.cells import Cells
 from .._engine.scale import Scale
-from .._engine.sparse import column_sums, row_minima, row_sums, scale_rows, with_data
+from .._engine.sparse import column_sums, row_sums, scale_rows, with_data
 from .._holdout import split_entries, split_molecules
+from .decoys import drawn_markers, drawn_noise, marker_models, noise_models, shuffled
 
 MIN_CELLS = 30
 MIN_GENES = 10
 HIDDEN_MOLECULES = 0.5  # so that what is hidden is expected to equal what is seen
 HIDDEN_ENTRIES = 0.1
-DECOY_DISPERSION = 2.0
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,17 @@ class Trial:
     scale: Scale
     molecules: bool
     is_relative: bool  # to each cell's total, rather than logarithms that someone else has put on a common scale
+    #: The last decoys are markers: the group of cells that each marks.
+    marked: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
 
     @property
     def n_real(self) -> int:
         return self.seen.shape[1]
+
+    @property
+    def n_noise(self) -> int:
+        """The number of decoys that are pure noise."""
+        return len(self.columns) - self.n_real - len(self.marked)
 
     @property
     def size(self) -> np.ndarray:
@@ -50,9 +57,9 @@ class Trial:
         values *= self.factor[cells, None]
         return values if self.molecules else np.log1p(values, out=values)
 
-    def logged(self, signal: np.ndarray) -> np.ndarray:
-        """Some genes' signal in all cells, log-normalised as for a marker test."""
-        return np.log1p(signal * (1e4 / self.depth[:, None])) if self.molecules else signal
+    def logged(self, signal: np.ndarray, cells: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Some genes' signal, log-normalised as for a marker test."""
+        return np.log1p(signal * (1e4 / self.depth[cells, None])) if self.molecules else signal
 
     def depth_bands(self, n_cells: int, most: int) -> np.ndarray:
         """Each cell's band: up to `most` in each batch, of at least `n_cells` cells of similar depth."""
@@ -65,7 +72,37 @@ class Trial:
         return np.unique(band, return_inverse=True)[1]
 
 
-def set_trial(cells: Cells, batch: np.ndarray, rng: np.random.Generator) -> Trial:
+@dataclass(frozen=True)
+class Split:
+    """Cells whose values are parted into seen and hidden, in the units of their counts."""
+
+    cells: Cells
+    batch: np.ndarray
+    genes: np.ndarray  # the user's columns that are common enough to keep
+    seen: sp.csr_matrix
+    hidden: sp.csr_matrix
+    depth: np.ndarray  # per cell, of the seen molecules
+
+    def without_decoys(self) -> Trial:
+        return _trial(self, np.zeros((len(self.cells), 0)), np.zeros(0, int), np.zeros(0, int))
+
+    def with_decoys(self, groups: np.ndarray, rng: np.random.Generator) -> Trial:
+        """Noise, and markers of the `groups` if there are enough of those."""
+        totals, cells = column_sums(self.seen), self.cells
+        noise = noise_models(totals, rng)
+        markers, marked = marker_models(self.seen, groups, self.batch, rng)
+        models, is_marked = np.r_[noise, markers], groups[:, None] == marked
+        if cells.scale.umi:
+            parts = (
+                drawn_noise(totals[noise], self.depth, rng),
+                drawn_markers(totals[markers], self.depth, is_marked, rng),
+            )
+            return _trial(self, np.hstack(parts), models, marked)
+        is_marked = np.pad(is_marked, ((0, 0), (len(noise), 0)))
+        return _trial(self, shuffled(self.seen, models, is_marked, cells, _is_relative(cells), rng), models, marked)
+
+
+def split_cells(cells: Cells, batch: np.ndarray, rng: np.random.Generator) -> Split:
     scale, molecules = cells.scale, cells.scale.umi
     if molecules:
         seen, hidden = split_counts(cells.counts, scale, HIDDEN_MOLECULES, rng)
@@ -82,20 +119,19 @@ def set_trial(cells: Cells, batch: np.ndarray, rng: np.random.Generator) -> Tria
             f"Too little to assess a method on: {len(cells)} cells and {len(genes)} genes that several of them detect. "
             f"It takes {MIN_CELLS} and {MIN_GENES}."
         )
+    # Genes that were dropped after normalising still count towards the depth.
+    depth = row_sums(seen) + (cells.depth - row_sums(cells.counts)).clip(0) * (1 - HIDDEN_MOLECULES)
+    return Split(cells, batch, genes, seen, hidden, depth)
 
-    # An abundant decoy would be noise in the depth itself, and so in every real gene.
-    totals = column_sums(seen)
-    models = rng.choice(np.flatnonzero(totals <= np.quantile(totals, 0.98)), np.clip(len(genes) // 5, 20, 300))
-    unit = cells.unit
+
+def _trial(split: Split, decoys: np.ndarray, models: np.ndarray, marked: np.ndarray) -> Trial:
+    cells, seen, hidden, genes = split.cells, split.seen, split.hidden, split.genes
+    scale, molecules, unit = cells.scale, cells.scale.umi, cells.unit
     if molecules:
-        # Genes that were dropped after normalising still count towards the depth.
-        depth = row_sums(seen) + (cells.depth - row_sums(cells.counts)).clip(0) * (1 - HIDDEN_MOLECULES)
-        decoys = _drawn_decoys(totals[models], depth, rng)
-        depth += decoys.sum(axis=1)
+        depth = split.depth + decoys.sum(axis=1)
         unit = renormalised(cells, depth)
         factor = 1 / unit
     else:
-        decoys = _shuffled_decoys(seen, models, cells, rng)
         if _has_equal_totals(cells) and not scale.recovered:
             # Were the totals to differ by what was hidden, a method that reads them would make markers of the decoys.
             refill = (cells.depth - decoys.sum(axis=1)).clip(cells.depth / 10) / row_sums(seen)
@@ -108,7 +144,8 @@ def set_trial(cells: Cells, batch: np.ndarray, rng: np.random.Generator) -> Tria
         seen, hidden = (scale_rows(part, unit * factor).log1p() for part in (seen, hidden))
     columns = np.r_[genes, genes[models]]
     depth, factor = depth.astype(np.float32), factor.astype(np.float32)
-    return Trial(given, seen, hidden, cells.rows, columns, batch, depth, factor, scale, molecules, _is_relative(cells))
+    rows, is_relative = cells.rows, _is_relative(cells)
+    return Trial(given, seen, hidden, rows, columns, split.batch, depth, factor, scale, molecules, is_relative, marked)
 
 
 def split_counts(
@@ -134,21 +171,3 @@ def _is_relative(cells: Cells) -> bool:
 
 def _has_equal_totals(cells: Cells) -> bool:
     return cells.scale.kind != "counts" and bool(cells.depth.std() < 0.01 * cells.depth.mean())
-
-
-def _drawn_decoys(totals: np.ndarray, depth: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Counts that follow the depth and nothing else. Half are overdispersed, lest variance alone give them away."""
-    expected = np.outer(depth / depth.sum(), totals)
-    half = expected[:, : len(totals) // 2]
-    half *= rng.gamma(1 / DECOY_DISPERSION, DECOY_DISPERSION, half.shape)
-    return rng.poisson(expected)
-
-
-def _shuffled_decoys(seen: sp.csr_matrix, models: np.ndarray, cells: Cells, rng: np.random.Generator) -> np.ndarray:
-    """Real genes' normalised values, dealt to other cells. They are as overdispersed as those genes."""
-    size = (1 / cells.unit if cells.scale.kind == "log" else cells.depth)[:, None]
-    decoys = rng.permuted(seen[:, models].toarray() / size, axis=0) * size
-    if _is_relative(cells):
-        # A value that the cell could not have measured would mislead a method about the cell's depth.
-        decoys = np.where(decoys > 0, np.maximum(decoys, row_minima(seen)[:, None]), 0)
-    return decoys if (seen.data % 1).any() else decoys.round()

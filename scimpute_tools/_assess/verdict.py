@@ -15,11 +15,17 @@ NOTHING_TO_GAIN = "nothing to gain"
 FALSE_SIGNAL = "false signal"
 BIASED = "biased"
 FILLS_TRUE_ZEROS = "fills true zeros"
+BLURS_TYPES = "blurs types"
+FALSE_CHANGES = "false changes"
 
 #: How far the share of decoys, or of their pairs, may rise above that of the untouched data.
 MORE_MARKERS = 0.05
 MORE_CORRELATIONS = 0.01
+MORE_CHANGES = 0.05
 MIN_ZEROS_KEPT = 0.8
+MAX_LEAK = 1.5
+#: Filling a gene's zeros rightly raises its level more in a shallow group, which has more of them, than in a deep one.
+MORE_FOLD = 1.25
 MOLECULE_BIAS = (0.5, 2.0)
 #: On logarithms. Well under 1 is no fault: a method cannot know that a zero hides a detection.
 ENTRY_BIAS = (0.1, 1.25)
@@ -44,15 +50,18 @@ SCORES = {
         "cell's depth. Most of that variation is chance, so a few percent is a good result. Below zero, the filled "
         "values are noisier than the gene's mean.",
     ),
-    "bias": Wording("Bias", "1× is right", "What was filled in, over what was hidden there."),
+    "bias": Wording(
+        "Bias",
+        "1× is right",
+        "What was filled in, over what was hidden behind all zeros of the genes that were filled.",
+    ),
     "false_markers": Wording(
         "False markers",
         "lower is better",
-        "The share of decoy genes that a rank test calls different between the groups of cells, other than those "
-        "that depth alone made so.",
+        "The share of noise decoys that a rank test calls different between groups of cells. Depth causes some.",
     ),
     "false_correlations": Wording(
-        "False correlations", "lower is better", "The share of pairs of decoy genes that are clearly correlated."
+        "False correlations", "lower is better", "The share of pairs of noise decoys that are clearly correlated."
     ),
     "marker_zeros_kept": Wording(
         "Marker zeros kept",
@@ -60,13 +69,41 @@ SCORES = {
         "The share of marker genes' zeros that stay at or near zero in the groups where the marker is off.",
     ),
     "zeros_filled": Wording("Zeros filled", "neither good nor bad", "The share of all zeros that got a value."),
+    "fill_bias": Wording(
+        "Bias of fills", "1× is right", "What was filled in, over what was hidden at those very zeros."
+    ),
+    "invented_markers": Wording(
+        "Invented markers", "lower is better", "The false markers, other than those that depth alone made."
+    ),
+    "false_differences": Wording(
+        "False differences",
+        "lower is better",
+        "The share of marker decoys that a rank test calls different between the groups in which they are equal.",
+    ),
+    "false_fold": Wording(
+        "False fold change",
+        "lower is better",
+        "A marker decoy's highest level over its lowest, among the groups in which it is equal. Chance makes some.",
+    ),
+    "marker_leak": Wording(
+        "Marker leak",
+        "up to 1× is right",
+        "What was filled into markers' zeros in the groups where they are low, over what was hidden there.",
+    ),
+    "false_changes": Wording(
+        "False changes",
+        "lower is better",
+        "The share of genes that change twofold between two conditions that are a random split of the cells.",
+    ),
 }
+BIASES = ("bias", "fill_bias")
+RATIOS = (*BIASES, "false_fold", "marker_leak")
 
 
 def as_text(score: str, value: float) -> str:
     if np.isnan(value):
         return "n/a"
-    return f"{value:,.{2 if value < 10 else 0}f}×" if score == "bias" else f"{value:z.1%}".replace("-", "−")
+    return f"{value:,.{2 if value < 10 else 0}f}×" if score in RATIOS else f"{value:z.1%}".replace("-", "−")
 
 
 @dataclass(frozen=True)
@@ -76,13 +113,18 @@ class Verdict:
 
 
 def limits(nothing: Scores, molecules: bool) -> dict[str, tuple[float, float]]:
-    """The range in which each score must lie."""
-    return {
-        "bias": MOLECULE_BIAS if molecules else ENTRY_BIAS,
-        "false_markers": (0.0, nothing.false_markers + MORE_MARKERS),
+    """The range in which each score must lie. `false_differences` judges a rank test on the layer, not the method."""
+    ranges = {
+        "fill_bias": MOLECULE_BIAS if molecules else ENTRY_BIAS,
+        "invented_markers": (0.0, nothing.invented_markers + MORE_MARKERS),
         "false_correlations": (0.0, nothing.false_correlations + MORE_CORRELATIONS),
         "marker_zeros_kept": (MIN_ZEROS_KEPT, 1.0),
+        "false_differences": (0.0, nothing.false_differences + MORE_MARKERS),
+        "false_fold": (1.0, nothing.false_fold * MORE_FOLD),
+        "marker_leak": (0.0, MAX_LEAK),
+        "false_changes": (0.0, nothing.false_changes + MORE_CHANGES),
     }
+    return {name: ends for name, ends in ranges.items() if np.isfinite(ends).all()}
 
 
 def is_outside(value: float, ends: Sequence[float] | None) -> bool:
@@ -90,23 +132,43 @@ def is_outside(value: float, ends: Sequence[float] | None) -> bool:
     return ends is not None and bool(value < ends[0] or value > ends[1])
 
 
-def judge(scores: Scores, nothing: Scores, molecules: bool, has_structure: Callable[[], bool]) -> Verdict:
+def _faults(scores: Scores, nothing: Scores, molecules: bool) -> dict[str, str]:
     fails = {name for name, ends in limits(nothing, molecules).items() if is_outside(getattr(scores, name), ends)}
     faults = {}
     invented = [
         f"{getattr(scores, name):.0%} {words} ({getattr(nothing, name):.0%} before)"
-        for name, words in [("false_markers", "become markers"), ("false_correlations", "of pairs become correlated")]
+        for name, words in [
+            ("invented_markers", "become markers"),
+            ("false_correlations", "of pairs become correlated"),
+        ]
         if name in fails
     ]
     if invented:
         faults[FALSE_SIGNAL] = f"It invents signal: of genes that are pure noise, {' and '.join(invented)}."
-    if "bias" in fails:
-        faults[BIASED] = f"What it fills in is {as_text('bias', scores.bias)} what was hidden there."
+    if "fill_bias" in fails:
+        faults[BIASED] = f"What it fills in is {as_text('fill_bias', scores.fill_bias)} what was hidden there."
     if "marker_zeros_kept" in fails:
         faults[FILLS_TRUE_ZEROS] = (
             f"It fills {1 - scores.marker_zeros_kept:.0%} of the zeros of marker genes in groups where they are off."
         )
-    gains = scores.certainty > MIN_CERTAINTY and (scores.recovery > CLEAR_RECOVERY or has_structure())
+    blurred = {
+        "marker_leak": f"where markers are low, it fills in {scores.marker_leak:.1f}× what was hidden",
+        "false_fold": f"genes differ {scores.false_fold:.1f}-fold between groups in which they are equal",
+    }
+    if found := [words for name, words in blurred.items() if name in fails]:
+        faults[BLURS_TYPES] = f"It blurs the groups of cells: {', and '.join(found)}."
+    if "false_changes" in fails:
+        faults[FALSE_CHANGES] = (
+            f"Between two conditions that are a random split, {scores.false_changes:.0%} of genes change twofold "
+            f"({nothing.false_changes:.0%} before)."
+        )
+    return faults
+
+
+def judge(scores: Scores, nothing: Scores, molecules: bool, has_structure: Callable[[], bool]) -> Verdict:
+    faults = _faults(scores, nothing, molecules)
+    is_certain = scores.recovery > 0 and scores.certainty > MIN_CERTAINTY
+    gains = is_certain and (scores.pattern > CLEAR_RECOVERY or has_structure())
     if gains:
         outcome = f"It recovers {scores.recovery:.1%} of the variation hidden behind the zeros."
     elif scores.zeros_filled == 0:
@@ -116,17 +178,42 @@ def judge(scores: Scores, nothing: Scores, molecules: bool, has_structure: Calla
     if faults:
         return Verdict(", ".join(faults), " ".join([*faults.values(), outcome]))
     if gains:
-        return Verdict(HELPS, f"{outcome} It passes the checks for bias and false signal.")
+        return Verdict(HELPS, f"{outcome} It passes the checks for bias, false signal and blurring.")
     return Verdict(NO_GAIN if has_structure() else NOTHING_TO_GAIN, outcome)
 
 
+def helpful(verdicts: Mapping[str, Verdict], scores: Mapping[str, Scores]) -> list[str]:
+    """The methods that help, the best first."""
+    return sorted((name for name in verdicts if verdicts[name].short == HELPS), key=lambda name: -scores[name].recovery)
+
+
 def conclude(verdicts: Mapping[str, Verdict], scores: Mapping[str, Scores], has_structure: Callable[[], bool]) -> str:
-    """What to do with these data."""
-    if helpful := [name for name, verdict in verdicts.items() if verdict.short == HELPS]:
-        best = max(helpful, key=lambda name: scores[name].recovery)
-        rank = f", and recovers the most of the {len(helpful)} methods that do" if len(helpful) > 1 else ""
-        return f"{best} helps on these data{rank}. Use it to look at genes; keep statistical tests on counts."
-    if not has_structure() and all(found.recovery <= CLEAR_RECOVERY for found in scores.values()):
-        return "There is nothing to gain: these cells show no structure to impute from. Keep the data as they are."
+    """Whether to impute these data."""
+    if best := helpful(verdicts, scores):
+        rank = f", and recovers the most of the {len(best)} methods that do" if len(best) > 1 else ""
+        return f"{best[0]} helps on these data{rank}."
+    if not has_structure() and all(found.pattern <= CLEAR_RECOVERY for found in scores.values()):
+        return "There is nothing to gain: these cells show no structure to impute from."
     which = f"{next(iter(verdicts))} does not help" if len(verdicts) == 1 else "None of these methods helps"
     return f"{which} on these data. They do show structure, so another method might."
+
+
+def advise(
+    verdicts: Mapping[str, Verdict], scores: Mapping[str, Scores], nothing: Scores, calls: Mapping[str, str]
+) -> dict[str, str]:
+    """For each use, what to call. `calls` has that for each method."""
+    best = helpful(verdicts, scores)
+    name = best[0] if best else next(iter(scores))
+    found, markers = scores[name], "For markers, call tl.markers(adata, groupby), and test no imputed layer."
+    if found.false_differences > MORE_MARKERS:
+        markers += (
+            f" After {name}, a rank test calls {found.false_differences:.0%} of genes different between groups in "
+            f"which they are equal ({nothing.false_differences:.0%} before). They differ {found.false_fold:.1f}-fold "
+            f"there ({nothing.false_fold:.1f}-fold before)."
+        )
+    return {
+        "looking": f"To look at genes, {f'call {calls[name]}' if best else 'keep the data as they are'}.",
+        "markers": markers,
+        "coexpression": "For co-expression, call get.coexpression(adata, genes), or tl.coexpression(adata) for all "
+        "genes. Correlations within an imputed layer are inflated.",
+    }

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import anndata as ad
+import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
@@ -14,8 +15,9 @@ from .._anndata import keys
 from .._anndata.call import check_memory
 from .._anndata.factors.stored import Stored
 from .._anndata.streamed import StreamedData
+from .._engine.workers import slices
 from .._problems import check_choice
-from .elements import Entries, check_encoding
+from .elements import Entries, check_encoding, encoding
 from .matrices import on_disk
 from .opening import Opened, reading
 
@@ -25,6 +27,8 @@ _NAMED_BY = {"obs": ("batch_key", "groupby", "labels_key"), "obsm": ("use_rep", 
 _ALWAYS = {"uns": ("log1p",)}
 #: Results that any function may build on. Like the function's own, they are read with all that accompanies them.
 _RESULTS = (keys.NETWORK,)
+#: Embeddings to draw cells on, the best first.
+_BASES = ("umap", "tsne", "draw_graph_fa", "draw_graph_fr", "spatial", "pca")
 
 
 def skeleton(file: Opened, options: Mapping[str, Any], *written: str) -> StreamedData:
@@ -63,6 +67,41 @@ def needed_matrix(file: Opened, options: Mapping[str, Any]) -> Any:
     """The element that a function with these options reads, or None if the file lacks it."""
     with reading(file.name):
         return _matrices(file.root).get(_needed(options))
+
+
+def find_basis(file: Opened, wanted: str | None) -> str | None:
+    """The key in `obsm` that is `wanted`, with or without its `X_`; or else that of a usual embedding, if any."""
+    with reading(file.name):
+        entries = Entries(file.root["obsm"]) if "obsm" in file.root else None
+        names = [name for name in entries.names if _is_embedding(entries[name])] if entries else []
+    if wanted is None:
+        return next((name for basis in _BASES for name in names if name.lower().removeprefix("x_") == basis), None)
+    name = f"X_{wanted}" if wanted not in names and f"X_{wanted}" in names else wanted
+    check_choice("embedding for --basis", name, names)
+    return name
+
+
+def coordinates(file: Opened, basis: str, rows: np.ndarray) -> np.ndarray:
+    """The first two dimensions of an embedding, for the rising `rows`."""
+    with reading(file.name):
+        element = Entries(file.root["obsm"])[basis]
+        if not hasattr(element, "dtype"):
+            columns = Entries(element)
+            return np.array([ad.io.read_elem(columns[name])[rows] for name in columns.names[:2]], np.float32).T
+        parts = slices(element.shape[0], 100_000)
+        blocks = [element[part, :2][rows[(rows >= part.start) & (rows < part.stop)] - part.start] for part in parts]
+        return np.vstack(blocks).astype(np.float32)
+
+
+def _is_embedding(element: Any) -> bool:
+    """An array or a data frame, with two columns of numbers."""
+    if hasattr(element, "dtype"):
+        return element.ndim == 2 and element.shape[1] >= 2 and element.dtype.kind in "iuf"
+    if encoding(element)[0] != "dataframe":
+        return False
+    columns = Entries(element)
+    first = [columns[name] for name in columns.names[:2]]
+    return len(first) == 2 and all(hasattr(column, "dtype") and column.dtype.kind in "iuf" for column in first)
 
 
 def loaded(adata: AnnData, options: Mapping[str, Any]) -> AnnData:

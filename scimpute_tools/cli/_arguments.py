@@ -70,6 +70,10 @@ def build_parser() -> argparse.ArgumentParser:
     summary = "methods of the impute command (default: impute)"
     assess.add_argument("--methods", nargs="+", choices=METHODS, metavar="NAME", help=summary)
     assess.add_argument("--groupby", metavar="COLUMN", help="a column of obs with cell types (default: clusters)")
+    summary = "genes to draw in the report: names, or a text file of names (default: those recovered best)"
+    assess.add_argument("--genes", nargs="+", metavar="GENE", help=summary)
+    summary = "the embedding in obsm to draw them on (default: UMAP or the like, or else principal components)"
+    assess.add_argument("--basis", metavar="KEY", help=summary)
     _add_network(assess)
     _add_common(assess)
 

@@ -24,7 +24,7 @@ from .._io.formats import Source, recognise
 from .._io.genes import chosen_genes
 from .._io.opening import opened
 from .._io.output import Target, check_output, drafting, is_zarr
-from .._io.skeleton import skeleton, without_values
+from .._io.skeleton import find_basis, skeleton, without_values
 from .._problems import check_choice
 from .._table import METHODS
 
@@ -93,8 +93,11 @@ def _learn_network(arguments: Namespace) -> None:
 
 
 def _assess(arguments: Namespace) -> None:
+    from ._examples import examples_of, own_genes
     from ._report import report_html
 
+    if (arguments.genes or arguments.basis) and not arguments.report:
+        raise ValueError("--genes and --basis choose what the report draws. Add --report report.html.")
     options = _options(arguments, tl.assess)
     source = _source(arguments)
     with ExitStack() as stack:
@@ -102,13 +105,17 @@ def _assess(arguments: Namespace) -> None:
             check_output(arguments.report, (".html", ".htm"), arguments.force, arguments.input)
             draft = stack.enter_context(drafting(arguments.report, arguments.force))
         scratch = draft.parent if arguments.report else Path(stack.enter_context(TemporaryDirectory()))
-        adata = skeleton(stack.enter_context(opened(source, scratch, "none")), options)
+        file = stack.enter_context(opened(source, scratch, "none"))
+        adata, symbols = skeleton(file, options), arguments.gene_symbols
         adata.destination = Destination(scratch, lambda name: None, 0)  # an assessment writes no layer
         _attach_network(adata, arguments)
+        genes = own_genes(adata, arguments.genes, symbols, options.get("use_raw", False)) if arguments.genes else None
+        basis = find_basis(file, arguments.basis) if arguments.report else None
         table = tl.assess(adata, **options)
         if arguments.report:
-            draft.write_text(report_html(adata, arguments.input.name), encoding="utf-8")
-    print(table.to_string(na_rep=""), adata.uns[keys.ASSESSMENT]["verdict"], sep="\n\n")
+            examples = examples_of(adata, file, genes, basis, symbols, options)
+            draft.write_text(report_html(adata, arguments.input.name, examples), encoding="utf-8")
+    print(table.T.to_string(na_rep=""), adata.uns[keys.ASSESSMENT]["verdict"], sep="\n\n")
 
 
 def _demo(arguments: Namespace) -> None:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import base64
-import io
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
@@ -15,29 +12,47 @@ from .. import pl
 from .._anndata import keys
 from .._assess.verdict import HELPS, NO_GAIN, NOTHING_TO_GAIN, SCORES, as_text, is_outside
 from ..pl._canvas import stored
+from ._examples import Examples
+from ._gene_panels import gene_panels
+from ._images import image
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: white; max-width: 58rem; margin: 2rem auto;
        padding: 0 1rem; overflow-wrap: break-word }
 h1 { font-size: 1.6rem } h2 { font-size: 1.2rem; margin-top: 2.2rem } h3 { font-size: 1rem; margin-bottom: .3rem }
-.verdict { font-size: 1.15rem; padding: .8rem 1rem; border-left: .35rem solid #8a8a8a; background: #f3f3f3 }
+.verdict { padding: .8rem 1rem; border-left: .35rem solid #8a8a8a; background: #f3f3f3;
+           white-space: pre-line }
+.verdict::first-line { font-weight: 600 }
 .verdict.good { border-color: #26702b; background: #e9f4e6 }
 b.good { color: #26702b } b.bad { color: #b3261e } .note, footer { color: #595959; font-size: .9rem }
-.wide { overflow-x: auto } img { width: 100%; min-width: 36rem } footer { margin-top: 2rem }
+.wide { overflow-x: auto } img { width: 100% } .wide img { min-width: 36rem } footer { margin-top: 2rem }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .3rem .7rem; border-bottom: 1px solid #ddd; text-align: right; vertical-align: top }
 th { vertical-align: bottom } td:first-child { min-width: 7.5em }
-th:nth-child(-n+2), td:nth-child(-n+2) { text-align: left }
+th:first-child, td:first-child, .genes :is(th, td):nth-child(2) { text-align: left }
 .genes { display: flex; flex-wrap: wrap; gap: 0 2rem; font-size: .9rem } section { max-width: 100% }
+.panels { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(24rem, 100%), 1fr)); gap: 0 2rem }
+figure { margin: 0; display: flex; flex-direction: column; justify-content: space-between; font-size: .9rem }
 dt { font-weight: 600 } dd { margin: 0 0 .6rem }
 """
+_HELPS = ["recovery", "fill_bias", "marker_leak"]
+_INVENTS = [
+    "invented_markers",
+    "false_correlations",
+    "marker_zeros_kept",
+    "false_differences",
+    "false_fold",
+    "false_changes",
+]
+_ORDER = list(dict.fromkeys([*_HELPS, *_INVENTS, *SCORES]))
 
 
-def report_html(adata: AnnData, title: str) -> str:
+def report_html(adata: AnnData, title: str, examples: Examples | None = None) -> str:
     """The page for `uns["assessment"]`, to be written as UTF-8."""
     record = stored(adata, keys.ASSESSMENT, "verdict", "tl.assess")
     helps = (record["scores"]["verdict"] == HELPS).any()
-    meanings = "".join(f"<dt>{words.title}</dt><dd>{words.meaning}</dd>" for words in SCORES.values())
+    scores = [name for name in _ORDER if name in record["scores"] and record["scores"][name].notna().any()]
+    meanings = "".join(f"<dt>{SCORES[name].title}</dt><dd>{SCORES[name].meaning}</dd>" for name in scores)
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -50,13 +65,15 @@ def report_html(adata: AnnData, title: str) -> str:
 <h1>{escape(title)}</h1>
 <p class="verdict{" good" * int(helps)}">{escape(record["verdict"])}</p>
 {_reasons(record)}
+{gene_panels(examples)}
 <h2>Scores</h2>
-{_scores(record)}
+{_scores(record, scores)}
 <h2>Does it help?</h2>
-{_figure(adata, ["recovery", "bias"])}
+{_figure(adata, [name for name in _HELPS if name in scores])}
 <h2>Does it invent anything?</h2>
-{_figure(adata, ["false_markers", "false_correlations", "marker_zeros_kept"])}
-<p class="note">The range that passes is green, and scores outside it are red.</p>
+{_figure(adata, [name for name in _INVENTS if name in scores])}
+<p class="note">The range that passes is green, and scores outside it are red. False differences count against a rank
+test on the imputed layer, and not against looking at it.</p>
 {_genes(record)}
 <h2>How this was measured</h2>
 <p>{escape(_procedure(record))}</p>
@@ -81,18 +98,14 @@ def _marked(verdict: str) -> str:
     return f'<b class="{look}">{escape(verdict)}</b>'
 
 
-def _scores(record: Mapping[str, Any]) -> str:
+def _scores(record: Mapping[str, Any], scores: Sequence[str]) -> str:
     def cell(score: str, value: float) -> str:
         text = as_text(score, value)
         return f'<b class="bad">{text}</b>' if is_outside(value, record["limits"].get(score)) else text
 
-    return _table(
-        ["Method", "Verdict", *(words.title for words in SCORES.values())],
-        (
-            [escape(name), _marked(row["verdict"]), *(cell(score, row[score]) for score in SCORES)]
-            for name, row in record["scores"].iterrows()
-        ),
-    )
+    table = record["scores"]
+    rows = [[SCORES[score].title, *(cell(score, value) for value in table[score])] for score in scores]
+    return _table(["", *map(escape, table.index)], [["Verdict", *map(_marked, table["verdict"])], *rows])
 
 
 def _genes(record: Mapping[str, Any]) -> str:
@@ -120,19 +133,15 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _figure(adata: AnnData, scores: Sequence[str]) -> str:
-    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    figure = Figure((9, 1.1 + 0.33 * len(adata.uns[keys.ASSESSMENT]["scores"])), layout="constrained")
-    pl.assessment(adata, scores=scores, ax=figure.subplots(1, len(scores)), show=False)
-    image = io.BytesIO()
-    # The browser sets the text, so it has the glyphs that matplotlib's font lacks.
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(image, format="svg", metadata={"Date": None})
-    source = f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
+    n_rows = -(-len(scores) // 3)
+    figure = Figure((9, n_rows * (1.1 + 0.33 * len(adata.uns[keys.ASSESSMENT]["scores"]))), layout="constrained")
+    axes = [figure.add_subplot(n_rows, min(len(scores), 3), number + 1) for number in range(len(scores))]
+    for start in range(0, len(scores), 3):
+        pl.assessment(adata, scores=scores[start : start + 3], ax=axes[start : start + 3], show=False)
     described = ", ".join(SCORES[score].title.lower() for score in scores)
-    return f'<div class="wide"><img alt="Bar charts of the table above: {described}" src="{source}"></div>'
+    return f'<div class="wide">{image(figure, f"Bar charts of the table above: {described}")}</div>'
 
 
 def _procedure(record: Mapping[str, Any]) -> str:
@@ -145,6 +154,8 @@ def _procedure(record: Mapping[str, Any]) -> str:
     batches = f", within each of {record['n_batches']} batches of “{params.get('batch_key')}”"
     return (
         f"Each method was run on {record['n_cells']:,} cells and {record['n_genes']:,} genes, with "
-        f"{record['n_decoys']} decoy genes of pure noise added. {hidden} Markers were sought between {groups}"
+        f"{record['n_decoys']} noise decoys and {record.get('n_marker_decoys', 0)} marker decoys added. "
+        "A noise decoy is a gene of pure noise. A marker decoy is high in one group of cells, and equal in the others. "
+        f"{hidden} Markers were sought between {groups}"
         f"{batches if record['n_batches'] > 1 else ''}."
     )

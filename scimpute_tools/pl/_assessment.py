@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from anndata import AnnData
 
 from .._anndata import keys
-from .._assess.verdict import SCORES, as_text, is_outside
+from .._assess.verdict import BIASES, RATIOS, SCORES, as_text, is_outside
 from .._docs import documented
 from .._problems import check_choice
 from ._canvas import AS_TEXT, GREY, Palette, Panels, colors, finish, panels, stored
@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 
 _PASSES = "#e3f1e0"
 _FAILS = "#b3261e"
+_MAIN = ("recovery", "fill_bias", "invented_markers", "false_correlations", "marker_zeros_kept")
+_BLURRING = ("false_differences", "false_fold", "marker_leak", "false_changes")
+#: What an assessment from release 0.1.0 calls the same scores.
+_FORMERLY = {"fill_bias": "bias", "invented_markers": "false_markers"}
 
 
 @documented
@@ -26,7 +30,7 @@ def assessment(
     adata: AnnData,
     *,
     key: str = keys.ASSESSMENT,
-    scores: str | Sequence[str] = ("recovery", "bias", "false_markers", "false_correlations", "marker_zeros_kept"),
+    scores: str | Sequence[str] | None = None,
     palette: Palette = None,
     ax: Axes | Panels | None = None,
     show: bool | None = None,
@@ -39,29 +43,41 @@ def assessment(
     key
         The assessment's `key_added`.
     scores
-        The columns of its table to draw, a panel each.
+        The columns of its table to draw, a panel each. By default, `recovery` and the scores that are checked: all of
+        them, or with `ax` the first five.
     {palette, ax, show}
     """
     record = stored(adata, key, "verdict", "tl.assess")
-    table, shown = record["scores"], [scores] if isinstance(scores, str) else list(scores)
+    table = record["scores"]
+    shown = _usual(record, ax is None) if scores is None else [scores] if isinstance(scores, str) else list(scores)
     for name in shown:
-        check_choice("score", name, SCORES)
-    axes = panels(ax, (1, len(shown)), (1.3 + 2.4 * len(shown), 1.2 + 0.36 * len(table)))[0]
+        check_choice("score", name, [column for column in SCORES if column in table])
+    n_columns = len(shown) if ax is not None else min(len(shown), len(_MAIN))
+    n_rows = -(-len(shown) // max(n_columns, 1))
+    axes = panels(ax, (n_rows, n_columns), (1.3 + 2.4 * n_columns, n_rows * (1.2 + 0.36 * len(table)))).ravel()
+    for spare in axes[len(shown) :]:
+        spare.remove()
     shades = [GREY, *colors(1, palette) * (len(table) - 1)]
-    for panel, name in zip(axes, shown, strict=True):
+    for number, (panel, name) in enumerate(zip(axes, shown, strict=False)):
         _draw_score(panel, name, table[name].to_numpy(), record["limits"].get(name), shades)
-        panel.set_yticks(range(len(table)), list(table.index) if panel is axes[0] else [""] * len(table), **AS_TEXT)
+        panel.set_yticks(range(len(table)), [""] * len(table) if number % n_columns else list(table.index), **AS_TEXT)
         panel.set_ylim(len(table) - 0.4, -0.6)
         panel.tick_params(axis="y", length=0)
-    return finish(axes, show, ax)
+    return finish(axes[: len(shown)], show, ax)
+
+
+def _usual(record: Mapping[str, Any], with_blurring: bool) -> list[str]:
+    table = record["scores"]
+    measured = [name for name in _BLURRING if with_blurring and name in table and table[name].notna().any()]
+    return [name if name in table else _FORMERLY[name] for name in _MAIN] + measured
 
 
 def _draw_score(panel: Axes, name: str, values: np.ndarray, limits: Sequence[float] | None, shades: list[str]) -> None:
     from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
-    start = 1.0 if name == "bias" else 0.0
+    start = 1.0 if name in (*BIASES, "false_fold") else 0.0
     drawn = np.nan_to_num(values, nan=start)
-    if name == "bias":
+    if name in BIASES:
         drawn = drawn.clip(0.01)
         left, right = min(drawn.min(), 0.4) / 1.1, max(drawn.max(), 2.5)
         panel.set_xscale("log")
@@ -69,6 +85,11 @@ def _draw_score(panel: Axes, name: str, values: np.ndarray, limits: Sequence[flo
         panel.set_xticks(ticks, [f"{tick:g}×" for tick in ticks])
         panel.xaxis.set_minor_locator(NullLocator())
         panel.set_xlim(left, right * (right / left) ** 0.35)
+    elif name in RATIOS:
+        right = max(drawn.max(), 2 if limits is None else 1.2 * limits[1])
+        panel.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+        panel.xaxis.set_major_formatter("{x:g}×")
+        panel.set_xlim(start, right + 0.35 * (right - start))
     else:
         left, right = min(drawn.min(), 0), max(drawn.max(), 0.01 if limits is None else min(1.5 * limits[1], 1))
         steps = MaxNLocator(3, steps=[1, 2, 5, 10]).tick_values(left, right)
