@@ -102,7 +102,7 @@ def test_the_verdict_names_a_function_for_each_use():
     ]
     for words in ("pp.denoise(", "get.denoised(", "tl.markers(", "get.coexpression(", "tl.coexpression("):
         assert words in record["verdict"]
-    assert f"calls {table.loc['denoise', 'false_differences']:.0%} of genes" in record["advice"]["markers"]
+    assert f"calls {table.loc['denoise', 'false_differences']:.0%} of decoy genes" in record["advice"]["markers"]
 
 
 def test_umis_joined_to_reads_are_refused():
@@ -139,7 +139,7 @@ def test_plots_of_new_and_released_assessments():
     sit.tl.assess(adata := related_types(), groupby="label")
     titles = [panel.get_title() for panel in sit.pl.assessment(adata, show=False)]
     assert titles[5:] == ["False differences", "False fold change", "Marker leak"]
-    released = read(Path(__file__).parent / "data" / "format1.h5ad")
+    released = read(Path(__file__).parent / "data" / "assessment1.h5ad")
     titles = [panel.get_title() for panel in sit.pl.assessment(released, show=False)]
     assert titles == ["Recovery", "Bias", "False markers", "False correlations", "Marker zeros kept"]
     with pytest.raises(ValueError, match="marker_leak"):

@@ -46,7 +46,7 @@ def test_own_genes_say_what_happened_to_them_and_stay_text(tmp_path):
     page, captions = report(adata, tmp_path, "--gene-symbols", "symbol", "--genes", ODD, "gene300", "gene399")
     sit.pp.impute(adata)
     zeros = adata.X[:, 0] == 0
-    assert f"{np.count_nonzero(adata.layers['imputed'][zeros, 0])} of its {zeros.sum()} zeros" in captions[escape(ODD)]
+    assert f"{np.count_nonzero(adata.layers['imputed'][zeros, 0])} of {zeros.sum()}." in captions[escape(ODD)]
     assert captions["gene300"].startswith("Not imputed: it does not vary")
     assert captions["gene399"].startswith("Not imputed: none of these cells")
     assert "<i>" not in page

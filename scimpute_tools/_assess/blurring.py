@@ -35,8 +35,7 @@ class EqualGroups:
         self.trial, self.groups = trial, groups
         is_large = group_sizes(groups, trial.batch) >= MIN_COMPARED
         self.is_compared = is_large[trial.batch, groups]
-        values = self._unlogged(decoys)
-        self.per_detection = values.sum(axis=0).clip(1e-9) / np.count_nonzero(values, axis=0).clip(1)
+        self.detections = np.count_nonzero(decoys, axis=0)
 
     def share_called(self, tested: np.ndarray) -> float:
         """The share that a rank test calls different. `tested` is log-normalised."""
@@ -44,12 +43,13 @@ class EqualGroups:
         for group in np.unique(marked):
             cells = self.is_compared & (self.groups != group)
             p = rank_test(tested[cells][:, marked == group], self.groups[cells], self.trial.batch[cells])
-            called += np.count_nonzero(p < 0.05 / len(marked))
+            called += int(np.count_nonzero(p < 0.05 / len(marked)))
         return called / len(marked) if len(marked) else np.nan
 
     def fold(self, decoys: np.ndarray) -> float:
         """The highest group's level over the lowest's: a geometric mean over decoys and batches."""
-        values, logs = self._unlogged(decoys) / self.per_detection, []
+        values, logs = decoys if self.trial.molecules else np.expm1(decoys), []
+        values = values * (self.detections / values.sum(axis=0).clip(1e-9))  # so that no method's scale counts
         for batch in np.unique(self.trial.batch[self.is_compared]):
             cells = self.is_compared & (self.trial.batch == batch)
             present, groups = np.unique(self.groups[cells], return_inverse=True)
@@ -59,9 +59,6 @@ class EqualGroups:
             levels = np.ma.array(np.log((sums + PRIOR) / (sizes * rate + PRIOR)), mask=~is_equal)
             logs += list((levels.max(axis=0) - levels.min(axis=0))[is_equal.sum(axis=0) >= 2])
         return float(np.exp(np.mean(logs))) if logs else np.nan
-
-    def _unlogged(self, signal: np.ndarray) -> np.ndarray:
-        return signal if self.trial.molecules else np.expm1(signal)
 
 
 @dataclass(frozen=True)

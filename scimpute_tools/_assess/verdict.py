@@ -207,9 +207,9 @@ def advise(
     found, markers = scores[name], "For markers, call tl.markers(adata, groupby), and test no imputed layer."
     if found.false_differences > MORE_MARKERS:
         markers += (
-            f" After {name}, a rank test calls {found.false_differences:.0%} of genes different between groups in "
-            f"which they are equal ({nothing.false_differences:.0%} before). They differ {found.false_fold:.1f}-fold "
-            f"there ({nothing.false_fold:.1f}-fold before)."
+            f" After {name}, a rank test calls {found.false_differences:.0%} of decoy genes different between "
+            f"groups in which they are equal ({nothing.false_differences:.0%} before). They differ "
+            f"{found.false_fold:.1f}-fold there ({nothing.false_fold:.1f}-fold before)."
         )
     return {
         "looking": f"To look at genes, {f'call {calls[name]}' if best else 'keep the data as they are'}.",

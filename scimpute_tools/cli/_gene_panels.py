@@ -60,7 +60,7 @@ def _outcome(examples: Examples, gene: str) -> str:
     why = f"{examples.method} takes these zeros for dropouts"
     if (reliability := keys.of(LAYER, "reliability")) in data.var:
         why = f"it varies with the other genes, which explain {data.var[reliability].iloc[column]:.0%} of its variation"
-    return f"Imputed: {why}. {n_filled:,} of its {n_zeros:,} zeros were filled."
+    return f"Imputed: {why}. Zeros filled: {n_filled:,} of {n_zeros:,}."
 
 
 def _picture(examples: Examples, gene: str) -> str:
