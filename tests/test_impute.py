@@ -232,3 +232,13 @@ def test_real_conditions_and_markers_stay_apart(shared, questions):
         scores = questions.conditions(adata, partial(questions.product_conditions, function=function))
         assert scores["false_changes"] <= scores["false_changes_before"] + 0.01
         assert scores["knocked_out_filled"] == 0
+
+
+def test_real_markers_stay_off_despite_ambient_molecules(shared):
+    adata = ad.read_h5ad(shared / "data" / "pbmc3k.h5ad")
+    sit.pp.impute(adata, mask_var=["MS4A1", "CD3D", "LYZ"])
+    for gene, on, off in [("MS4A1", "B", "CD4 T"), ("CD3D", "CD4 T", "B"), ("LYZ", "Mono", "CD4 T")]:
+        parts = (adata[adata.obs["label"].str.endswith(kind), gene] for kind in (on, off))
+        where_on, where_off = (dense(part.layers["imputed"]) > 0 for part in parts)
+        assert where_on.mean() > 0.95
+        assert where_off[dense(adata[adata.obs["label"].str.endswith(off), gene].X) == 0].mean() < 0.05

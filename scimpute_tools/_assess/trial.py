@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import scipy.sparse as sp
 
+from .._engine.barcodes import ALWAYS_EMPTY, WHOLE_TRANSCRIPTOME
 from .._engine.cells import Cells
 from .._engine.scale import Scale
 from .._engine.sparse import column_sums, row_sums, scale_rows, with_data
@@ -112,7 +113,9 @@ def split_cells(cells: Cells, batch: np.ndarray, rng: np.random.Generator) -> Sp
         seen, hidden = split_entries(cells.counts, np.minimum(zeros / 4, HIDDEN_ENTRIES), rng)
     genes = np.flatnonzero(seen.getnnz(axis=0) >= np.clip(len(cells) // 100, 3, 10))
     seen, hidden = seen[:, genes], hidden[:, genes]
-    if not (kept := np.diff(seen.indptr) > 0).all():
+    # A cell that halving has left near empty would pass through, and stand out in every gene.
+    detected = np.diff(seen.indptr)
+    if not (kept := detected > 2 * ALWAYS_EMPTY * min(np.median(detected), WHOLE_TRANSCRIPTOME)).all():
         cells, batch, seen, hidden = cells[kept], batch[kept], seen[kept], hidden[kept]
     if len(cells) < MIN_CELLS or len(genes) < MIN_GENES:
         raise ValueError(

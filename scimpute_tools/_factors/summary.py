@@ -18,7 +18,7 @@ DISPERSIONS = (0.005 * 2 ** np.arange(0, 16, 0.5)).astype(np.float32)
 _NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(4)
 
 #: As shares of a gene's rate where it is expressed: it is always off under the first, and always on above the second.
-ALWAYS_OFF, ALWAYS_ON = 0.03, 0.4
+ALWAYS_OFF, ALWAYS_ON = 0.1, 0.4
 #: Between those, it is off where a typical cell expects fewer molecules than this,
 FEW_MOLECULES = 0.03
 #: provided that the cells thus called off really hold less than this share.

@@ -37,7 +37,7 @@ def skeleton(file: Opened, options: Mapping[str, Any], *written: str) -> Streame
     `var` is read whole. Of the other slots, a function sees only what `_wanted` picks.
     """
     root, results = file.root, [*written, *_RESULTS, str(options.get("choice_key", keys.BEST_METHOD))]
-    if (reference := options.get("reference")) is not None:  # which may be this file, and lends it its arguments
+    if isinstance(reference := options.get("reference"), AnnData):  # which may be this file, and lends it its arguments
         results.append(keys.FACTORS)
         options = {**Stored.of(reference, "The reference").params, "layer": None, "use_raw": False, **options}
 

@@ -77,6 +77,14 @@ def build_parser() -> argparse.ArgumentParser:
     _add_network(assess)
     _add_common(assess)
 
+    markers = command("markers", "find each group's marker genes, and write them as CSV")
+    markers.add_argument("input", metavar="IN", type=_path, help=f"{_INPUT}; a model that it holds is used")
+    markers.add_argument("--groupby", metavar="COLUMN", required=True, help="a column of obs with the groups")
+    markers.add_argument("--groups", nargs="+", metavar="GROUP", help="only these groups (default: all)")
+    markers.add_argument("--reference", metavar="GROUP", help="the group to compare with (default: the rest)")
+    markers.add_argument("--output", "-o", metavar="CSV", type=_path, help="write here (default: print the table)")
+    _add_common(markers)
+
     demo = command("demo", "impute 700 real blood cells, and draw genes before and after")
     demo.add_argument("folder", nargs="?", type=_path, default=Path(), help="where to write (default: here)")
     demo.add_argument("--force", action="store_true", help="replace the files of an earlier run")

@@ -22,6 +22,7 @@ from .._engine.workers import PROGRESS_DELAY
 from .._io.editing import editing
 from .._io.formats import Source, recognise
 from .._io.genes import chosen_genes
+from .._io.marker_table import marker_csv
 from .._io.opening import opened
 from .._io.output import Target, check_output, drafting, is_zarr
 from .._io.skeleton import find_basis, skeleton, without_values
@@ -41,11 +42,19 @@ _FLAGS = (
     "reference",
     "methods",
     "groupby",
+    "groups",
 )
 
 
 def run(arguments: Namespace) -> None:
-    commands = {"impute": _impute, "fit": _fit, "learn-network": _learn_network, "assess": _assess, "demo": _demo}
+    commands = {
+        "impute": _impute,
+        "fit": _fit,
+        "markers": _markers,
+        "learn-network": _learn_network,
+        "assess": _assess,
+        "demo": _demo,
+    }
     token = PROGRESS_DELAY.set(0.5)
     try:
         commands[arguments.command](arguments)
@@ -118,6 +127,23 @@ def _assess(arguments: Namespace) -> None:
     print(table.T.to_string(na_rep=""), adata.uns[keys.ASSESSMENT]["verdict"], sep="\n\n")
 
 
+def _markers(arguments: Namespace) -> None:
+    options, source = _options(arguments, tl.markers), _source(arguments)
+    key = options.get("key_added", keys.MARKERS)
+    with ExitStack() as stack:
+        if arguments.output:
+            check_output(arguments.output, (".csv",), arguments.force, arguments.input)
+            draft = stack.enter_context(drafting(arguments.output, arguments.force))
+        scratch = draft.parent if arguments.output else Path(stack.enter_context(TemporaryDirectory()))
+        adata = skeleton(stack.enter_context(opened(source, scratch, "none")), options, keys.FACTORS)
+        adata.destination = Destination(scratch, lambda name: None, 0)
+        tl.markers(adata, **options)
+        if arguments.output:
+            draft.write_text(marker_csv(adata.uns[key]), encoding="utf-8")
+        else:
+            sys.stdout.write(marker_csv(adata.uns[key]))
+
+
 def _demo(arguments: Namespace) -> None:
     _say("Imputing 700 blood cells. The first run also compiles the kernels, which takes some seconds.")
     from ._demo import demo
@@ -145,7 +171,7 @@ def _options(arguments: Namespace, function: Callable[..., Any]) -> dict[str, An
         check_choice(f"option of {function.__name__}:", name, available)
     if arguments.gene_symbols is not None and "gene_symbols" in available:
         options["gene_symbols"] = arguments.gene_symbols
-    if "reference" in options:
+    if "reference" in options and function is not tl.markers:  # where it is a group
         options["reference"] = _reference(Path(options["reference"]))
     return options
 
