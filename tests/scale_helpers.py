@@ -36,6 +36,13 @@ def without_ambient(counts, seed=0):
     return counts * np.random.default_rng(seed).beta(8, 2, counts.shape)
 
 
+def droplets(counts, depths, rng):
+    soup = np.asarray(counts.sum(0), float).ravel()
+    genes = rng.choice(len(soup), depths.sum(), p=soup / soup.sum())
+    entries = np.ones(len(genes)), (np.repeat(np.arange(len(depths)), depths), genes)
+    return sp.csr_matrix(entries, shape=(len(depths), len(soup)))
+
+
 def data(values, batch=None, **slots):
     adata = as_adata(sp.csr_matrix(values, dtype=np.float32), **slots)
     if batch is not None:

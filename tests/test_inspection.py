@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from helpers import cell_types, dense
-from scale_helpers import data, inspected, logged, reads, tpm, umis
+from scale_helpers import data, droplets, inspected, logged, reads, tpm, umis
 
 import scimpute_tools as sit
 from scimpute_tools._anndata.features import expression_columns
@@ -55,13 +55,6 @@ def test_real_droplets_joined_to_a_real_plate(plate, shared):
     assert [each.scale.umi for each in inspected(joined, [part.shape[0] for part in parts]).readers] == [True, False]
 
 
-def droplets(counts, depths, rng):
-    soup = np.asarray(counts.sum(0), float).ravel()
-    genes = rng.choice(len(soup), depths.sum(), p=soup / soup.sum())
-    entries = np.ones(len(genes)), (np.repeat(np.arange(len(depths)), depths), genes)
-    return sp.csr_matrix(entries, shape=(len(depths), len(soup)))
-
-
 @pytest.mark.parametrize("step", [np.asarray, logged])
 def test_near_empty_barcodes_neither_shape_the_model_nor_get_filled(step):
     rng = np.random.default_rng(0)
@@ -77,18 +70,18 @@ def test_near_empty_barcodes_neither_shape_the_model_nor_get_filled(step):
 def test_real_cells_among_many_droplets(name, ambient, shared):
     rng, counts = np.random.default_rng(0), sp.csr_matrix(ad.read_h5ad(shared / "data" / f"{name}.h5ad").X)
     depths = np.r_[rng.geometric(0.5, 50_000), 1 + rng.poisson(ambient * rng.lognormal(0, 0.25, 50_000))]
-    usable = inspected(sp.vstack([counts, droplets(counts, depths, rng)])).usable_group >= 0
+    usable = inspected(sp.vstack([counts, droplets(counts, depths, rng)])).usable
     assert usable[: counts.shape[0]].mean() > 0.995
     assert usable[counts.shape[0] :].sum() < 30
 
 
 @pytest.mark.parametrize("name", ["xenium_breast", "papalexi_crispr", "paul15", "cite_malt", "pollen"])
 def test_real_shallow_cells_are_cells(name, shared):
-    assert (inspected(ad.read_h5ad(shared / "data" / f"{name}.h5ad").X).usable_group >= 0).all()
+    assert (inspected(ad.read_h5ad(shared / "data" / f"{name}.h5ad").X).usable).all()
 
 
 def test_a_shallow_group_is_measured_by_itself():
-    assert (inspected(np.vstack([umis(depth=3000), umis(depth=40)]), batch=[200, 200]).usable_group >= 0).all()
+    assert (inspected(np.vstack([umis(depth=3000), umis(depth=40)]), batch=[200, 200]).usable).all()
 
 
 def test_antibodies_under_cellbenders_column_pass_through():

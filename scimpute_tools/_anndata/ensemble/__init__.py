@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
@@ -18,9 +19,9 @@ from ..._problems import Declined, listing
 from .. import candidates
 from ..call import Call
 from ..imputation import run_method
-from .choice import Choice, as_table, check_choice_key, overall_scores, record_of, store_choice, stored_choice
+from .choice import Choice, as_table, check_choice_key, kinds_of, overall_scores, record_of, store_choice, stored_choice
 from .evaluation import Plan, evaluate
-from .members import Functions, Members, members_of, own_members
+from .members import Functions, Members, members_of, of_kind, own_members
 
 #: A member gets a copy of the values and answers with at least as many, and each takes a float and an index.
 _BYTES_PER_VALUE = 3 * 8
@@ -32,10 +33,10 @@ def run_ensemble(call: Call, methods: candidates.Candidates | None, key: str, un
     if key == call.key:
         raise ValueError(f"key_added and choice_key must differ, but both are {key!r}.")
     functions = members_of(methods, call.adata)
-    stored = None
+    stored: dict[bool, Choice] = {}
     if key in call.adata.var and (methods is None or _describes(functions, call.adata, key)):
-        stored = stored_choice(call, key)
-        functions = _functions_for(stored, {} if methods is None else functions, call.adata, key)
+        stored = {umi: stored_choice(call, key, umi) for umi in kinds_of(call)}
+        functions = _functions_for(stored.values(), {} if methods is None else functions, call.adata, key)
     else:
         check_choice_key(call.target, key)
     call.params["methods"] = list(functions)
@@ -49,12 +50,17 @@ def run_ensemble(call: Call, methods: candidates.Candidates | None, key: str, un
         else call.fit(lambda own: evaluate(replace(own, wanted=own.cells_per_gene > 0), judged, plan), quietly=True)
     )
     scores = {group: own for group, own in enumerate(found) if not isinstance(own, Declined)}
-    choice = stored or Choice.by(as_table(overall_scores(judged, scores), judged), plan.criterion)
+    choices = stored or {
+        umi: Choice.by(as_table(overall_scores(judged, scores, umi), judged), plan.criterion) for umi in kinds_of(call)
+    }
 
     def fit(population: Population) -> Fit:
-        if not (stored or scores):
-            raise next(why for why in found if isinstance(why, Declined))
-        return _fit(population, members, choice, "baseline" if undecided == "baseline" else None)
+        own = [each for each, reader in zip(found, call.readers, strict=False) if reader is population.reader]
+        if own and all(isinstance(each, Declined) for each in own):
+            raise next(why for why in own if isinstance(why, Declined))
+        return _fit(
+            population, members, choices[population.reader.scale.umi], "baseline" if undecided == "baseline" else None
+        )
 
     def conclude() -> dict[str, pd.DataFrame]:
         judged.require_one()
@@ -75,21 +81,21 @@ def _describes(given: Functions, adata: AnnData, key: str) -> bool:
     return not record or set(given) in (set(record["params"]["methods"]), set(record["functions"]))
 
 
-def _functions_for(choice: Choice, given: Functions, adata: AnnData, key: str) -> Functions:
+def _functions_for(choices: Collection[Choice], given: Functions, adata: AnnData, key: str) -> Functions:
     custom = set(record_of(adata, key).get("functions", ()))
     known = {name: function for name, function in own_members().items() if name not in custom} | dict(given)
-    winners = dict.fromkeys(name for name in choice.best if name is not None)
+    winners = dict.fromkeys(name for choice in choices for name in choice.best if name is not None)
     if missing := [name for name in winners if name not in known]:
         raise ValueError(
             f"var[{key!r}] gives genes to {listing(missing)}. Your own functions and options are not stored: pass them "
             f"again as methods=. Known by name: {listing(known)}."
         )
-    scored = [name for name in choice.scores.columns if name in known]
+    scored = [name for choice in choices for name in choice.scores.columns if name in known]
     return {name: known[name] for name in [*scored, *winners]}
 
 
 def _fit(population: Population, members: Members, choice: Choice, otherwise: str | None) -> Fit:
-    call, columns = members.call, members.columns
+    call, columns = of_kind(members.call, population.reader), members.columns
     values = population.matrix.take(population.rows)[:, columns]
     data = candidates.as_data(call, values, population.rows, columns, len(columns))
     memo = population.memo if data.shape == call.adata.shape else {}
@@ -104,7 +110,7 @@ def _fit(population: Population, members: Members, choice: Choice, otherwise: st
             return Fit(Joined(parts), status, var={"method": source})
         genes = np.flatnonzero(due == name)
         own = np.searchsorted(columns, genes)
-        if (answer := members.answer(name, data, own, memo)) is None:
+        if (answer := members.answer(name, data, population.reader, own, memo)) is None:
             choice, otherwise = choice.without(name), None if otherwise == name else otherwise
             continue
         answer = answer[:, own]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -48,16 +48,27 @@ def check_choice_key(adata: AnnData, key: str) -> None:
         raise ValueError(f"{key!r} exists in var or uns, and is not an evaluation. Choose another name, or delete it.")
 
 
-def stored_choice(call: Call, key: str) -> Choice:
-    """The overall one. Groups that each followed their own would differ by their methods."""
-    adata = call.adata
-    scores = adata.varm.get(keys.scores(key), pd.DataFrame(index=adata.var_names))
-    criterion = record_of(adata, key).get("params", {}).get("criterion", Plan.criterion)
-    return Choice(adata.var[key].astype(object).to_numpy(na_value=None), scores, criterion)
+def stored_choice(call: Call, key: str, umi: bool) -> Choice:
+    """The overall one for UMIs, or for reads. Groups that each followed their own would differ by their methods."""
+    adata, record = call.adata, record_of(call.adata, key)
+    at = _kind_key(key, umi) if "umi_by_group" in record and _kind_key(key, umi) in adata.var else key
+    scores = adata.varm.get(keys.scores(at), pd.DataFrame(index=adata.var_names))
+    criterion = record.get("params", {}).get("criterion", Plan.criterion)
+    return Choice(adata.var[at].astype(object).to_numpy(na_value=None), scores, criterion)
 
 
-def overall_scores(members: Members, scores: Mapping[int, np.ndarray]) -> np.ndarray:
-    """From the scores of each group that was evaluated."""
+def kinds_of(call: Call) -> list[bool]:
+    """Whether the values are UMIs, for each kind that there is. That of the largest group comes first."""
+    return list(dict.fromkeys(reader.scale.umi for reader in [call.reader, *call.readers]))
+
+
+def _kind_key(key: str, umi: bool) -> str:
+    return keys.of(key, "umis" if umi else "reads")
+
+
+def overall_scores(members: Members, scores: Mapping[int, np.ndarray], umi: bool) -> np.ndarray:
+    """From the scores of the groups of one kind. Those of UMIs and of reads are in different units."""
+    scores = {group: own for group, own in scores.items() if members.call.readers[group].scale.umi == umi}
     overall = np.full((members.call.adata.n_vars, len(members.functions) + 1), np.nan, np.float32)
     if scores:
         overall[:] = _overall(np.array(list(scores.values())), np.bincount(members.call.group_of)[list(scores)])
@@ -71,8 +82,8 @@ def as_table(scores: np.ndarray, members: Members) -> pd.DataFrame:
 def _slots(members: Members, key: str, plan: Plan, scores: Mapping[int, np.ndarray]) -> dict[str, Any]:
     """`var` and `varm` entries, from the scores of each group that was evaluated."""
     call, names = members.call, list(members.functions)
-    overall = overall_scores(members, scores)
-    tables = {key: overall}
+    overall = overall_scores(members, scores, call.scale.umi)
+    tables = {key: overall} | {_kind_key(key, umi): overall_scores(members, scores, umi) for umi in kinds_of(call)[1:]}
     if call.params["batch_key"] is not None:
         tables |= {keys.of(key, str(group)): own for group, own in scores.items()}
     var = {at: pd.Categorical.from_codes(best_of(own[:, :-1], plan.criterion), names) for at, own in tables.items()}
@@ -93,6 +104,7 @@ def store_choice(
     call, slots = members.call, members.call.narrowed(_slots(members, key, plan, scores))
     shared = ("layer", "use_raw", "scale", "umi", "batch_key", "rng", "calibrate")
     params = {name: call.params[name] for name in shared} | asdict(plan) | {"methods": list(members.functions)}
+    del params["asked"]
     params["dropouts"] = members.dropouts
     details: dict[str, Any] = {
         "scale": call.scale.kind,
@@ -102,13 +114,21 @@ def store_choice(
     }
     if call.params["batch_key"] is not None:
         details["groups"] = call.group_names
-    earlier: Sequence[str] = record_of(adata, key).get("groups", ())
+    if len(kinds_of(call)) > 1:
+        details["umi_by_group"] = [reader.scale.umi for reader in call.readers]
+    earlier = _further_keys(record_of(adata, key), key)
     result = store.store(adata, copy, **slots, uns={key: store.record("evaluate_methods", params, **details)})
     target = adata if result is None else result
-    for stale in {keys.of(key, str(group)) for group in range(len(earlier))} - slots["var"].keys():
+    for stale in earlier - slots["var"].keys():
         target.var = target.var.drop(columns=stale, errors="ignore")
         target.varm.pop(keys.scores(stale), None)
     return result
+
+
+def _further_keys(record: Mapping[str, Any], key: str) -> set[str]:
+    """Where an evaluation has its choices for groups, and for a second kind of values."""
+    groups = {keys.of(key, str(group)) for group in range(len(record.get("groups", ())))}
+    return groups | ({_kind_key(key, not record["umi"])} if "umi_by_group" in record else set())
 
 
 def _overall(scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:

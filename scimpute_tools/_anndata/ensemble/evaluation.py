@@ -15,7 +15,7 @@ from ..._ensemble.masking import MASKINGS, SHARES, hide, holds_molecules
 from ..._ensemble.scores import CRITERIA, N_PARTS, Scorer, scores_of
 from ..._problems import Declined, check_choice, check_count, check_number
 from .. import candidates
-from .members import Members
+from .members import Members, of_kind
 
 MIN_CELLS = 20
 MIN_GENES = 2
@@ -32,9 +32,12 @@ class Plan:
     shrink: float = 2.0
     n_cells: int = 5000
     n_rounds: int = 1
+    asked: Plan | None = None  # before it was settled, since UMIs and reads settle it differently
 
     def settled(self, scale: Scale) -> Plan:
         """Checked, and with the masking and its share chosen for these data."""
+        if self.asked:
+            return self.asked.settled(scale)
         check_choice("criterion", self.criterion, CRITERIA)
         check_choice("masking", self.masking, MASKINGS)
         check_count("min_entries", self.min_entries)
@@ -48,12 +51,14 @@ class Plan:
             if masking == "expression":
                 raise ValueError("masking='expression' takes each gene's share from the data. Leave share out.")
             check_number("share", self.share, positive=True, most=0.9)
-        return replace(self, masking=masking, share=self.share or SHARES.get(masking))
+        return replace(self, masking=masking, share=self.share or SHARES.get(masking), asked=self)
 
 
 def evaluate(population: Population, members: Members, plan: Plan) -> np.ndarray:
     """The user's genes × the members and then the control: scores, or NaN. Only `population.wanted` are scored."""
     population.require(MIN_CELLS, MIN_GENES)
+    reader = population.reader
+    call, plan = of_kind(members.call, reader), plan.settled(reader.scale)
     cells, rng = population.sample(plan.n_cells), np.random.default_rng([population.seed, 2])
     detections = cells.counts.getnnz(axis=0)
     genes = np.flatnonzero((population.wanted & (detections >= plan.min_entries))[members.columns])
@@ -65,11 +70,11 @@ def evaluate(population: Population, members: Members, plan: Plan) -> np.ndarray
     names, control = list(members.functions), 0
     for _ in range(plan.n_rounds):
         trial = hide(cells, members.columns, plan.masking, plan.share, rng)
-        scorer, data = Scorer(trial, genes, part_of, population.workers), candidates.trial_data(members.call, trial)
+        scorer, data = Scorer(trial, genes, part_of, population.workers), candidates.trial_data(call, trial)
         control += scorer.control()
         memo: dict[Any, Any] = {}
         for name in list(names):
-            if (answer := members.answer(name, data, genes, memo)) is None:
+            if (answer := members.answer(name, data, reader, genes, memo)) is None:
                 names.remove(name)
             else:
                 sums[name] = sums.get(name, 0) + scorer.answer(answer)

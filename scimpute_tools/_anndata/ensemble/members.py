@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from contextvars import copy_context
+from copy import copy
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -15,6 +16,7 @@ import scipy.sparse as sp
 from anndata import AnnData
 
 from ..._dropouts.guard import Dropouts
+from ..._engine.cells import Reader
 from ..._problems import Declined, ImputationWarning, listing, warn
 from ..._table import METHODS
 from .. import candidates, keys
@@ -38,6 +40,13 @@ def members_of(methods: candidates.Candidates | None, adata: AnnData) -> Functio
     if unfit := [name for name in functions if name in (keys.CONTROL, "", ".", "..", "_index") or set(name) & {*"/\\"}]:
         raise ValueError(f"A member cannot be named {listing(unfit)}. Pass a dict with other names, without slashes.")
     return functions
+
+
+def of_kind(call: Call, reader: Reader) -> Call:
+    """The call as members see it, who are given either its UMIs or its reads."""
+    own = copy(call)
+    own.reader, own.readers = reader, [reader] * len(call.readers)
+    return own
 
 
 class Members:
@@ -69,7 +78,7 @@ class Members:
         return "neighbors" if dropouts is None else dropouts
 
     def answer(
-        self, name: str, data: AnnData, genes: np.ndarray, memo: dict[Any, Any]
+        self, name: str, data: AnnData, reader: Reader, genes: np.ndarray, memo: dict[Any, Any]
     ) -> np.ndarray | sp.csr_matrix | None:
         """The member's result, of which only the columns `genes` are needed. None if it fails or declines.
 
@@ -83,7 +92,7 @@ class Members:
         if self.is_own(name) and METHODS[name].fast:
             context.run(SHARED_MEMO.set, memo)
         try:
-            answer, notes = context.run(self._run, name, bound, data)
+            answer, notes = context.run(_run, name, bound, data, of_kind(self.call, reader))
         except Exception as error:
             self._error = self._error or error
             self.problems.setdefault(name, f"failed with {type(error).__name__}: {error}")
@@ -94,16 +103,6 @@ class Members:
             self.problems.setdefault(name, f"declined: {declined[0]}")
             return None
         return answer
-
-    def _run(self, name: str, function: Callable[..., Any], data: AnnData) -> tuple[Any, list[ImputationWarning]]:
-        """Our own functions are given `batch_key`. Any other is run on each group alone."""
-        group_of = groups_of(data, self.call.params["batch_key"])[0]
-        if candidates.is_ours(function) or not group_of.any():
-            return candidates.answer_of(name, function, data, self.call)
-        rows = [np.flatnonzero(group_of == group) for group in range(group_of.max() + 1)]
-        answers, notes = zip(*(candidates.answer_of(name, function, data[own], self.call) for own in rows), strict=True)
-        stacked = sp.vstack([sp.csr_matrix(answer) for answer in answers], format="csr")
-        return stacked[np.argsort(np.concatenate(rows))], [note for own in notes for note in own]
 
     def require_one(self) -> None:
         """If every member raised an error, the cause is in the call, and there is no result to store."""
@@ -120,6 +119,17 @@ class Members:
 
     def _told(self) -> str:
         return " ".join(f"{name!r} {problem.rstrip('.')}." for name, problem in self.problems.items())
+
+
+def _run(name: str, function: Callable[..., Any], data: AnnData, call: Call) -> tuple[Any, list[ImputationWarning]]:
+    """Our own functions are given `batch_key`. Any other is run on each group alone."""
+    group_of = groups_of(data, call.params["batch_key"])[0]
+    if candidates.is_ours(function) or not group_of.any():
+        return candidates.answer_of(name, function, data, call)
+    rows = [np.flatnonzero(group_of == group) for group in range(group_of.max() + 1)]
+    answers, notes = zip(*(candidates.answer_of(name, function, data[own], call) for own in rows), strict=True)
+    stacked = sp.vstack([sp.csr_matrix(answer) for answer in answers], format="csr")
+    return stacked[np.argsort(np.concatenate(rows))], [note for own in notes for note in own]
 
 
 def _parameters(function: Callable[..., Any]) -> set[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
@@ -34,13 +35,35 @@ class Profiles:
     pooled: bool
 
 
-def log_values(reader: Reader, block: sp.csr_matrix, rows: np.ndarray) -> sp.csr_matrix:
-    """Log input as it is, log2(CPM + 1) of counts, and log2(x + 1) of other values."""
-    if reader.scale.kind == "log":
-        return keep_columns(block, reader.is_expression)
-    cells = reader(block, rows)
-    with np.errstate(divide="ignore"):  # an empty cell has no value that its factor could spoil
-        return cells.log_normalized()
+def log_values(
+    readers: Sequence[Reader], group_of: np.ndarray, block: sp.csr_matrix, rows: np.ndarray
+) -> sp.csr_matrix:
+    """Log input as it is, log2(CPM + 1) of counts, and log2(x + 1) of other values. Unlike scales all become log2."""
+    scales = {(reader.scale.kind, reader.scale.base) for reader in readers}
+    return _by_kind(partial(_logged, len(scales) > 1), readers, group_of, block, rows)
+
+
+def _logged(in_log2: bool, reader: Reader, block: sp.csr_matrix, rows: np.ndarray) -> sp.csr_matrix:
+    if reader.scale.kind != "log":
+        return reader(block, rows).log_normalized()
+    given = keep_columns(block, reader.is_expression)
+    return given * float(np.log2(reader.scale.base)) if in_log2 else given
+
+
+def _by_kind(
+    read: Callable[[Reader, sp.csr_matrix, np.ndarray], sp.csr_matrix],
+    readers: Sequence[Reader],
+    group_of: np.ndarray,
+    block: sp.csr_matrix,
+    rows: np.ndarray,
+) -> sp.csr_matrix:
+    """`read` of the UMIs and of the reads in a block, each with its own reader."""
+    umi = np.array([reader.scale.umi for reader in readers])[group_of[rows]]
+    places = [np.flatnonzero(umi == kind) for kind in np.unique(umi)]
+    if len(places) == 1:
+        return read(readers[group_of[rows[0]]], block, rows)
+    parts = [read(readers[group_of[rows[own[0]]]], block[own], rows[own]) for own in places]
+    return sp.vstack(parts, format="csr")[np.argsort(np.concatenate(places))]
 
 
 def copy_numbers(call: Call, given: CopyNumber) -> tuple[np.ndarray, np.ndarray] | None:
@@ -92,7 +115,7 @@ def profiles_of(call: Call, copy_number: CopyNumber, pool: bool | None, groupby:
 
 
 def _as_given(call: Call, rows: np.ndarray) -> sp.csr_matrix:
-    blocks = call.matrix.map(partial(log_values, call.reader), rows, call.workers, "Reading")
+    blocks = call.matrix.map(partial(log_values, call.readers, call.group_of), rows, call.workers, "Reading")
     return sp.vstack(list(blocks), format="csr", dtype=np.float32)
 
 
@@ -112,16 +135,25 @@ def _pools(call: Call, groupby: str | None) -> np.ndarray:
 def _pooled(call: Call, rows: np.ndarray, pool_of: np.ndarray) -> sp.csr_matrix:
     """log2(CPM + 1) of each pool's summed counts."""
     sums = np.zeros((pool_of.max() + 1, call.adata.n_vars), np.float32)
-    for part in call.matrix.map(partial(_sum_by_pool, call.reader, rows, pool_of), rows, call.workers, "Pooling"):
+    read = partial(_by_kind, _counts, call.readers, call.group_of)
+    for part in call.matrix.map(partial(_sum_by_pool, read, rows, pool_of), rows, call.workers, "Pooling"):
         sums[part.row, part.col] += part.data
     return sp.csr_matrix(np.log2(1 + sums * (1e6 / sums.sum(axis=1, keepdims=True))))
 
 
+def _counts(reader: Reader, block: sp.csr_matrix, rows: np.ndarray) -> sp.csr_matrix:
+    return reader(block, rows).counts
+
+
 def _sum_by_pool(
-    reader: Reader, all_rows: np.ndarray, pool_of: np.ndarray, block: sp.csr_matrix, rows: np.ndarray
+    read: Callable[..., sp.csr_matrix],
+    all_rows: np.ndarray,
+    pool_of: np.ndarray,
+    block: sp.csr_matrix,
+    rows: np.ndarray,
 ) -> sp.coo_matrix:
     members = membership(pool_of[np.searchsorted(all_rows, rows)], pool_of.max() + 1)
-    return (members @ reader(block, rows).counts).tocoo()
+    return (members @ read(block, rows)).tocoo()
 
 
 def _centred(values: np.ndarray, batch_of: np.ndarray) -> np.ndarray:

@@ -28,7 +28,7 @@ def scores_of(call: Call, network: Network, copy_number: CopyNumber) -> dict[str
     shuffled = score.randomized(network.weights, usable, call.seed)
     rows = np.flatnonzero(call.survey.genes_per_cell)
     sums = np.zeros((2, len(call.group_names), 5, call.adata.n_vars))
-    summing = _Summing(call.reader, call.group_of, network.weights, shuffled, own)
+    summing = _Summing(call.readers, call.group_of, network.weights, shuffled, own)
     for block in call.matrix.map(summing, rows, call.workers, call.name):
         for group, moments in block.items():
             sums[:, group] += moments
@@ -42,14 +42,14 @@ def scores_of(call: Call, network: Network, copy_number: CopyNumber) -> dict[str
 
 @dataclass(frozen=True)
 class _Summing:
-    reader: Reader
+    readers: list[Reader]
     group_of: np.ndarray
     weights: sp.csr_matrix
     shuffled: sp.csr_matrix
     own: tuple[np.ndarray, np.ndarray] | None  # genes, and cells × what their copy number adds
 
     def __call__(self, block: sp.csr_matrix, rows: np.ndarray) -> dict[int, list[np.ndarray]]:
-        values, groups = log_values(self.reader, block, rows).astype(np.float64), self.group_of[rows]
+        values, groups = log_values(self.readers, self.group_of, block, rows).astype(np.float64), self.group_of[rows]
         found: dict[int, list[np.ndarray]] = {}
         for group in np.unique(groups):
             observed = values[groups == group].T.toarray(order="C")
