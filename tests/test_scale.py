@@ -247,3 +247,42 @@ def test_real_tpm_and_fpkm_as_tables_hold_them(name, shared):
     ]:
         found = scale_of(values.round(2))
         assert (found.kind, found.umi) == (kind, False)
+
+
+@pytest.mark.parametrize("step", [np.asarray, normalised, logged])
+def test_heavily_corrected_counts_are_still_molecules(step):
+    cells = cells_of(step(COUNTS * np.random.default_rng(0).beta(2, 2, COUNTS.shape)))
+    assert cells.scale.umi
+    assert 0.45 < np.median(cells.depth / COUNTS.sum(1)) < 1.2
+
+
+def test_a_corrected_panel_is_of_one_protocol(shared):
+    counts = dense(ad.read_h5ad(shared / "data" / "xenium_breast.h5ad").X)
+    assert scale_of(logged(counts * np.random.default_rng(0).beta(4, 2, counts.shape))).umi
+
+
+@pytest.mark.parametrize("values", [logged(COUNTS, 900), np.log2(COUNTS + 1)], ids=["normalised", "counts"])
+def test_whole_logarithms_do_not_pass_for_counts(values):
+    with pytest.raises(ValueError, match="vary too little"):
+        inspected(values.round())
+
+
+def test_logarithms_with_one_decimal_need_a_scale():
+    with pytest.raises(ValueError, match=r"one decimal.*scale='log'"):
+        inspected(logged(COUNTS).round(1))
+    cells = cells_of(logged(COUNTS).round(1), scale="log")
+    np.testing.assert_allclose(cells.depth, COUNTS.sum(1), rtol=0.1)
+
+
+def test_the_totals_of_corrected_counts_show_an_unusual_base():
+    assert scale_of(logged(CORRECTED["decontX"]) / np.log(5)).base == pytest.approx(5, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["zheng_sorted", "yan"])
+def test_logarithms_of_fractions_and_joined_subsets_are_not_refused(name, shared):
+    values = dense(ad.read_h5ad(shared / "data" / f"{name}.h5ad").X[:1500])
+    assert scale_of(logged(values, 1), note={}).umi == (name != "yan")
+    rng = np.random.default_rng(0)
+    halves = np.array_split(values[rng.permutation(len(values))], 2)
+    joined = np.vstack([normalised(half, np.median(half.sum(1))) for half in halves])
+    assert scale_of(joined[:, np.random.default_rng(0).permutation(values.shape[1])[:200]]).kind == "linear"

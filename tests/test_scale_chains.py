@@ -1,6 +1,7 @@
 """Random chains of normalising, logging, rounding and joining: right or refused, never wrong."""
 
 import numpy as np
+import pytest
 from helpers import dense
 from scale_helpers import cells_of, normalised, umis, without_ambient
 
@@ -81,3 +82,9 @@ def test_right_or_refused():
     everyday = {seed: what for seed, (what, recipes) in outcomes.items() if is_everyday(recipes)}
     assert len(everyday) > 40
     assert not [seed for seed, what in everyday.items() if what != "right"]
+
+
+@pytest.mark.parametrize("seed", [368, 592, 712, 917, 1048, 1092, 1102, 1551, 1929, 2163, 2221, 2421])
+def test_chains_that_leave_little_evidence(seed):
+    what, recipes = outcome(seed)
+    assert what != "wrong", recipes

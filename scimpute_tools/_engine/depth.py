@@ -22,11 +22,20 @@ def common_target(cells: Ladders) -> float | None:
         # Without single counts, a cell's unit may be a multiple of the true one.
         telling = exact & (cells.state == SURE)
         target = _whole_depths(unit[telling], total[telling]) if telling.any() else None
-        return target if target and total.max() < 1.1 * target else None
+        if target is None or total.max() >= 1.1 * target:
+            return None
+        unproven = ~exact | (telling & ~_is_whole(target / unit))
+        return None if (unproven & _stand_apart(total)).any() else target
     if has_set_totals(total, 0.02) or not _units_follow_counts(unit, total):
         return None
     target = float(np.quantile(total, 0.99))
-    return target if total.max() < 3 * target else None
+    return target if total.max() < 3 * target and not _stand_apart(total).any() else None
+
+
+def _stand_apart(total: np.ndarray) -> np.ndarray:
+    """Cells that may have had another target, so that the common one would give them a wrong depth."""
+    distance = abs(np.log(total / np.median(total)))
+    return distance > max(np.log(1.7), 5 * np.median(distance))
 
 
 def _units_follow_counts(unit: np.ndarray, total: np.ndarray) -> bool:

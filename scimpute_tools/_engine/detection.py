@@ -20,9 +20,11 @@ from .transforms import (
     OVERRULE,
     START_OVER,
     Claims,
+    are_too_even,
     by_ladders,
     by_shape,
     could_be_molecules,
+    fits_another,
     has_set_totals,
     spread,
 )
@@ -30,6 +32,7 @@ from .workers import Workers, spaced
 
 PROBE_CELLS = 500
 PROBE_VALUES = 500_000
+_HIGHEST_LOG = 20  # log2 of a million
 _TELLING_GENES = 30  # with fewer, a cell without a ladder has no shape to go by
 
 
@@ -87,6 +90,11 @@ def detect_scale(values: Values, claims: Claims) -> Scale:
     if claims.kind == "log" and (largest := sketch.highest.max()) > MAX_LOG:
         raise ValueError(f"scale='log', but the values reach {largest:g}, too high for logged expression.")
     whole = claims.kind == "auto" and not sketch.fractional.any()
+    if whole and sketch.highest.max() <= _HIGHEST_LOG and are_too_even(values.probe()):
+        raise ValueError(
+            "These whole numbers vary too little between cells to be counts. They may be logarithms that were "
+            f"rounded. {START_OVER} {OVERRULE}"
+        )
     if claims.kind == "counts" or (whole and not _may_be_normalised(sketch, values.n_genes)):
         return _counts(values, claims)
     transform, cells = (LINEAR, values.examine(LINEAR)) if whole else _transform(values, claims)
@@ -94,7 +102,20 @@ def detect_scale(values: Values, claims: Claims) -> Scale:
         return _counts(values, claims)
     if whole:
         _refuse_bent(values, cells)
-    return _describe(values, claims, transform, cells)
+    scale = _describe(values, claims, transform, cells)
+    if claims.kind == "auto" and scale.kind == "log" and scale.umi:
+        _refuse_coarse(cells)
+    return scale
+
+
+def _refuse_coarse(cells: Ladders) -> None:
+    """With one decimal, roots and other bases fit as well as the true transform."""
+    # A few distinct values can all end in zero by chance.
+    if (cells.coarse >= 3).mean() > 0.5 or (cells.coarse >= 9).any():
+        raise ValueError(
+            "These values seem to be logarithms of UMI counts, but some were rounded to one decimal or less, which is "
+            f"too coarse to be sure. {START_OVER} {OVERRULE}"
+        )
 
 
 def _may_be_normalised(sketch: Sketch, n_genes: np.ndarray) -> bool:
@@ -181,6 +202,7 @@ def _check_loose(values: Values, claims: Claims, transform: float, cells: Ladder
         odd &= abs(totals - centre) > 0.05
     elif not sure.any():
         odd &= _stand_out(values, transform, cells) | (cells.skewed > 0)
+    _refuse_compressed(values, transform, cells, (cells.state == LOOSE) & telling & (odd | (not has_target)))
     if not odd.any() or odd.all():
         return
     if not _shows(values[odd], claims, transform):
@@ -194,6 +216,18 @@ def _check_loose(values: Values, claims: Claims, transform: float, cells: Ladder
     # Without a factor per cell to divide out, logarithms at two levels cannot be brought to one.
     if has_target and np.median(cells.ones) < PEAKED:
         values.refuse(odd & (abs(totals - centre) > 1))
+
+
+def _refuse_compressed(values: Values, transform: float, cells: Ladders, suspect: np.ndarray) -> None:
+    """Logarithms that are read as unlogged, or in too low a base, have a far shorter tail than the other cells."""
+    highest = values.sketch.highest.astype(np.float64)
+    top = (highest if transform == LINEAR else np.expm1(np.minimum(highest, MAX_LOG) * transform)) / cells.unit
+    short = suspect & (highest < _HIGHEST_LOG) & (top < np.quantile(top, 0.75) / 3)
+    if short.any() and fits_another(values[short].probe(), transform):
+        values.refuse(short)
+    if transform == LINEAR and np.median(top) > 10:
+        # Of so many genes, some would have a second molecule.
+        values.refuse(short & (values.n_genes >= 100) & (top < 2) & (cells.unit > 1.5))
 
 
 def _shows(values: Values, claims: Claims, transform: float) -> bool:

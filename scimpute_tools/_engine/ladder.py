@@ -26,6 +26,7 @@ RIVAL = 4  # it has a ladder under another transform
 
 PEAK_WIDTH = 1.5  # values within this ratio of each other may all be one molecule
 PEAKED = 0.28  # that many are 35-70% of corrected UMI counts, and under 20% of TPM
+NARROW = 4.0  # the upper quartile over the lower, of corrected UMI counts at most; TPM spread far wider
 FEW = 5  # counts; most non-zeros of UMI data are no higher, and most of reads are
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # Fibonacci hashing
@@ -43,6 +44,7 @@ class Ladders(NamedTuple):
     few: np.ndarray  # and that are at most `FEW`
     exact: np.ndarray  # the unit is as precise as float32
     skewed: np.ndarray  # it has a peak of single molecules, but none of pairs at twice that
+    coarse: np.ndarray  # the number of its distinct values, if they were rounded to one decimal or less
 
 
 def examine(given: sp.csr_matrix, transform: float, rivals: tuple[float, ...] = ()) -> Ladders:
@@ -71,9 +73,11 @@ def _examine(data: np.ndarray, indptr: np.ndarray, transform: float, rivals: np.
         if unit == 0:
             unit, ones, has_floor = _peak(linear, times)
             skewed = ones >= PEAKED and _lacks_twos(linear, times, unit)
+            has_floor = has_floor or _is_narrow(linear, times)
         few = _count(linear, times, 0.0, (FEW + 0.5) * unit) / len(values) if has_floor else ones
         found[0, cell], found[1, cell], found[2, cell] = state, unit, (linear * times).sum()
         found[3, cell], found[4, cell], found[5, cell], found[6, cell] = ones, few, exact, skewed
+        found[7, cell] = len(levels) if not exact and _rounding_step(levels, _FLOAT32) >= 0.1 else 0
 
 
 @kernel
@@ -294,6 +298,12 @@ def _peak(linear: np.ndarray, times: np.ndarray) -> tuple[float, float, bool]:
     # The fullest of many windows is too full by chance, and a peak with much below it is not one of single molecules.
     share = max(best / n_values - 0.7 / np.sqrt(n_values), 0.0)
     return centre, share if under < 0.8 * best else min(share, 0.8 * PEAKED), False
+
+
+@kernel
+def _is_narrow(linear: np.ndarray, times: np.ndarray) -> bool:
+    below = np.cumsum(times) / times.sum()
+    return linear[np.searchsorted(below, 0.75)] < NARROW * linear[np.searchsorted(below, 0.25)]
 
 
 @kernel

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.optimize import brentq
+from scipy.optimize import brentq, minimize_scalar
 
 from .ladder import LINEAR, MAX_LOG, PEAKED, ROOT, SILENT, SURE, examine
 from .sparse import column_sums, per_entry, row_sums, with_data
@@ -51,10 +51,12 @@ def by_ladders(probe: sp.csr_matrix, claims: Claims) -> float | None:
 
 
 def _support(probe: sp.csr_matrix, transform: float) -> float:
-    if transform > 0 and np.median(probe.data) > MAX_LOG:
+    if transform > 0 and np.median(np.maximum.reduceat(probe.data, probe.indptr[:-1])) > MAX_LOG:
         return 0.0
     cells = examine(probe, transform)
-    return float((cells.state == SURE).mean() + 0.35 * ((cells.state == SILENT) & (cells.exact > 0)).mean())
+    # Logarithms of tiny values are nearly linear, so exactness breaks the tie.
+    sure = (cells.state == SURE) * (1 + 0.02 * cells.exact)
+    return float(sure.mean() + 0.35 * ((cells.state == SILENT) & (cells.exact > 0)).mean())
 
 
 def _implied_log(probe: sp.csr_matrix) -> list[float]:
@@ -81,6 +83,8 @@ def by_shape(probe: sp.csr_matrix, claims: Claims) -> float:
         return LINEAR
     found = _by_totals(probe, claims)
     if found is not None:
+        if claims.kind == "auto" and _is_outdone(probe, found):
+            raise _unclear(probe)
         return found
     if claims.kind == "log":
         return _likely_log(probe, claims)
@@ -91,11 +95,15 @@ def by_shape(probe: sp.csr_matrix, claims: Claims) -> float:
         )
     found = _by_tail(probe, claims)
     if found is None or _is_belied(probe, found):
-        raise ValueError(
-            f"Cannot tell whether these values (at most {probe.data.max():.3g}, with no counts to be seen in them) "
-            f"are logged. {OVERRULE}"
-        )
+        raise _unclear(probe)
     return found
+
+
+def _unclear(probe: sp.csr_matrix) -> ValueError:
+    return ValueError(
+        f"Cannot tell whether these values (at most {probe.data.max():.3g}, with no counts to be seen in them) "
+        f"are logged. {OVERRULE}"
+    )
 
 
 def _by_totals(probe: sp.csr_matrix, claims: Claims) -> float | None:
@@ -108,9 +116,26 @@ def _by_totals(probe: sp.csr_matrix, claims: Claims) -> float | None:
     if claims.kind == "auto" and _bunching(totals[ROOT]) < min(2e-3, _bunching(given) / 5):
         raise _roots()
     best = min(known, key=lambda transform: _bunching(totals[transform]), default=None)
+    if best is not None and (other := _other_log(probe[:60], best, claims)):
+        return other
     if best is None or not (spread(totals[best]) < 0.02 or _bunching(totals[best]) < min(4e-3, _bunching(given) / 3)):
         return None
     return best
+
+
+def _other_log(probe: sp.csr_matrix, usual: float, claims: Claims) -> float | None:
+    """An unusual base, if it gives the cells one total far more exactly than the best usual one."""
+
+    def variation(transform: float) -> float:
+        return spread(row_sums(undone(probe, transform)))
+
+    needed = min(variation(usual) / 3, 3e-3)
+    if probe.shape[0] < 5 or needed < 1e-4:
+        return None
+    if claims.kind == "auto" and spread(row_sums(with_data(probe, np.sinh(probe.data.astype(np.float64))))) < needed:
+        raise ValueError(f"These are arcsinh values. {START_OVER} {OVERRULE}")
+    found = minimize_scalar(variation, bounds=(usual / 1.7, usual * 1.7), method="bounded", options={"xatol": 1e-6})
+    return float(found.x) if found.fun < needed / 3 and abs(found.x / usual - 1) > 0.03 else None
 
 
 def _by_tail(probe: sp.csr_matrix, claims: Claims) -> float | None:
@@ -155,7 +180,30 @@ def _is_peaked(probe: sp.csr_matrix, transform: float) -> bool:
 def could_be_molecules(probe: sp.csr_matrix, transform: float) -> bool:
     """Whether the peak of values without a ladder is one of single molecules, and not the hump of a smooth spread."""
     between, twos = _near(probe, transform, (1.25, 1.7, 2.35))
-    return bool(twos > 0.8 * between) and _ones_come_with_zeros(probe, transform)
+    shows_ones = twos > 0.8 * between or _rare_genes_are_alike(probe, transform)
+    return bool(shows_ones) and _ones_come_with_zeros(probe, transform)
+
+
+def _rare_genes_are_alike(probe: sp.csr_matrix, transform: float) -> bool:
+    """However blurred, a rare gene has one molecule wherever it is found, and common genes have more."""
+    n_cells, detections = probe.shape[0], probe.getnnz(axis=0)
+    rare, common = (detections >= 5) & (detections < 0.2 * n_cells), detections > 0.6 * n_cells
+    if rare.sum() < 20 or not common.any():
+        return False
+    logs = np.log(undone(probe, transform).data / per_entry(probe, examine(probe, transform).unit))
+    means = column_sums(with_data(probe, logs)) / np.maximum(detections, 1)
+    overall = logs[rare[probe.indices]].var()
+    between = np.average((means[rare] - means[rare].mean()) ** 2 - overall / detections[rare], weights=detections[rare])
+    return bool(between < 0.15 * overall and means[common].mean() > means[rare].mean() + 0.5)
+
+
+def are_too_even(probe: sp.csr_matrix) -> bool:
+    """The counts of a gene vary at least as much as their mean. Its logarithms vary far less."""
+    means = column_sums(probe) / probe.shape[0]
+    top = np.argsort(means)[-5:]
+    if probe.shape[0] < 20 or probe.shape[1] < 100 or means[top[0]] < 2 or np.median(means) > 1:
+        return False
+    return bool(np.median(probe[:, top].toarray().var(axis=0) / means[top]) < 0.4)
 
 
 def _ones_come_with_zeros(probe: sp.csr_matrix, transform: float) -> bool:
@@ -167,10 +215,31 @@ def _ones_come_with_zeros(probe: sp.csr_matrix, transform: float) -> bool:
 
 
 def _is_belied(probe: sp.csr_matrix, transform: float) -> bool:
+    if transform == LINEAR and fits_another(probe, LINEAR):
+        return True
     if not _is_peaked(probe, transform) or _has_twos(probe, transform):
         return False
     # High values are no logarithms, but could be roots.
     return bool(probe.data.max() <= MAX_LOG or (_is_peaked(probe, ROOT) and _has_twos(probe, ROOT)))
+
+
+def _is_outdone(probe: sp.csr_matrix, transform: float) -> bool:
+    """Too low a base evens out totals too. Unless they are exact, no other transform may fit far better."""
+    if transform <= 0 or has_set_totals(row_sums(undone(probe, transform)), 1e-3):
+        return False
+    return fits_another(probe, transform)
+
+
+def fits_another(probe: sp.csr_matrix, transform: float) -> bool:
+    """Whether single molecules and pairs of them stand out far better under another transform."""
+    rivals = (ROOT, *(LOGS if probe.data.max() <= MAX_LOG else ()))
+    own = _near(probe, transform, (1.25, 1.7))[0]
+    for rival in (each for each in rivals if each != transform):
+        between, twos, beyond = _near(probe, rival, (1.25, 1.7, 2.35, 3.25))
+        has_valley = twos > max(2.5 * between, 1.2 * beyond) + np.sqrt(twos) and between < 0.65 * own - 2 * np.sqrt(own)
+        if has_valley and np.median(examine(probe, rival).ones) >= 0.8 * PEAKED:
+            return True
+    return False
 
 
 def _has_twos(probe: sp.csr_matrix, transform: float) -> bool:
