@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from helpers import dense
-from scale_helpers import data, droplets, logged, reads, tpm, umis
+from scale_helpers import data, droplets, reads, tpm, umis
 
 import scimpute_tools as sit
 from scimpute_tools._anndata import keys
@@ -53,8 +53,8 @@ def test_a_network_is_the_same_whatever_the_scale_of_each_kind(pool):
         adata = data(np.vstack([UMIS, plate])[order])
         adata.obs["batch"] = np.where(order < len(UMIS), "droplets", "plate")
         adata.obs["pool"] = (order // 2).astype(str)
-        genes = UMIS.mean(0) > 2
-        sit.tl.learn_network(adata, batch_key="batch", mask_var=genes, pool=pool, groupby="pool" if pool else None)
+        genes, groupby = UMIS.mean(0) > 2, "pool" if pool else None
+        sit.tl.learn_network(adata, batch_key="batch", mask_var=genes, pfer=1, pool=pool, groupby=groupby)
         sit.tl.score_network(adata, batch_key="batch")
         return dense(adata.varp[keys.NETWORK]), adata.var["network_score_mse"].to_numpy()
 

@@ -67,7 +67,7 @@ def _examine(data: np.ndarray, indptr: np.ndarray, transform: float, rivals: np.
         levels, times, _ = _levels(values)
         linear = _all_undone(levels, transform)
         state, unit, _, exact = _fit(levels, times, linear, transform)
-        if state != SURE and _has_rival(levels, times, state, transform, rivals):
+        if state != SURE and _has_rival(levels, times, state, exact, transform, rivals):
             state = RIVAL
         ones, has_floor, skewed = _count(linear, times, 0.0, 1.5 * unit) / len(values), True, False
         if unit == 0:
@@ -267,7 +267,9 @@ def _relative_error(levels: np.ndarray) -> float:
 
 
 @kernel
-def _has_rival(levels: np.ndarray, times: np.ndarray, state: int, transform: float, rivals: np.ndarray) -> bool:
+def _has_rival(
+    levels: np.ndarray, times: np.ndarray, state: int, is_exact: bool, transform: float, rivals: np.ndarray
+) -> bool:
     """A cell that fits as it is needs crowded rungs elsewhere to count against the transform."""
     if len(levels) < 3 or (state == SILENT and (times[0] < 8 or times[1] < 5)):
         return False
@@ -275,7 +277,7 @@ def _has_rival(levels: np.ndarray, times: np.ndarray, state: int, transform: flo
     for rival in rivals:
         if rival != transform and (rival <= 0 or levels[-1] <= MAX_LOG):
             found, _, rungs, exact = _fit(levels, times, _all_undone(levels, rival), rival)
-            if found == SURE and (exact or (rungs >= 3 and is_crowded)):
+            if found == SURE and (exact or (rungs >= 3 and is_crowded and not is_exact)):
                 return True
     return False
 
