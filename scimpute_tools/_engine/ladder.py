@@ -26,6 +26,7 @@ RIVAL = 4  # it has a ladder under another transform
 
 PEAK_WIDTH = 1.5  # values within this ratio of each other may all be one molecule
 PEAKED = 0.28  # that many are 35-70% of corrected UMI counts, and under 20% of TPM
+NARROW = 4.0  # the upper quartile over the lower, of corrected UMI counts at most; TPM spread far wider
 FEW = 5  # counts; most non-zeros of UMI data are no higher, and most of reads are
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # Fibonacci hashing
@@ -43,6 +44,7 @@ class Ladders(NamedTuple):
     few: np.ndarray  # and that are at most `FEW`
     exact: np.ndarray  # the unit is as precise as float32
     skewed: np.ndarray  # it has a peak of single molecules, but none of pairs at twice that
+    coarse: np.ndarray  # the number of its distinct values, if they were rounded to one decimal or less
 
 
 def examine(given: sp.csr_matrix, transform: float, rivals: tuple[float, ...] = ()) -> Ladders:
@@ -65,15 +67,17 @@ def _examine(data: np.ndarray, indptr: np.ndarray, transform: float, rivals: np.
         levels, times, _ = _levels(values)
         linear = _all_undone(levels, transform)
         state, unit, _, exact = _fit(levels, times, linear, transform)
-        if state != SURE and _has_rival(levels, times, state, transform, rivals):
+        if state != SURE and _has_rival(levels, times, state, exact, transform, rivals):
             state = RIVAL
         ones, has_floor, skewed = _count(linear, times, 0.0, 1.5 * unit) / len(values), True, False
         if unit == 0:
             unit, ones, has_floor = _peak(linear, times)
             skewed = ones >= PEAKED and _lacks_twos(linear, times, unit)
+            has_floor = has_floor or _is_narrow(linear, times)
         few = _count(linear, times, 0.0, (FEW + 0.5) * unit) / len(values) if has_floor else ones
         found[0, cell], found[1, cell], found[2, cell] = state, unit, (linear * times).sum()
         found[3, cell], found[4, cell], found[5, cell], found[6, cell] = ones, few, exact, skewed
+        found[7, cell] = len(levels) if not exact and _rounding_step(levels, _FLOAT32) >= 0.1 else 0
 
 
 @kernel
@@ -263,7 +267,9 @@ def _relative_error(levels: np.ndarray) -> float:
 
 
 @kernel
-def _has_rival(levels: np.ndarray, times: np.ndarray, state: int, transform: float, rivals: np.ndarray) -> bool:
+def _has_rival(
+    levels: np.ndarray, times: np.ndarray, state: int, is_exact: bool, transform: float, rivals: np.ndarray
+) -> bool:
     """A cell that fits as it is needs crowded rungs elsewhere to count against the transform."""
     if len(levels) < 3 or (state == SILENT and (times[0] < 8 or times[1] < 5)):
         return False
@@ -271,7 +277,7 @@ def _has_rival(levels: np.ndarray, times: np.ndarray, state: int, transform: flo
     for rival in rivals:
         if rival != transform and (rival <= 0 or levels[-1] <= MAX_LOG):
             found, _, rungs, exact = _fit(levels, times, _all_undone(levels, rival), rival)
-            if found == SURE and (exact or (rungs >= 3 and is_crowded)):
+            if found == SURE and (exact or (rungs >= 3 and is_crowded and not is_exact)):
                 return True
     return False
 
@@ -294,6 +300,12 @@ def _peak(linear: np.ndarray, times: np.ndarray) -> tuple[float, float, bool]:
     # The fullest of many windows is too full by chance, and a peak with much below it is not one of single molecules.
     share = max(best / n_values - 0.7 / np.sqrt(n_values), 0.0)
     return centre, share if under < 0.8 * best else min(share, 0.8 * PEAKED), False
+
+
+@kernel
+def _is_narrow(linear: np.ndarray, times: np.ndarray) -> bool:
+    below = np.cumsum(times) / times.sum()
+    return linear[np.searchsorted(below, 0.75)] < NARROW * linear[np.searchsorted(below, 0.25)]
 
 
 @kernel
