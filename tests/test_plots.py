@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from assess_helpers import noise, on_scale, published_baseline, typed
-from helpers import dense
+from helpers import as_adata, dense
 from network_helpers import attach_ring
 
 import scimpute_tools as sit
@@ -214,3 +214,13 @@ def test_the_report_is_the_same_from_a_file(tmp_path):
     page = report_html(adata, "noise")
     assert "nothing to gain" in page
     assert report_html(ad.read_h5ad(tmp_path / "a.h5ad"), "noise") == page
+
+
+def test_genes_of_umis_joined_to_reads():
+    counts = dense(cell_types((200, 150, 100), n_genes=300).X)
+    reads = np.ceil(counts * np.random.default_rng(0).gamma(3, 20, counts.shape))
+    joined = as_adata(np.vstack([counts, reads]), obsm={"X_umap": np.c_[np.arange(900.0), np.zeros(900)]})
+    joined.obs["protocol"] = np.repeat(["10x", "plate"], 450)
+    sit.pp.impute(joined, batch_key="protocol")
+    expected = np.log1p(joined.layers["imputed"][:, 3] * 1e4 / joined.X.sum(1))
+    np.testing.assert_allclose(drawn(sit.pl.genes(joined, "gene3", show=False)[1, 0]), expected, rtol=1e-4)

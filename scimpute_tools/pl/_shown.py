@@ -77,20 +77,25 @@ def _from_layers(
         use_raw = bool(params.get("use_raw")) or (adata.raw is not None and is_scaled)
     data, layer = (raw_data(adata), None) if use_raw else (adata, layer)
     stated = params.get("scale", scale) if scale == "auto" else scale
-    call = Call("pl.genes", {"adata": data, "layer": layer, "scale": stated, "umi": records[results[0]].get("umi")})
-    read = partial(_columns_and_totals, call.reader, gene_columns(gene_names(data, gene_symbols), genes))
-    table = np.vstack(list(call.matrix.map(read, np.arange(data.n_obs), call.workers, "")))
-    counts, unit, depth = table[:, :-2], table[:, -2:-1], table[:, -1:].clip(1e-9)
-
-    columns, tables = gene_columns(gene_names(adata, gene_symbols), genes), {"": counts}
-    for name, record in records.items():
-        values = read_columns(open_matrix(adata, name), columns, call.workers).toarray().astype(np.float32)
-        tables[name] = _as_counts(name, values, record, call.scale, unit, depth)
-    if per_depth or call.scale.kind == "counts":
-        return {name: np.log1p(values * LOG1P_TOTAL / depth) for name, values in tables.items()}, UNIT
-    if call.scale.kind == "linear":
-        return {name: np.log1p(values * unit) for name, values in tables.items()}, "log(1 + value)"
-    return {name: call.scale.apply_log(values * unit) for name, values in tables.items()}, "log expression"
+    batch_key = params.get("batch_key") if "umi_by_group" in records[results[0]] else None  # UMIs joined to reads
+    call = Call(
+        "pl.genes", {"adata": data, "layer": layer, "scale": stated, "umi": params.get("umi"), "batch_key": batch_key}
+    ).joined()
+    measured, columns = (gene_columns(gene_names(own, gene_symbols), genes) for own in (data, adata))
+    layers = {name: read_columns(open_matrix(adata, name), columns, call.workers).toarray() for name in results}
+    shown = {name: np.zeros((adata.n_obs, len(genes))) for name in ["", *results]}
+    per_depth |= call.is_grouped or call.scale.kind == "counts"
+    for kind, reader in enumerate(call.readers):
+        rows, own = np.flatnonzero(call.group_of == kind), reader.scale
+        table = np.vstack(list(call.matrix.map(partial(_columns_and_totals, reader, measured), rows, call.workers, "")))
+        unit, depth, counts = table[:, -2:-1], table[:, -1:].clip(1e-9), {"": table[:, :-2]}
+        for name, record in records.items():
+            described = {**record, "scale": own.kind} if call.is_grouped else record
+            counts[name] = _as_counts(name, layers[name][rows], described, own, unit, depth)
+        for name, values in counts.items():
+            values = values * (LOG1P_TOTAL / depth if per_depth else unit)
+            shown[name][rows] = own.apply_log(values) if own.kind == "log" and not per_depth else np.log1p(values)
+    return shown, UNIT if per_depth else "log expression" if call.scale.kind == "log" else "log(1 + value)"
 
 
 def _as_counts(

@@ -64,9 +64,10 @@ def drimpute(
         raise ValueError(f"ks must list one or more numbers of clusters, not {ks!r}.")
     for k in ks:
         check_count("Each of ks", k)
-    linear = is_calibrated(calibrate, call.scale.umi and call.scale.kind != "log")
+    is_calibrated(calibrate, False)
 
     def fitter(population: Population) -> Fit:
+        linear = is_calibrated(calibrate, population.scale.umi and population.scale.kind != "log")
         fit = guarded(partial(fit_drimpute, ks=ks, linear=linear), call.dropouts)(population)
         return replace(fit, chosen={**fit.chosen, "calibrated": linear})
 

@@ -14,6 +14,8 @@ from .._anndata.options import mixture_labels
 from .._docs import documented
 from .._dropouts.guard import Calibrate, Dropouts, guarded, is_calibrated, is_named
 from .._dropouts.mixture import fit_mixture_detector, mixture_threshold
+from .._engine.model import Fit
+from .._engine.population import Population
 from .._methods.scimpute import fit_scimpute
 from .._problems import check_count, check_number
 
@@ -72,8 +74,11 @@ def scimpute(
     labels = mixture_labels(adata, labels_key, n_clusters)
     model: dict[str, Any] = {"labels": labels, "n_clusters": n_clusters, "threshold": threshold}
     by_mixture = is_named(dropouts, "mixture")
-    calibrated = is_calibrated(calibrate, call.scale.umi)
-    fitter = partial(fit_scimpute, **model, max_donors=max_donors, valid_only=by_mixture, if_detected=calibrated)
+
+    def fitter(population: Population) -> Fit:
+        calibrated = is_calibrated(calibrate, population.scale.umi)
+        return fit_scimpute(population, **model, max_donors=max_donors, valid_only=by_mixture, if_detected=calibrated)
+
     detector = partial(fit_mixture_detector, **model) if by_mixture else call.dropouts
     # The mixture takes nearly every zero for a dropout, and filling them would make markers of genes that are noise.
     safe = guarded(fitter, detector, calibrate, keep_measured, needs_evidence=by_mixture and bool(calibrate))

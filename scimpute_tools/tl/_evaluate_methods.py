@@ -90,7 +90,8 @@ def evaluate_methods(
     None, or a copy if `copy`. Sets `var[key_added]`, which is missing where no member was scored;
     `varm[f"{key_added}_scores"]`, with a column for each member and for `"control"`; `varm[f"{key_added}_top"]`, which
     marks the top performers; and `uns[key_added]`, with the members' `problems`. With `batch_key` these are over all
-    groups, and group `i` of `uns[key_added]["groups"]` also has a choice and scores under `f"{key_added}_{i}"`.
+    groups, and group `i` of `uns[key_added]["groups"]` also has a choice and scores under `f"{key_added}_{i}"`. Of UMIs
+    joined to reads, the kind with the smaller group has its choice under `f"{key_added}_umis"` or `_reads`.
     """
     call = Call("evaluate_methods", locals())
     plan = Plan(criterion, masking, share, min_entries, shrink, n_cells, n_rounds).settled(call.scale)

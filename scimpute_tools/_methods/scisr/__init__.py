@@ -21,7 +21,7 @@ from ..._dropouts.hypergeometric import (
 from ..._dropouts.neighbors import fit_neighbor_detector
 from ..._engine.cells import Cells, unlogged
 from ..._engine.model import IMPUTED, Estimate, Fit
-from ..._engine.population import Population
+from ..._engine.population import Groups, Population
 from ..._engine.workers import Workers, slices
 from ..._problems import Declined
 from .regression import least_squares, top_predictors
@@ -90,6 +90,7 @@ def fit_scisr(
     if cautious and population.scale.umi:
         # Any fill differs a little between cell types, and would make a marker of a gene that is only noise.
         status[(status == IMPUTED) & ~fit_neighbor_detector(population).has_evidence] = "no evidence"
+    status[(status == IMPUTED) & _scarce_in_a_group(population.joint.groups)] = "too few cells"
     genes = np.flatnonzero((status == IMPUTED) & population.wanted)
     targets = _cells_to_fit_on(cells, genes, test)
     enough = np.diff(targets.indptr) >= MIN_CELLS_TO_FIT
@@ -111,6 +112,13 @@ def fit_scisr(
     square = sp.csr_matrix((entries.data, (genes[entries.row], training[entries.col])), shape=(n_genes, n_genes))
     chosen = {"n_cells_tested": test.n_cells, "by_gene": test.by_gene, **subspaces.summary()}
     return Fit(model, status, var, {"weights": square}, chosen=chosen)
+
+
+def _scarce_in_a_group(groups: Groups) -> np.ndarray:
+    """Per gene. Filled in some groups and not in another, it would come to differ between them."""
+    detections = groups.detections[groups.n_cells >= 2 * MIN_CELLS_TO_FIT]
+    scarce = ((detections > 0) & (detections < MIN_CELLS_TO_FIT)).any(axis=0)
+    return scarce & (np.count_nonzero(groups.n_cells) > 1)
 
 
 def _check_applicable(test: ZeroTest, force: bool) -> None:
