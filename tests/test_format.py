@@ -8,6 +8,7 @@ from helpers import as_adata, dense, read
 import scimpute_tools as sit
 
 FORMAT_1 = Path(__file__).parent / "data" / "format1.h5ad"
+FORMAT_2 = FORMAT_1.with_name("format2.h5ad")
 
 
 def test_a_stored_network_is_still_used():
@@ -26,3 +27,16 @@ def test_a_stored_choice_is_still_followed_and_results_can_be_replaced():
     sit.pp.ensemble(stored)
     assert list(map(str, stored.var["ensemble_method"])) == list(map(str, chosen))
     np.testing.assert_array_equal(dense(stored.layers["imputed"]), earlier)
+
+
+def test_a_stored_model_gives_the_values_that_it_gave():
+    stored = read(FORMAT_2)
+    genes = stored.var_names
+    np.testing.assert_allclose(sit.get.imputed(stored, genes).X, dense(stored.layers["imputed"]), rtol=1e-4)
+    np.testing.assert_allclose(sit.get.denoised(stored, genes).X, stored.layers["denoised"], rtol=1e-4)
+    fresh = as_adata(stored.X)
+    fresh.obs["batch"] = stored.obs["batch"].to_numpy()
+    sit.pp.denoise(fresh, reference=stored)
+    np.testing.assert_allclose(fresh.layers["denoised"], stored.layers["denoised"], rtol=1e-3)
+    assert stored.var["marker_of"][stored.uns["markers"]["names"]["0"][0]] == 0
+    assert stored.varp["coexpression"].nnz > 0

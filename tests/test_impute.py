@@ -30,13 +30,14 @@ def test_independent_genes_are_left_alone(dispersion, log_mean, spread):
     assert (dense(adata.layers["imputed"]) != counts).any(0).mean() <= 0.01
 
 
-def test_a_rare_type_gets_its_markers_and_no_other_does():
-    adata = cell_types((1500, 900, 570, 30), n_genes=1500, n_markers=20)
+@pytest.mark.parametrize(("n_cells", "n_markers"), [(30, 20), (15, 20), (30, 10)])
+def test_a_rare_type_gets_its_markers_and_no_other_does(n_cells, n_markers):
+    adata = cell_types((1500, 900, 570, n_cells), n_genes=1500, n_markers=n_markers)
     sit.pp.impute(adata)
     markers, rare = adata[:, adata.var["marker_of"] == 3], (adata.obs["label"] == "3").to_numpy()
     zero, filled = dense(markers.X) == 0, dense(markers.layers["imputed"]) > 0
     assert filled[rare][zero[rare]].mean() >= 0.8
-    assert filled[~rare][zero[~rare]].mean() <= 0.01
+    assert filled[~rare][zero[~rare]].mean() <= 0.002
 
 
 def test_estimates_match_the_planted_means():
@@ -130,7 +131,7 @@ def test_the_bundled_counts_are_exact():
     np.testing.assert_allclose(restored, dense(sc.datasets.pbmc68k_reduced().raw.X), atol=2e-3)
 
 
-TARGETS = {"pbmc3k": (0.042, 0.16), "zheng_sorted": (0.051, 0.109), "kang_celltypes": (0.11, 0.274)}
+TARGETS = {"pbmc3k": (0.042, 0.16), "zheng_sorted": (0.051, 0.109), "kang_celltypes": (0.11, 0.275)}
 
 
 def test_held_out_molecules_of_real_data(shared, yardstick):

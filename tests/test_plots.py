@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from assess_helpers import noise, on_scale, published_baseline, typed
-from helpers import as_adata, dense
+from helpers import as_adata, cell_types, dense
 from network_helpers import attach_ring
 
 import scimpute_tools as sit

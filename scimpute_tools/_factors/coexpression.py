@@ -15,8 +15,8 @@ from .signal import exposure_of
 
 Result = TypeVar("Result")
 
-#: Added to each gene's dispersion: so little variance of its own cannot be told from none, and shallow data hide it.
-UNSEEN_DISPERSION = 0.008
+#: A gene's own variance is poorly known in shallow data, so its dispersion moves this far towards a usual one.
+DOUBT, USUAL_DISPERSION = 0.25, 0.05
 #: Random directions that sketch the correlations of all genes, which lie close to a few dozen.
 SKETCH = 192
 
@@ -96,7 +96,8 @@ class Rates:
         total, noise, crossed, squares = np.sum(list(self._blocks(sums)), axis=0)
         mean = total / exposure.sum(dtype=np.float64)
         modelled = np.maximum(squares - 2 * mean * crossed + mean**2 * np.sum((weight * exposure) ** 2, dtype=float), 0)
-        variance = modelled + (self.genes.dispersion + UNSEEN_DISPERSION) * noise
+        phi = self.genes.dispersion
+        variance = modelled + (phi + DOUBT * (USUAL_DISPERSION - phi) * self.umi) * noise
         return mean.astype(np.float32), np.sqrt(variance + 1e-30).astype(np.float32)
 
     def _weights(self) -> tuple[np.ndarray, np.ndarray]:

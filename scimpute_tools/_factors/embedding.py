@@ -15,7 +15,7 @@ from .signal import Signal
 
 N_COMPONENTS = 32
 #: Counts are damped from about this many standard deviations on, so that single cells do not take over components.
-DAMPING = 1.5
+DAMPING = 3.0
 
 
 def feature_scales(totals: np.ndarray, size: np.ndarray) -> np.ndarray:

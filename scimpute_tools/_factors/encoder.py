@@ -22,10 +22,11 @@ from .sample import Sample
 #: With the intercept, the loadings fill whole vector registers.
 N_FACTORS = 31
 PROFILE_GENES = 2000
+N_LANDMARKS = 384
 #: Landmarks that a cell adds its counts to, and that it reads from.
 POOL_WIDTH, READ_WIDTH = 12, 6
 #: The neighbours' share of a profile. The rest is a regression on the map.
-NEIGHBOR_SHARE = 0.6
+NEIGHBOR_SHARE = 0.55
 #: Added to a profile, as a share of the gene's mean, so that noise near zero does not dominate its logarithm.
 FLOOR = 0.2
 #: The weight on the map of a gene without evidence.
@@ -103,7 +104,7 @@ def fit_profiles(
     best = np.sort(np.argsort(-telling, kind="stable")[:PROFILE_GENES])
     unit = mean[best] if umi else np.sqrt(explained.max() / len(points) + 1e-9)
 
-    landmarks = fit_landmarks(points, min(len(points) // 4, int(np.clip(len(points) // 25, 256, 400))), rng, workers)
+    landmarks = fit_landmarks(points, min(len(points) // 4, N_LANDMARKS), rng, workers)
     shares = workers.map(lambda part: landmark_shares(points[part], landmarks, POOL_WIDTH), slices(len(points), 1024))
     pools = sp.vstack(shares, format="csr")
     chosen = [genes[best[part]] for part in slices(len(best), 250)]

@@ -16,7 +16,7 @@ from .._engine.sparse import membership
 from .._jit import kernel
 
 #: The share of genes without any structure that are taken to have some.
-SIGNIFICANCE = 1e-4
+SIGNIFICANCE = 5e-5
 #: In molecules, errors in the cells' sizes could account for a rate that varies by less than this share of its mean.
 MIN_VARIATION = 0.08
 #: Values are capped at this many times the gene's usual non-zero.

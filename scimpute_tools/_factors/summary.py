@@ -15,6 +15,8 @@ from .sample import Sample
 from .shrinkage import posterior
 
 DISPERSIONS = (0.005 * 2 ** np.arange(0, 16, 0.5)).astype(np.float32)
+#: A gene helps to place its own cells, so it seems to scatter less around the model than held-out molecules show.
+SELF_PREDICTION = 1.15
 _NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(4)
 
 #: As shares of a gene's rate where it is expressed: it is always off under the first, and always on above the second.
@@ -23,9 +25,9 @@ ALWAYS_OFF, ALWAYS_ON = 0.1, 0.4
 FEW_MOLECULES = 0.03
 #: provided that the cells thus called off really hold less than this share.
 OBSERVED_OFF = 0.16
-#: A marker of under this share of the cells is also off in the strays among the rest: the faintest cells, up to this
-#: share of its molecules. They would otherwise be nearly as many as the cells of its type.
-RARE, STRAY = 0.05, 0.05
+#: A gene that is high in under the first share of the cells is also off under the second share of that rate, if the
+#: cells thus called off hold fewer molecules each than the third. Its stray fills would outnumber the cells of its type.
+RARE, STRAY_RATE, STRAY_MOLECULES = 0.05, 0.3, 0.15
 #: Logarithms have no molecules to go by. They are off under this share.
 LOGARITHM_OFF = 1 / 3
 
@@ -58,6 +60,7 @@ def summarize(
         dispersion = np.zeros(len(level))
         steps = (slopes[sample.tested, 1:] + slopes[sample.tested, :-1]) / 2 * np.diff(np.log(DISPERSIONS))
         dispersion[sample.tested] = DISPERSIONS @ posterior(np.cumsum(np.c_[np.zeros(len(steps)), steps], axis=1).T)
+        dispersion[genes.evidence] *= SELF_PREDICTION
     else:
         dispersion = residual / np.maximum(sample.totals, 1e-9)
     # What the loadings gain on the very cells that they were fitted to is too high by their degrees of freedom.
@@ -116,7 +119,8 @@ def _summarize(
         found[gene, 3] = _weighted_logs(values, rates[: len(values)]) - total * np.log(total / all_exposure)
         if umi:
             expressed = np.exp(log_sum / total)  # the geometric mean over the molecules finds it however rare the type
-            found[gene, 1] = level * _off_below(values, at, shape, exposure, level, expressed, typical)
+            cut = _off_below(values, at, shape, exposure, level, expressed, typical)
+            found[gene, 1] = level * _without_strays(cut, values, at, shape, exposure, typical)
             for entry in range(len(values)):
                 at[entry] *= np.float32(level) * exposure[cells[entry]]
             dispersion_slopes(values, at, terms, slopes[gene])
@@ -170,8 +174,7 @@ def _off_below(
     lowest, highest = ALWAYS_OFF * expressed, ALWAYS_ON * expressed
     faint = min(max(FEW_MOLECULES / (level * typical), lowest), highest)
     faint_counts, faint_size = _sum_below(counts, at, faint), _sum_below(size, shape, faint)
-    is_rare = faint_size > (1 - RARE) * _sum_below(size, shape, np.inf)
-    cut, total = highest, _sum_below(counts, at, np.inf)
+    cut = highest
     while cut > lowest:
         below, below_size = _sum_below(counts, at, cut), _sum_below(size, shape, cut)
         allowed = OBSERVED_OFF * level * expressed * below_size
@@ -180,11 +183,26 @@ def _off_below(
         # Few cells leave the prediction too high where a gene is off, so above `faint` the counts decide.
         added, added_size = below - faint_counts, below_size - faint_size
         is_faint = cut <= faint or added + 0.5 < FEW_MOLECULES / 2 * added_size / typical
-        is_stray = is_rare and added < STRAY * total
-        if (is_faint or is_stray) and below + 1 < allowed:
+        if is_faint and below + 1 < allowed:
             return cut
         cut = faint if cut > faint > 0.8 * cut else 0.8 * cut
     return lowest
+
+
+@kernel
+def _without_strays(
+    cut: float, counts: np.ndarray, at: np.ndarray, shape: np.ndarray, size: np.ndarray, typical: float
+) -> float:
+    """A higher cut for the marker of a rare type, whose ambient molecules can be as many as its own."""
+    higher = STRAY_RATE * _dot(counts, at) / _sum_below(counts, at, np.inf)
+    below = _sum_below(size, shape, higher)
+    if higher <= cut or below < (1 - RARE) * _sum_below(size, shape, np.inf):
+        return cut
+    added, added_size = (
+        _sum_below(counts, at, higher) - _sum_below(counts, at, cut),
+        below - _sum_below(size, shape, cut),
+    )
+    return higher if added - np.sqrt(added) < STRAY_MOLECULES * added_size / typical else cut
 
 
 @kernel

@@ -118,7 +118,7 @@ def _scarce_in_a_group(groups: Groups) -> np.ndarray:
     """Per gene. Filled in some groups and not in another, it would come to differ between them."""
     detections = groups.detections[groups.n_cells >= 2 * MIN_CELLS_TO_FIT]
     scarce = ((detections > 0) & (detections < MIN_CELLS_TO_FIT)).any(axis=0)
-    return scarce & (np.count_nonzero(groups.n_cells) > 1)
+    return np.asarray(scarce & (np.count_nonzero(groups.n_cells) > 1))
 
 
 def _check_applicable(test: ZeroTest, force: bool) -> None:
