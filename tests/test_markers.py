@@ -137,6 +137,7 @@ def test_the_command_writes_names_as_text(planted, tmp_path, capsys):
     assert capsys.readouterr().out == target.read_text()
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:scanpy")
 @pytest.mark.parametrize(("name", "of_wilcoxon"), [("pbmc3k", 1), ("kang_celltypes", 0.5)])
 def test_real_markers_hold_in_other_cells(shared, questions, name, of_wilcoxon):
     adata = ad.read_h5ad(shared / "data" / f"{name}.h5ad")

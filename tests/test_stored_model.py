@@ -19,7 +19,14 @@ def data(kind="umi"):
     reads = np.ceil(counts * rng.gamma(3, 20, counts.shape))
     tpm = reads / rng.uniform(1, 5, counts.shape[1])
     tpm *= 1e6 / tpm.sum(1, keepdims=True)
-    values = {"umi": counts, "reads": reads, "tpm": tpm, "log tpm": np.log1p(tpm)}[kind]
+    cleaned = counts * rng.beta(8, 2, counts.shape)
+    values = {
+        "umi": counts,
+        "reads": reads,
+        "tpm": tpm,
+        "log tpm": np.log1p(tpm),
+        "corrected": np.log1p(cleaned * 1e4 / cleaned.sum(1, keepdims=True)),
+    }[kind]
     adata.X = sp.csr_matrix(values, dtype=np.float32)
     adata.obs["batch"] = rng.choice(["a", "b/c"], adata.n_obs)
     adata.obsm["X_umap"] = rng.normal(size=(adata.n_obs, 2))
@@ -48,7 +55,7 @@ def logged(adata, layer):
 
 
 @pytest.mark.parametrize("output_scale", ["input", "log1p"])
-@pytest.mark.parametrize("kind", ["umi", "reads", "tpm", "log tpm"])
+@pytest.mark.parametrize("kind", ["umi", "reads", "tpm", "log tpm", "corrected"])
 def test_get_equals_the_layers(kind, output_scale):
     adata = data(kind)
     sit.tl.fit_factors(adata)

@@ -161,7 +161,7 @@ def _genes_were_scaled(probe: sp.csr_matrix) -> bool:
     """Divided by their deviations, rare and common genes all have a variance of 1, and rare ones read higher."""
     n_cells, detections = probe.shape[0], probe.getnnz(axis=0)
     genes = detections >= 3
-    if genes.sum() < 20 or n_cells < 20:
+    if genes.sum() < 20 or n_cells < 20 or np.median(detections[genes]) == n_cells:  # without zeros, as in bulk data
         return False
     means = column_sums(probe)[genes] / n_cells
     variances = column_sums(with_data(probe, probe.data.astype(np.float64) ** 2))[genes] / n_cells - means**2
@@ -181,7 +181,7 @@ def could_be_molecules(probe: sp.csr_matrix, transform: float) -> bool:
     """Whether the peak of values without a ladder is one of single molecules, and not the hump of a smooth spread."""
     between, twos = _near(probe, transform, (1.25, 1.7, 2.35))
     shows_ones = twos > 0.8 * between or _rare_genes_are_alike(probe, transform)
-    return bool(shows_ones) and _ones_come_with_zeros(probe, transform)
+    return bool(shows_ones) and not _are_amplified(probe, transform) and _ones_come_with_zeros(probe, transform)
 
 
 def _rare_genes_are_alike(probe: sp.csr_matrix, transform: float) -> bool:
@@ -197,13 +197,25 @@ def _rare_genes_are_alike(probe: sp.csr_matrix, transform: float) -> bool:
     return bool(between < 0.15 * overall and means[common].mean() > means[rare].mean() + 0.5)
 
 
+def _are_amplified(probe: sp.csr_matrix, transform: float) -> bool:
+    """Of a blurred peak: a correction only takes away from a molecule, while reads give it a long upper tail."""
+    cells, rare = examine(probe, transform), probe.getnnz(axis=0) < 0.25 * probe.shape[0]
+    # In sparse data, such as a targeted panel, many rare genes are markers, whose several molecules give that tail too.
+    if np.median(cells.ones) >= PEAKED or rare[probe.indices].sum() < 100 or probe.nnz < 0.3 * np.prod(probe.shape):
+        return False
+    values = undone(probe, transform).data / per_entry(probe, cells.total / np.diff(probe.indptr))
+    low, middle, high = np.log(np.quantile(values[rare[probe.indices]], [0.05, 0.5, 0.9]))
+    return bool(high - middle > 0.6 * (middle - low))
+
+
 def are_too_even(probe: sp.csr_matrix) -> bool:
     """The counts of a gene vary at least as much as their mean. Its logarithms vary far less."""
     means = column_sums(probe) / probe.shape[0]
     top = np.argsort(means)[-5:]
     if probe.shape[0] < 20 or probe.shape[1] < 100 or means[top[0]] < 2 or np.median(means) > 1:
         return False
-    return bool(np.median(probe[:, top].toarray().var(axis=0) / means[top]) < 0.4)
+    fano = np.median(probe[:, top].toarray().var(axis=0) / means[top])
+    return bool(0 < fano < 0.4)  # copies of one cell show nothing
 
 
 def _ones_come_with_zeros(probe: sp.csr_matrix, transform: float) -> bool:

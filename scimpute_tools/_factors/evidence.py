@@ -16,11 +16,29 @@ from .._engine.sparse import membership
 from .._jit import kernel
 
 #: The share of genes without any structure that are taken to have some.
-SIGNIFICANCE = 5e-5
+SIGNIFICANCE = 1e-4
+#: The same for reads, whose plates of a few hundred cells would leave too few genes at the stricter level.
+READ_SIGNIFICANCE = 1e-3
 #: In molecules, errors in the cells' sizes could account for a rate that varies by less than this share of its mean.
 MIN_VARIATION = 0.08
 #: Values are capped at this many times the gene's usual non-zero.
 SPIKE = 3.0
+
+
+def with_evidence(
+    by_gene: sp.csr_matrix,
+    genes: np.ndarray,
+    size: np.ndarray,
+    points: np.ndarray,
+    group: np.ndarray,
+    log_depth: np.ndarray | None,
+) -> np.ndarray:
+    """Those of `genes` that pass one of the two forms of the test, each at half the level."""
+    level = (SIGNIFICANCE if log_depth is None else READ_SIGNIFICANCE) / 2
+    pvalues = structure_pvalues(by_gene, genes, size, points, group, log_depth)
+    near = (pvalues >= level) & (pvalues < 0.2)
+    pvalues[near] = structure_pvalues(by_gene, genes[near], size, points, group, log_depth, leading=True)
+    return genes[pvalues < level]
 
 
 def structure_pvalues(
@@ -30,14 +48,16 @@ def structure_pvalues(
     points: np.ndarray,
     group: np.ndarray,
     log_depth: np.ndarray | None = None,
+    leading: bool = False,
 ) -> np.ndarray:
     """A p-value for the rows `genes` of `by_gene`. Differences between the cells' groups do not count.
 
-    For logarithms, give `log_depth`: what follows it does not count either.
+    For logarithms, give `log_depth`: what follows it does not count either. With `leading`, components count by their
+    variance, which suits faint genes that follow the main types. Otherwise all real ones count alike, as rare types need.
     """
     size = size / size.mean(dtype=np.float64)
     group = np.unique(group, return_inverse=True)[1].astype(np.uint32)
-    factors, strengths = _similarity(points, size, group, log_depth)
+    factors, strengths = _similarity(points, size, group, log_depth, leading)
     if len(strengths) == 0:
         return np.ones(len(genes))
     leverage, group_size = (factors**2).sum(axis=1), np.bincount(group, size)
@@ -68,7 +88,7 @@ def structure_pvalues(
 
 
 def _similarity(
-    points: np.ndarray, size: np.ndarray, group: np.ndarray, log_depth: np.ndarray | None
+    points: np.ndarray, size: np.ndarray, group: np.ndarray, log_depth: np.ndarray | None, leading: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Cells × components whose product with itself is the similarity, and that matrix's eigenvalues."""
     means = sp.diags(1 / np.bincount(group, size)) @ membership(group) @ sp.diags(size)
@@ -86,7 +106,7 @@ def _similarity(
     real = squares > max(1e-8 * squares[-1], 1e-8)
     squares, rotation = squares[real], rotation[:, real]
     # The weakest component shows how much of each is noise.
-    strengths = (1 - 0.8 * squares[:1] / squares) ** 2
+    strengths = (1 - 0.8 * squares[:1] / squares) ** 2 * (squares / squares[-1:] if leading else 1)
     return points @ (rotation * np.sqrt(strengths / squares)), strengths
 
 

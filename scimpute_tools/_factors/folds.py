@@ -11,7 +11,7 @@ from .._engine.products import product, rows_of
 from .._engine.sparse import row_minima
 from .._jit import kernel
 from .embedding import N_COMPONENTS, orthonormal
-from .evidence import SIGNIFICANCE, structure_pvalues
+from .evidence import with_evidence
 from .sample import Sample
 
 N_FOLDS = 4
@@ -54,8 +54,7 @@ def cross_validate(sample: Sample, population: Population) -> Folds:
         # The user's embedding was made from the very genes that are tested, so it cannot be the only witness.
         for witness in [points] if cells.embedding is None else [points, cells.embedding]:
             for size in sizes:
-                pvalues = structure_pvalues(sample.by_gene, genes, size, witness, sample.group, log_depth)
-                genes = genes[pvalues < SIGNIFICANCE]
+                genes = with_evidence(sample.by_gene, genes, size, witness, sample.group, log_depth)
         return genes, points, confirmed, fitted
 
     genes, maps, confirmed, fitted = zip(*population.workers.map(test_fold, range(N_FOLDS), "Mapping"), strict=True)

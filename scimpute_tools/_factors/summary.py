@@ -20,13 +20,13 @@ SELF_PREDICTION = 1.15
 _NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(4)
 
 #: As shares of a gene's rate where it is expressed: it is always off under the first, and always on above the second.
-ALWAYS_OFF, ALWAYS_ON = 0.1, 0.4
+ALWAYS_OFF, ALWAYS_ON = 0.1, 1 / 3
 #: Between those, it is off where a typical cell expects fewer molecules than this,
 FEW_MOLECULES = 0.03
 #: provided that the cells thus called off really hold less than this share.
-OBSERVED_OFF = 0.16
+OBSERVED_OFF = 0.145
 #: A gene that is high in under the first share of the cells is also off under the second share of that rate, if the
-#: cells thus called off hold fewer molecules each than the third. Its stray fills would outnumber the cells of its type.
+#: cells thus called off hold fewer molecules each than the third. Its strays would outnumber the cells of its type.
 RARE, STRAY_RATE, STRAY_MOLECULES = 0.05, 0.3, 0.15
 #: Logarithms have no molecules to go by. They are off under this share.
 LOGARITHM_OFF = 1 / 3

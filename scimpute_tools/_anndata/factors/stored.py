@@ -54,6 +54,7 @@ def store_model(call: Call, placed: Placed) -> AnnData | None:
     var, varm = _gene_tables(model)
     rows = spaced(np.flatnonzero(call.usable), 100)
     probe = call.reader(call.matrix.take(rows), rows)
+    totals = probe.unit * probe.depth
     # Cells, genes and the record each name their model, so that parts of different ones cannot be mixed by `concat`.
     name = hashlib.sha256(b"".join(array.tobytes() for array in varm.values())).hexdigest()[:12]
     var[_ID] = pd.Categorical.from_codes(np.zeros(call.adata.n_vars, np.int8), [name])
@@ -70,6 +71,7 @@ def store_model(call: Call, placed: Placed) -> AnnData | None:
         "common_size": model.common_size or 0.0,
         "log1p_noted": "log1p" in call.adata.uns,
         "whole_counts": np.mean(probe.counts.data % 1 == 0) > 0.95,
+        "normalised_to": float(np.median(totals)) if np.ptp(totals) < 1e-3 * totals.max() else 0.0,
         "n_genes": call.adata.n_vars,
         "encoder": asdict(model.profiles) | {"overlaps": placed.overlaps},
     }

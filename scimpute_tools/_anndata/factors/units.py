@@ -66,9 +66,12 @@ def _guesses(
 ) -> Iterator[tuple[Scale, np.ndarray, bool]]:
     """Scales, each with the cells' units and whether the counts must be whole."""
     fitted, ones = stored.scale, np.ones(len(depth))
-    if not fitted.recovered and not _had_whole_counts(stored):
+    if not _had_whole_counts(stored):  # nothing can prove another scale, so only the values as they were fitted
         if ("log1p" in stored.adata.uns) == stored.record["log1p_noted"] or fitted.kind == "log":
-            yield fitted, ones, False
+            if not fitted.recovered:
+                yield fitted, ones, False
+            elif stored.record["normalised_to"]:
+                yield fitted, stored.record["normalised_to"] / depth, False
         return
     if not fitted.recovered:
         yield fitted, ones, True
