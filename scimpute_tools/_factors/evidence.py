@@ -53,7 +53,7 @@ def structure_pvalues(
     """A p-value for the rows `genes` of `by_gene`. Differences between the cells' groups do not count.
 
     For logarithms, give `log_depth`: what follows it does not count either. With `leading`, components count by their
-    variance, which suits faint genes that follow the main types. Otherwise all real ones count alike, as rare types need.
+    variance, which suits faint genes that follow the main types. Otherwise all count alike, as rare types need.
     """
     size = size / size.mean(dtype=np.float64)
     group = np.unique(group, return_inverse=True)[1].astype(np.uint32)
