@@ -96,6 +96,14 @@ def test_calibration_brings_umi_counts_to_their_level():
     assert 0.5 < calibrated.sum() / hidden < 2
 
 
+def test_calibration_leaves_a_marker_at_zero_in_the_other_types():
+    adata = cell_types(sizes=(200, 150, 150))
+    marker_of, label = adata.var["marker_of"].to_numpy(), adata.obs["label"].astype(int).to_numpy()
+    off = (marker_of >= 0) & (marker_of != label[:, None])
+    assert np.mean(filled(adata, calibrate=False)[off] > 0) > 0.2
+    assert np.mean(filled(adata)[off] > 0) < 0.05
+
+
 def test_large_data_are_tested_on_the_deepest_cells_and_filled_by_gene():
     adata = cell_types(sizes=(4000, 4000, 2100), n_genes=80, n_markers=5)
     sit.pp.scisr(adata, force=True, calibrate=False)

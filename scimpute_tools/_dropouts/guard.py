@@ -109,7 +109,7 @@ class _Guarded:
         measured = cells.counts[:, self.genes].nonzero()
         at_measured = estimate.values[measured]
         if self.calibration is not None:
-            rate = self.calibration.detection_rate(cells, self.genes, keep_off=self.detector is self.calibration)
+            rate = self.calibration.detection_rate(cells, self.genes)
             estimate.values *= rate
             if cells.scale.umi:
                 # The mean behind a zero is at most -log(1 - rate), which this form is close to and cheaper than.

@@ -23,24 +23,22 @@ class NeighborDetector:
     def has_evidence(self) -> np.ndarray:
         return self.model.genes.evidence
 
-    def detection_rate(self, cells: Cells, genes: np.ndarray, keep_off: bool = False) -> np.ndarray:
+    def detection_rate(self, cells: Cells, genes: np.ndarray) -> np.ndarray:
         """Cells × `genes`: the share of similar cells, of typical depth, that detect the gene.
 
-        A gene without evidence has one rate everywhere. With `keep_off` it is zero, as it is where a gene is off.
+        It is zero where the gene is off. A gene without evidence has one rate everywhere.
         """
-        values = self._rates(cells, genes, -self.to_detection[genes] * self.has_evidence[genes], keep_off)
+        values = self._rates(cells, genes, -self.to_detection[genes] * self.has_evidence[genes])
         values = np.expm1(values, out=values) if self.model.umi else np.maximum(values, -1, out=values)
-        return np.subtract(0 if keep_off else self.overall[genes] * ~self.has_evidence[genes], values, out=values)
+        return np.subtract(self.overall[genes] * ~self.has_evidence[genes], values, out=values)
 
     def dropouts(self, cells: Cells, genes: np.ndarray) -> np.ndarray:
-        return self._rates(cells, genes, self.has_evidence[genes].astype(np.float32), keep_off=True) > 0
+        return self._rates(cells, genes, self.has_evidence[genes].astype(np.float32)) > 0
 
-    def _rates(self, cells: Cells, genes: np.ndarray, per_gene: np.ndarray, keep_off: bool) -> np.ndarray:
+    def _rates(self, cells: Cells, genes: np.ndarray, per_gene: np.ndarray) -> np.ndarray:
         factors, ones = self.model.place(cells).factors, np.ones(len(cells), np.float32)
         group = self.group_of[cells.rows]
-        return self.model.genes[genes].expected(
-            factors, group, ones, self.model.umi, per_gene=per_gene, keep_off=keep_off
-        )
+        return self.model.genes[genes].expected(factors, group, ones, self.model.umi, per_gene=per_gene, keep_off=True)
 
 
 def fit_neighbor_detector(population: Population) -> NeighborDetector:
