@@ -23,6 +23,6 @@ def two_protocols(ones: np.ndarray, few: np.ndarray, n_genes: np.ndarray) -> tup
     # Few genes are enough for UMIs, as in a panel, but only where such cells are many.
     umis = (ones >= 0.35) & (telling | ((~telling).mean() > 0.3))
     droplets = umis & (ones >= 0.6)
-    n_between = np.count_nonzero(telling & ~reads & ~umis)
-    apart = umis.sum() > max(n_between, 0.02 * len(ones)) or droplets.sum() > max(2, (umis & ~droplets).sum())
+    n_umis, n_droplets, n_between = (int(cells.sum()) for cells in (umis, droplets, telling & ~reads & ~umis))
+    apart = n_umis > max(n_between, 0.02 * len(ones)) or n_droplets > max(2, n_umis - n_droplets)
     return (umis, reads) if apart and reads.sum() > n_between / 4 else None
