@@ -78,6 +78,11 @@ def row_minima(block: sp.csr_matrix) -> np.ndarray:
     return np.minimum.reduceat(block.data, block.indptr[:-1])
 
 
+def row_maxima(block: sp.csr_matrix) -> np.ndarray:
+    """Each row's largest stored value. No row may be empty."""
+    return np.maximum.reduceat(block.data, block.indptr[:-1])
+
+
 def transposed(block: sp.csr_matrix, workers: Workers) -> sp.csr_matrix:
     """`block.T` as CSR."""
     parts = slices(block.shape[0], 1 + block.shape[0] // workers.count)

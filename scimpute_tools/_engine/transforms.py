@@ -9,7 +9,7 @@ import scipy.sparse as sp
 from scipy.optimize import brentq, minimize_scalar
 
 from .ladder import LINEAR, MAX_LOG, PEAKED, ROOT, SILENT, SURE, examine
-from .sparse import column_sums, per_entry, row_sums, with_data
+from .sparse import column_sums, per_entry, row_maxima, row_minima, row_sums, with_data
 
 LOGS = (1.0, float(np.log(2)), float(np.log(10)))
 
@@ -33,9 +33,7 @@ class Claims:
 def by_ladders(probe: sp.csr_matrix, claims: Claims) -> float | None:
     """The transform under which most cells are whole counts times a factor, if there is one."""
     # A cell with one distinct value fits any scale, and so says nothing.
-    probe = probe[
-        np.maximum.reduceat(probe.data, probe.indptr[:-1]) > np.minimum.reduceat(probe.data, probe.indptr[:-1])
-    ]
+    probe = probe[row_maxima(probe) > row_minima(probe)]
     if probe.shape[0] == 0:
         return None
     known = {"auto": (LINEAR, *claims.logs, ROOT), "linear": (LINEAR,), "log": claims.logs}[claims.kind]
@@ -51,7 +49,7 @@ def by_ladders(probe: sp.csr_matrix, claims: Claims) -> float | None:
 
 
 def _support(probe: sp.csr_matrix, transform: float) -> float:
-    if transform > 0 and np.median(np.maximum.reduceat(probe.data, probe.indptr[:-1])) > MAX_LOG:
+    if transform > 0 and np.median(row_maxima(probe)) > MAX_LOG:
         return 0.0
     cells = examine(probe, transform)
     # Logarithms of tiny values are nearly linear, so exactness breaks the tie.
@@ -142,7 +140,7 @@ def _by_tail(probe: sp.csr_matrix, claims: Claims) -> float | None:
     """Unlogged expression has a long upper tail. Misread as a logarithm, its totals would differ absurdly."""
     largest, typical = probe.data.max(), np.median(probe.data)
     if largest > MAX_LOG:  # in some cells, which the others must resemble
-        usual_top = np.median(np.maximum.reduceat(probe.data, probe.indptr[:-1]))
+        usual_top = np.median(row_maxima(probe))
         return LINEAR if usual_top > min(MAX_LOG, 5 * typical) else None
     if typical >= 3 and largest <= 6 * typical:
         return _likely_log(probe, claims)
@@ -190,7 +188,7 @@ def _rare_genes_are_alike(probe: sp.csr_matrix, transform: float) -> bool:
     rare, common = (detections >= 5) & (detections < 0.2 * n_cells), detections > 0.6 * n_cells
     if rare.sum() < 20 or not common.any():
         return False
-    logs = np.log(undone(probe, transform).data / per_entry(probe, examine(probe, transform).unit))
+    logs = np.log(_in_units(probe, transform))
     means = column_sums(with_data(probe, logs)) / np.maximum(detections, 1)
     overall = logs[rare[probe.indices]].var()
     between = np.average((means[rare] - means[rare].mean()) ** 2 - overall / detections[rare], weights=detections[rare])
@@ -268,7 +266,12 @@ def _twos(probe: sp.csr_matrix, transform: float) -> int:
 
 def _near(probe: sp.csr_matrix, transform: float, edges: tuple[float, ...]) -> np.ndarray:
     """How many values lie between these multiples of their cell's unit."""
-    return np.histogram(undone(probe, transform).data / per_entry(probe, examine(probe, transform).unit), edges)[0]
+    return np.histogram(_in_units(probe, transform), edges)[0]
+
+
+def _in_units(probe: sp.csr_matrix, transform: float) -> np.ndarray:
+    """Each stored value, as a multiple of its cell's unit."""
+    return undone(probe, transform).data / per_entry(probe, examine(probe, transform).unit)
 
 
 def _roots() -> ValueError:

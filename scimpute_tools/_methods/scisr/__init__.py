@@ -22,6 +22,7 @@ from ..._dropouts.neighbors import fit_neighbor_detector
 from ..._engine.cells import Cells, unlogged
 from ..._engine.model import IMPUTED, Estimate, Fit
 from ..._engine.population import Groups, Population
+from ..._engine.sparse import row_maxima
 from ..._engine.workers import Workers, slices
 from ..._problems import Declined
 from .regression import least_squares, top_predictors
@@ -99,7 +100,7 @@ def fit_scisr(
     homes = subspaces.assign(targets)
     weights, intercepts = _regress(candidates, subspaces, targets, homes, n_predictors, population.workers)
     used = np.unique(weights.indices)
-    ceilings = np.maximum.reduceat(targets.data, targets.indptr[:-1])
+    ceilings = row_maxima(targets)
     model = SubspaceRegression(genes, training[used], weights[:, used], intercepts, ceilings)
 
     n_genes, entries = len(status), weights.tocoo()
