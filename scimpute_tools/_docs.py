@@ -40,6 +40,10 @@ _PARAGRAPHS = {
     "n_jobs": "The number of threads. By default, all cores. It does not change the result.",
     "rng": "A seed or a NumPy generator.",
     "copy": "Return a copy of `adata` with the result, and leave `adata` as it is.",
+    "sink": "Where the result is written. The command line passes one that streams into its file; leave it out.",
+    "published": """
+        Give the authors' behaviour, without this package's safeguards. It sets
+        $settings.""",
     "use_rep": "A key of `obsm`: your own embedding (Harmony, scVI), in which to look for similar cells.",
     "subspaces": "Add scISR's gene subspaces as further factors. It takes longer, and seldom adds anything.",
     "dropouts": """
@@ -48,8 +52,8 @@ _PARAGRAPHS = {
         threshold), `"all"`, or a boolean cells × genes mask.""",
     "calibrate": """
         Multiply the estimate by the gene's detection rate among similar cells. Without this it is 10 to 25 times too
-        high on UMI data, which is where `"auto"` applies it. False gives the published behaviour.""",
-    "keep_measured": "Keep the non-zero values as they are. False gives the published behaviour.",
+        high on UMI data, which is where `"auto"` applies it.""",
+    "keep_measured": "Keep the non-zero values as they are.",
     "gene_symbols": "A column of `var` to name genes by, instead of `var_names`.",
     "batch": "If the result was made with `batch_key`, the group to show.",
     "palette": "A list of colours, or the name of a colour map. By default, scanpy's.",

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Method:
+class MethodInfo:
     """What others need to know about the function of this name in `pp`."""
 
     summary: str
@@ -12,18 +12,30 @@ class Method:
     fills_all: bool = False  # fills nearly every entry, so that sparse input gives a dense result
     whole_matrix: bool = False  # cannot work block by block: refuses dask, and is not streamed
     fast: bool = False  # a default member of the ensemble
+    #: The names in its `Fit.var` and `Fit.scores`, and those in its `Fit.varp`.
+    var: tuple[str, ...] = ()
+    varp: tuple[str, ...] = ()
 
 
 METHODS = {
-    "impute": Method("fill zeros where the data give evidence", "imputed", fast=True),
-    "denoise": Method("the same model, estimating every entry", "denoised", fills_all=True),
-    "scisr": Method("scISR: a hypergeometric test, then regression within gene subspaces", "scisr"),
-    "network": Method("ADImpute's Network: predict zeros through an attached gene network", "network", fast=True),
-    "baseline": Method("ADImpute's Baseline: the mean of each gene's non-zero values", "baseline", fast=True),
-    "scimpute": Method("scImpute: regression on similar cells, with a mixture model of dropouts", "scimpute"),
-    "drimpute": Method("DrImpute: cluster means, averaged over many clusterings", "drimpute", fast=True),
-    "saver": Method("SAVER: a Poisson-gamma posterior, with a prior from other genes", "saver"),
-    "scrabble": Method("SCRABBLE: low-rank completion, with an optional bulk profile", "scrabble", whole_matrix=True),
-    "knn_smoothing": Method("kNN-smoothing: counts pooled with the nearest cells", "knn_smoothing", fast=True),
-    "ensemble": Method("ADImpute's ensemble: each gene from its best method", "ensemble", whole_matrix=True),
+    "impute": MethodInfo("fill zeros where the data give evidence", "imputed", fast=True, var=("reliability",)),
+    "denoise": MethodInfo("the same model, estimating every entry", "denoised", fills_all=True, var=("reliability",)),
+    "scisr": MethodInfo(
+        "scISR: a hypergeometric test, then regression within gene subspaces",
+        "scisr",
+        var=("class", "subspace", "intercept"),
+        varp=("weights",),
+    ),
+    "network": MethodInfo("ADImpute's Network: predict zeros through an attached gene network", "network", fast=True),
+    "baseline": MethodInfo("ADImpute's Baseline: the mean of each gene's non-zero values", "baseline", fast=True),
+    "scimpute": MethodInfo("scImpute: regression on similar cells, with a mixture model of dropouts", "scimpute"),
+    "drimpute": MethodInfo("DrImpute: cluster means, averaged over many clusterings", "drimpute", fast=True),
+    "saver": MethodInfo("SAVER: a Poisson-gamma posterior, with a prior from other genes", "saver"),
+    "scrabble": MethodInfo(
+        "SCRABBLE: low-rank completion, with an optional bulk profile", "scrabble", whole_matrix=True
+    ),
+    "knn_smoothing": MethodInfo("kNN-smoothing: counts pooled with the nearest cells", "knn_smoothing", fast=True),
+    "ensemble": MethodInfo(
+        "ADImpute's ensemble: each gene from its best method", "ensemble", whole_matrix=True, var=("method",)
+    ),
 }

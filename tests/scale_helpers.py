@@ -4,7 +4,8 @@ import numpy as np
 import scipy.sparse as sp
 from helpers import as_adata
 
-from scimpute_tools._anndata.call import Call
+from scimpute_tools._anndata.options import Options
+from scimpute_tools._anndata.prepared import prepare
 
 
 def umis(n_cells=200, n_genes=1200, depth=900, seed=0):
@@ -52,7 +53,7 @@ def data(values, batch=None, **slots):
 
 def inspected(values, batch=None, note=None, **options):
     adata = data(values, batch, uns={} if note is None else {"log1p": note})
-    return Call("test", {"adata": adata, "batch_key": None if batch is None else "batch", **options})
+    return prepare(adata, Options(batch_key=None if batch is None else "batch", rng=0, **options))
 
 
 def cells_of(values, **options):

@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
 
-from .._engine.disk import DiskMatrix, StripedMatrix
 from .._engine.matrix import Matrix
 from .._engine.survey import BadValue
 from .._problems import check_choice, listing, warn
 from .._table import METHODS
-from .streamed import Destination
-
-GeneMask: TypeAlias = str | Sequence[str] | Sequence[bool] | np.ndarray | pd.Series | pd.Index | None
-Seed: TypeAlias = int | np.random.Generator | np.random.SeedSequence | None
+from .options import GeneMask, Seed
+from .sinks import Sink
 
 _BARCODE = re.compile(r"(?<![A-Za-z])[ACGT]{12,}(?![A-Za-z])")
 
@@ -43,7 +40,7 @@ def is_imputed(adata: AnnData, layer: str) -> bool:
     return isinstance(record, Mapping) and record.get("method") in METHODS
 
 
-def open_matrix(adata: AnnData, layer: str | None, destination: Destination | None = None) -> Matrix:
+def open_matrix(adata: AnnData, layer: str | None, sink: Sink | None = None) -> Matrix:
     if layer is not None:
         check_choice("layer", layer, layer_names(adata))
     if adata.isbacked and adata.is_view:
@@ -55,19 +52,7 @@ def open_matrix(adata: AnnData, layer: str | None, destination: Destination | No
         raise ValueError(f"There is nothing to work on: the data have {adata.n_obs} cells and {adata.n_vars} genes.")
     if np.dtype(array.dtype).kind not in "biuf":
         raise TypeError(f"The values must be numbers, not {array.dtype}.")
-    if hasattr(array, "__dask_graph__"):
-        from .._engine.lazy import LazyMatrix
-
-        return LazyMatrix(array)
-    if not hasattr(array, "group"):
-        matrix = Matrix(array)
-    elif array.format == "csr":
-        matrix = DiskMatrix(array.group)
-    elif destination:
-        matrix = StripedMatrix(array.group, str(destination.scratch))
-    else:
-        raise ValueError("A backed CSC matrix cannot be read by cells. Use adata.to_memory(), or the command line.")
-    return destination.cluster.matrix(matrix) if destination and destination.cluster else matrix
+    return (sink or Sink()).open(array)
 
 
 def gene_names(adata: AnnData, gene_symbols: str | None) -> pd.Index:

@@ -11,7 +11,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._engine.cells import Cells, Reader
-from .call import Call
+from .._engine.layer import Filled
+from .output import Output
+from .prepared import Input
 
 #: By group: from its cells to an array with a row for each.
 Readouts = Mapping[int, Callable[[Cells], np.ndarray]]
@@ -26,8 +28,8 @@ class Groupwise:
     group_of: np.ndarray  # -1 for empty cells
 
     @classmethod
-    def of(cls, call: Call, functions: Readouts) -> Groupwise:
-        return cls(call.readers, functions, np.where(call.usable, call.group_of, -1))
+    def of(cls, data: Input, functions: Readouts) -> Groupwise:
+        return cls(data.readers, functions, np.where(data.usable, data.group_of, -1))
 
     def fill(self, out: np.ndarray, given: sp.csr_matrix, rows: np.ndarray) -> np.ndarray:
         """Empty cells, and groups without a function, keep what `out` holds."""
@@ -37,15 +39,15 @@ class Groupwise:
         return out
 
 
-def groupwise_layer(call: Call, functions: Readouts, blank: float, dtype: np.dtype) -> Any:
+def groupwise_layer(data: Input, output: Output, name: str, functions: Readouts, blank: float, dtype: np.dtype) -> Any:
     """Each function gives cells × all genes. Other groups, empty cells and unselected genes get `blank`."""
-    block = partial(_dense_block, Groupwise.of(call, functions), call.selected, blank, dtype)
-    return call.layer_from(block, dtype, dense=True)
+    block = partial(_dense_block, Groupwise.of(data, functions), data.selected, blank, dtype)
+    return output.write(name, data, block, dtype, dense=True).values
 
 
 def _dense_block(
     groups: Groupwise, selected: np.ndarray, blank: float, dtype: np.dtype, given: sp.csr_matrix, rows: np.ndarray
-) -> np.ndarray:
+) -> Filled:
     result = groups.fill(np.full(given.shape, blank, dtype), given, rows)
     result[:, ~selected] = blank
-    return result
+    return Filled(result)

@@ -4,164 +4,132 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 from anndata import AnnData
 
-from .._engine.fill import Filled, Filler, Reads
-from .._engine.model import IMPUTED, Fit, Fitter, Model
-from .._engine.workers import serial_libraries
-from .._engine.writing import write_blocks
+from .._dropouts.detectors import Detector, Dropouts, MaskDetector
+from .._engine.dataset import Dataset
+from .._engine.fill import Filler, Reads
+from .._engine.model import IMPUTED, NOT_SELECTED, Estimator, Fit, Method
 from .._problems import Declined, warn
 from .._table import METHODS
 from . import keys
-from .call import Call
+from .fitting import combine, fit_groups, per_group, without_declined
+from .groupwise import groupwise_layer
+from .output import Output
+from .prepared import Input
+from .sinks import Sink
 
 logger = logging.getLogger(__name__)
 
 ALL_ZEROS_ADVICE = "With dropouts='all', every zero is a candidate."
 
-#: With more groups than this, a streamed call keeps their models on disk.
-MODELS_IN_MEMORY = 8
+
+def detector_of(data: Input, dropouts: Dropouts) -> str | Detector:
+    """The argument `dropouts`, with a mask checked and turned into a detector."""
+    if isinstance(dropouts, str | Detector):
+        return dropouts
+    mask: Any = dropouts if sp.issparse(dropouts) or hasattr(dropouts, "compute") else np.asarray(dropouts)
+    shape = data.adata.n_obs, data.n_result_genes
+    if mask.dtype != bool or mask.shape != shape:
+        raise ValueError(f"A dropouts mask must be boolean, of shape {shape}, not {mask.dtype} of {mask.shape}.")
+    return MaskDetector.of(Sink().open(mask), data.columns, data.adata.n_vars, data.workers)
 
 
 def run_method(
-    call: Call,
-    fitter: Fitter,
+    data: Input,
+    method: Method,
+    output: Output,
     *,
     keep_measured: bool = True,
     fills_all: bool | None = None,
-    extra_layers: Callable[[], Mapping[str, Any]] = dict,
     reader: Reads | None = None,
     obs: Mapping[str, np.ndarray] | None = None,
     details: Callable[[], Mapping[str, Any]] = dict,
-    advice: str = "",
+    advice: str = ALL_ZEROS_ADVICE,
 ) -> AnnData | None:
-    """Impute, and store the result. `advice` says what to try if nothing is filled.
+    """Fit, fill and store. `advice` says what to try if nothing is filled.
 
     `fills_all` overrides the table of methods, for options under which a method fills nearly every entry.
-    `reader` replaces the call's own for filling. `obs` is stored with the result.
-    `details` and `extra_layers` are called once all groups are fitted, and give further entries for `uns` and `layers`.
+    `reader` replaces the input's own for filling. `obs` is stored with the result.
+    `details` is called once all groups are fitted, and gives further entries for the record.
     """
-    fills_all = METHODS[call.name].fills_all if fills_all is None else fills_all
-    dense = not call.matrix.is_sparse or (fills_all and call.selected.sum() > call.target.n_vars / 2)
-    call.check_room(call.dense_bytes if dense else 0)
-    # Each group's model has a fixed cost in every block that it meets, which adds up where the groups are shuffled.
-    call.matrix.stretch = 2 if len(call.group_names) > 4 else 1
-    destination = call.destination
-    if destination and len(call.group_names) > MODELS_IN_MEMORY:
-        fits = call.fit(lambda population: destination.set_aside(fitter(population)))
-    else:
-        fits = call.fit(fitter)
-    overall = details()
+    name, key = output.method, output.key
+    fills_all = METHODS[name].fills_all if fills_all is None else fills_all
+    dense = not data.matrix.is_sparse or (fills_all and data.selected.sum() > data.n_result_genes / 2)
+    output.sink.check_room(data.dense_bytes if dense else 0)
+
+    def set_aside(joint: Dataset) -> Estimator:
+        estimator = method(joint)
+        return lambda dataset: output.sink.set_aside(estimator(dataset), len(data.group_names))
+
+    fits = fit_groups(data, set_aside)
+    fitted, overall = without_declined(data, name, fits), details()
+
     models = [None if isinstance(fit, Declined) else fit.model for fit in fits]
-    layers, tallies = fill_layer(
-        call, call.key, call.readers if reader is None else [reader], models, keep_measured, dense
-    )
-    status = _status(call, fits, keep_measured)
-    fitted = {group: fit for group, fit in enumerate(fits) if not isinstance(fit, Declined)}
+    readers, scale = data.readers if reader is None else [reader], data.options.output_scale or "input"
+    filler = Filler(readers, models, data.group_of, data.usable, data.wanted, keep_measured, dense, data.dtype, scale)
+    written = output.write(key, data, filler, data.dtype, dense)
+    tallies = {"n_filled": None} if written.tallies is None else {"n_filled": 0, **written.tallies}
+
+    status = _status(data, fits, keep_measured)
     if fitted and (tallies["n_filled"] == 0 or (keep_measured and IMPUTED not in status)):
-        warn(f"{call.name} filled nothing: {_why_nothing(call, status)}. {advice}".strip())
-    logger.info("%s: %s genes imputed", call.name, np.count_nonzero(status == IMPUTED))
-    var = combine(call, {group: fit.var for group, fit in fitted.items()}) | _mean_scores(call, fitted)
-    return call.finish(
-        {**tallies, **overall, **per_group(call, {group: fit.chosen for group, fit in fitted.items()})},
-        layers={**layers, **extra_layers()},
+        warn(f"{name} filled nothing: {_why_nothing(data, status)}. {advice}".strip())
+    logger.info("%s: %s genes imputed", name, np.count_nonzero(status == IMPUTED))
+
+    var = combine(data, key, {group: fit.var for group, fit in fitted.items()}) | _mean_scores(data, key, fitted)
+    return output.store_from(
+        data,
+        {**tallies, **overall, **per_group(data, {group: fit.chosen for group, fit in fitted.items()})},
+        layers={key: written.values, **_further_layers(data, output, fitted)},
         obs=obs or {},
-        var={keys.status(call.key): status, **var},
-        varp=combine(call, {group: fit.varp for group, fit in fitted.items()}),
+        var={keys.status(key): status, **var},
+        varp=combine(data, key, {group: fit.varp for group, fit in fitted.items()}),
     )
 
 
-def fill_layer(
-    call: Call, key: str, readers: Sequence[Reads], models: Sequence[Model | None], keep_measured: bool, dense: bool
-) -> tuple[dict[str, Any], dict[str, int | None]]:
-    """The input with each group's estimates merged in, as layers to store, and the tallies.
-
-    A streamed result is in its file already, and leaves nothing to store. A lazy one has not been counted yet.
-    """
-    filler = Filler(
-        readers,
-        models,
-        call.group_of,
-        call.usable,
-        call.wanted,
-        keep_measured,
-        dense,
-        call.dtype,
-        call.output_scale,
-        call.columns,
-    )
-    if call.is_lazy:
-        return {key: call.lazy_layer(filler.values, call.dtype, dense)}, {"n_filled": None}
-    tallies = Counter({"n_filled": 0})
-
-    def counted(blocks: Iterator[Filled]) -> Iterator[Any]:
-        for block in blocks:
-            tallies.update(block.tallies, n_filled=block.n_filled)
-            yield block.values
-
+def _further_layers(data: Input, output: Output, fitted: Mapping[int, Fit]) -> dict[str, Any]:
+    """All that the call has reserved. Groups that declined get zeros."""
     layers = {}
-    with serial_libraries():
-        expected = call.plan(filler.values, call.dtype, dense)
-        if not (destination := call.destination):
-            layers[key] = call.gather(counted(call.blocks(filler)), call.dtype, expected)
-        elif destination.cluster:
-            parent = destination.open_layers(key)
-            list(counted(destination.cluster.write(call.matrix, filler, parent, key, expected, destination.scratch)))
-        else:
-            parent = destination.open_layers(key)
-            blocks = counted(call.blocks(filler))
-            write_blocks(parent, key, blocks, call.target.shape, call.dtype, expected, destination.compression)
-    return layers, dict(tallies)
+    for slot, name in sorted(output.entries):
+        if slot == "layers" and name != output.key:
+            own = name.removeprefix(keys.of(output.key, ""))
+            functions = {group: fit.layers[own] for group, fit in fitted.items()}
+            layers[name] = groupwise_layer(data, output, name, functions, 0, data.dtype)
+    return layers
 
 
-def per_group(call: Call, chosen: Mapping[int, Mapping[str, Any]]) -> dict[str, Any]:
-    """What each group chose, for `uns`. Groups go by number, since their names may not be valid keys."""
-    if not call.is_grouped:
-        return dict(chosen.get(0, {}))
-    return {"groups": call.group_names, "by_group": {str(group): entry for group, entry in chosen.items()}}
-
-
-def combine(call: Call, found: Mapping[int, Mapping[str, Any]]) -> dict[str, Any]:
-    """The groups' `var` or `varp` entries under their keys. Of several groups, each has its number in the key."""
-    several = len(call.group_names) > 1
-    return {
-        keys.of(call.key, f"{name}_{group}" if several else name): value
-        for group, entries in found.items()
-        for name, value in entries.items()
-    }
-
-
-def _mean_scores(call: Call, fitted: Mapping[int, Fit]) -> dict[str, np.ndarray]:
+def _mean_scores(data: Input, key: str, fitted: Mapping[int, Fit]) -> dict[str, np.ndarray]:
     """The groups' scores under their keys, averaged by the groups' sizes."""
-    sizes = np.bincount(call.group_of)[list(fitted)]
+    sizes = np.bincount(data.group_of)[list(fitted)]
     scores = [fit.scores for fit in fitted.values()]
     return {
-        keys.of(call.key, name): np.average([own[name] for own in scores], axis=0, weights=sizes).astype(np.float32)
+        keys.of(key, name): np.average([own[name] for own in scores], axis=0, weights=sizes).astype(np.float32)
         for name in (scores[0] if scores else ())
     }
 
 
-def _status(call: Call, fits: Sequence[Fit | Declined], keep_measured: bool) -> np.ndarray:
+def _status(data: Input, fits: Sequence[Fit | Declined], keep_measured: bool) -> np.ndarray:
     """Per gene: IMPUTED if any group imputed it, or else the reason of the largest group that detects it."""
-    sizes = np.bincount(call.group_of[call.survey.genes_per_cell > 0], minlength=len(fits))
-    status = np.full(call.adata.n_vars, "not detected", dtype=object)
+    sizes = np.bincount(data.group_of[data.survey.genes_per_cell > 0], minlength=len(fits))
+    status = np.full(data.adata.n_vars, "not detected", dtype=object)
     for group in np.argsort(sizes, kind="stable").tolist():
-        detections = call.survey.cells_per_gene[group]
+        detections = data.survey.cells_per_gene[group]
         own = np.asarray(fits[group].status, object)
         if keep_measured and isinstance(fits[group], Fit):
             own = np.where(detections == sizes[group], "no zeros", own)
         status = np.where((detections > 0) & (status != IMPUTED), own, status)
-    status[~call.selected] = "not selected"
-    status[~call.is_expression] = "not gene expression"
+    status[~data.selected] = NOT_SELECTED
+    status[~data.is_expression] = "not gene expression"
     return status
 
 
-def _why_nothing(call: Call, status: np.ndarray) -> str:
-    reasons = Counter(status[call.selected])
+def _why_nothing(data: Input, status: np.ndarray) -> str:
+    reasons = Counter(status[data.selected])
     if not reasons:
         return "mask_var selects no gene"
     names = {IMPUTED: "no zero taken for a dropout"}

@@ -11,13 +11,14 @@ from anndata import AnnData
 
 from .._engine.barcodes import near_empty
 from .._engine.cells import Reader
-from .._engine.detection import Mixture, Values, detect_scale
 from .._engine.matrix import Matrix
-from .._engine.scale import Scale
+from .._engine.scales.detection import Mixture, Values, detect_scale
+from .._engine.scales.scale import Scale
+from .._engine.scales.transforms import Claims
 from .._engine.survey import BadValue, Survey, survey, without
-from .._engine.transforms import Claims
-from .._engine.workers import Workers
+from .._numerics.workers import Workers
 from . import arguments
+from .options import Options
 
 
 @dataclass(frozen=True)
@@ -30,27 +31,26 @@ class Inspection:
 def inspect_values(
     adata: AnnData,
     matrix: Matrix,
-    params: Mapping[str, Any],
+    options: Options,
     is_expression: np.ndarray,
     group_of: np.ndarray,
     workers: Workers,
     signed: bool,
 ) -> Inspection:
-    """`params` are the call's arguments. With `signed`, negative values are taken for centred logarithms."""
-    kind = params.get("scale", "auto")
-    embedding = arguments.embedding_of(adata, params.get("use_rep"))
+    """With `signed`, negative values are taken for centred logarithms."""
+    embedding = arguments.embedding_of(adata, options.use_rep)
     try:
-        found = survey(matrix, is_expression, group_of, workers, signed and kind in ("auto", "log"))
+        found = survey(matrix, is_expression, group_of, workers, signed and options.scale in ("auto", "log"))
     except BadValue as bad:
-        raise ValueError(arguments.explain(bad, adata, params.get("layer"))) from None
+        raise ValueError(arguments.explain(bad, adata, options.layer)) from None
     if len(droplets := near_empty(found.genes_per_cell, group_of)):
         found = without(found, droplets, matrix, is_expression, group_of, workers)
     values = Values(matrix, is_expression, found, workers, np.flatnonzero(found.genes_per_cell))
-    claims = Claims(kind, params.get("umi"), _noted_log(adata))
+    claims = Claims(options.scale, options.umi, _noted_log(adata))
     try:
         scales = [Scale("log")] * len(found.cells_per_gene) if found.smallest < 0 else _scales(values, claims, group_of)
     except Mixture as mixture:
-        raise ValueError(_explain(mixture, adata, found, params.get("batch_key"))) from None
+        raise ValueError(_explain(mixture, adata, found, options.batch_key)) from None
     readers = {scale: Reader(scale, is_expression, embedding) for scale in scales}
     notes: dict[str, Any] = {"n_near_empty": len(droplets)}
     if any(scale.estimated for scale in readers):

@@ -13,6 +13,12 @@ NETWORK_COPY_NUMBER = "gene_network_copy_number"
 #: The factor model: its record in `uns` and its loadings in `varm`, and the cells' factors in `obsm`.
 FACTORS = "factors"
 CELL_FACTORS = "X_factors"
+#: The model's further entries, each under `of(FACTORS, name)`.
+FACTOR_OBS = ("model", "size", "group", "unexplained")
+FACTOR_VAR = ("level", "ceiling", "dispersion", "off_below", "evidence", "reliability")
+FACTOR_VARM = ("levels", "encoder")
+#: Names the model that cells and genes belong to, in `obs` and `var`.
+FACTOR_MODEL = "factors_model"
 #: Accompanies a result from a reference, in `obs`.
 UNEXPLAINED = "unexplained"
 
@@ -36,6 +42,11 @@ BEST_METHOD = "best_method"
 CONTROL = "control"
 
 
+#: What `tl.dropout_test` and `tl.score_network` say of each gene, each under `of(key_added, name)`.
+DROPOUT_TEST_VAR = ("n_zeros", "n_imputable", "imputable_up_to", "trustworthy_from")
+NETWORK_SCORES = ("correlation", "mse", "random_correlation", "random_mse")
+
+
 def of(key_added: str, name: str) -> str:
     """The key of something that accompanies the result `key_added`."""
     return f"{key_added}_{name}"
@@ -51,3 +62,8 @@ def scores(key_added: str) -> str:
 
 def top_performers(key_added: str) -> str:
     return of(key_added, "top")
+
+
+def of_protocol(key_added: str, umi: bool) -> str:
+    """The choice of methods for the UMIs, or for the reads, of data that hold both."""
+    return of(key_added, "umis" if umi else "reads")

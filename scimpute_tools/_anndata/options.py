@@ -1,46 +1,50 @@
-"""Checks of the methods' own options."""
+"""The arguments that the public functions have in common."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData
 
-from .._problems import check_choice, check_count
-from .arguments import gene_names, groups_of
+from .._engine.fill import OUTPUT_SCALES
+from .._engine.scales.scale import KINDS
+from .._problems import check_choice
 
-GeneValues: TypeAlias = str | Sequence[float] | np.ndarray | pd.Series
-
-
-def mixture_labels(adata: AnnData, labels_key: str | None, n_clusters: int | None) -> np.ndarray | None:
-    """Each cell's label as a number, or None if the cells are to be clustered."""
-    if n_clusters is not None:
-        check_count("n_clusters", n_clusters)
-        if labels_key is not None:
-            raise ValueError("Give labels_key or n_clusters, not both.")
-    return None if labels_key is None else groups_of(adata, labels_key, "labels_key")[0]
+GeneMask: TypeAlias = str | Sequence[str] | Sequence[bool] | np.ndarray | pd.Series | pd.Index | None
+Seed: TypeAlias = int | np.random.Generator | np.random.SeedSequence | None
 
 
-def gene_values(adata: AnnData, values: GeneValues, name: str, gene_symbols: str | None) -> np.ndarray:
-    """A number per gene, or NaN: from a `var` column, a Series indexed by gene names, or an array."""
-    genes = gene_names(adata, gene_symbols)
-    if isinstance(values, str):
-        check_choice(f"var column for {name}", values, adata.var.columns)
-        values = adata.var[values]
-    elif isinstance(values, pd.Series) and not values.index.equals(adata.var_names):
-        if not values.index.is_unique or not values.index.isin(genes).any():
-            raise ValueError(f"As a Series, {name} must be indexed by the data's gene names, each at most once.")
-        values = values.reindex(genes)
-    column = pd.Series(np.ravel(np.asarray(values))).infer_objects()
-    if len(column) != adata.n_vars:
-        raise ValueError(f"{name} has {len(column)} values, but there are {adata.n_vars} genes.")
-    try:
-        numbers = column.to_numpy(np.float64, na_value=np.nan)
-    except (TypeError, ValueError):
-        raise ValueError(f"{name} must hold numbers.") from None
-    if (bad := np.isinf(numbers) | (numbers < 0)).any():
-        raise ValueError(f"{name} is negative or infinite, first for gene {adata.var_names[bad.argmax()]!r}.")
-    return numbers
+@dataclass(frozen=True)
+class Options:
+    """In the order of the signatures in `pp`. An argument that a function lacks stays None, and is not recorded."""
+
+    layer: str | None = None
+    use_raw: bool = False
+    scale: str = "auto"
+    batch_key: str | None = None
+    mask_var: GeneMask = None
+    gene_symbols: str | None = None
+    key_added: str | None = None
+    output_scale: str | None = None
+    n_jobs: int | None = None
+    rng: Seed = None
+    copy: bool = False
+    umi: bool | None = None
+    use_rep: str | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("scale", self.scale, KINDS)
+        if self.output_scale is not None:
+            check_choice("output_scale", self.output_scale, OUTPUT_SCALES)
+        if self.umi not in (None, True, False):
+            raise ValueError(f"umi must be True, False or None, not {self.umi!r}.")
+        if self.use_raw and self.layer is not None:
+            raise ValueError("Give layer or use_raw, not both.")
+
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """Those that shape the result."""
+        return {name: value for name, value in vars(self).items() if name not in ("n_jobs", "copy")}

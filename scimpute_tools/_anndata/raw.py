@@ -50,14 +50,6 @@ def widened(adata: AnnData) -> tuple[AnnData, np.ndarray]:
     return data, columns
 
 
-def widened_mask(mask: Any, columns: np.ndarray, n_genes: int) -> Any:
-    """A mask of dropouts over the object's genes, as one over those of `raw`."""
-    if np.ndim(mask) != 2 or mask.shape[1] != len(columns) or mask.dtype != bool:
-        return mask
-    mask = sp.csr_matrix(mask)
-    return sp.csr_matrix((mask.data, columns[mask.indices], mask.indptr), shape=(mask.shape[0], n_genes))
-
-
 def narrowed(slots: Mapping[str, Mapping[str, Any]], columns: np.ndarray) -> dict[str, Mapping[str, Any]]:
     """Results with their entries of `var`, `varm` and `varp` cut down to these columns."""
 

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from .._engine.cells import Cells
-from .._engine.population import Population
-from .._engine.sparse import column_sums
+from .._engine.dataset import Dataset
+from .._engine.model import IMPUTED
 from .._jit import kernel
+from .._numerics.sparse import column_sums
 from .._problems import check_number
 from .hypergeometric_tails import p_values, thresholds
 
@@ -48,6 +49,11 @@ class ZeroTest:
     def tested(self) -> np.ndarray:
         return self.classes != NOT_TESTED
 
+    @property
+    def status(self) -> np.ndarray:
+        has_dropouts = np.isin(self.classes, [IMPUTABLE, UNDECIDED] if self.by_gene else [IMPUTABLE])
+        return np.where(has_dropouts, IMPUTED, self.classes)
+
     def cell_zeros(self, cells: Cells) -> np.ndarray:
         return _cell_zeros(self.compared, cells)
 
@@ -73,15 +79,12 @@ def check_alpha(alpha: float) -> None:
     check_number("alpha", alpha, most=0.5, positive=True)
 
 
-def fit_hypergeometric_detector(population: Population, alpha: float = ALPHA, force: bool = False) -> ZeroTest:
+def fit_hypergeometric_detector(dataset: Dataset, alpha: float = ALPHA, force: bool = False) -> ZeroTest:
     """The test as scISR runs it, on a bounded number of cells."""
-    key = "hypergeometric detector", alpha, force
-    if key not in population.memo:
-        # Which zeros are imputable follows a cell's depth, so filling by entry would sort droplet cells by depth.
-        large = len(population) > LARGE
-        cells = _deepest(population) if large else population.sample(LARGE)
-        population.memo[key] = run_test(lambda function: [function(cells)], alpha, force, by_gene=large)
-    return population.memo[key]
+    # Which zeros are imputable follows a cell's depth, so filling by entry would sort droplet cells by depth.
+    large = len(dataset) > LARGE
+    cells = _deepest(dataset) if large else dataset.sample(LARGE)
+    return run_test(lambda function: [function(cells)], alpha, force, by_gene=large)
 
 
 def run_test(over_cells: Pass, alpha: float, force: bool, by_gene: bool = False) -> ZeroTest:
@@ -112,9 +115,9 @@ def working_size(n_cells: int) -> int:
     return n_cells if n_cells <= LARGE else 5_000 if n_cells <= 50_000 else 10_000
 
 
-def _deepest(population: Population) -> Cells:
-    size = working_size(len(population))
-    return population.take(np.sort(population.rows[np.argsort(-population.genes_per_cell, kind="stable")[:size]]))
+def _deepest(dataset: Dataset) -> Cells:
+    size = working_size(len(dataset))
+    return dataset.take(np.sort(dataset.rows[np.argsort(-dataset.genes_per_cell, kind="stable")[:size]]))
 
 
 def _add_up(blocks: Iterable[tuple[Any, ...]]) -> tuple[Any, ...]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._engine.cells import Cells
-from .._engine.population import Population
+from .._engine.dataset import Dataset
+from .._engine.model import IMPUTED
 from .._factors.fit import fit_factor_model
 from .._factors.model import FactorModel
 
@@ -22,6 +23,10 @@ class NeighborDetector:
     @property
     def has_evidence(self) -> np.ndarray:
         return self.model.genes.evidence
+
+    @property
+    def status(self) -> np.ndarray:
+        return np.where(self.has_evidence, IMPUTED, "no evidence")
 
     def detection_rate(self, cells: Cells, genes: np.ndarray) -> np.ndarray:
         """Cells × `genes`: the share of similar cells, of typical depth, that detect the gene.
@@ -41,19 +46,14 @@ class NeighborDetector:
         return self.model.genes[genes].expected(factors, group, ones, self.model.umi, per_gene=per_gene, keep_off=True)
 
 
-def fit_neighbor_detector(population: Population) -> NeighborDetector:
-    """One for all groups. Were each to decide for itself which zeros to fill, they would come to differ."""
-    joint = population.joint
-    if "neighbor detector" not in joint.memo:
-        model = fit_factor_model(joint)
-        assert model.known is not None
-        overall = (joint.cells_per_gene / len(joint)).astype(np.float32)
-        if model.umi:
-            phi = np.maximum(model.genes.dispersion, 1e-6)
-            to_detection = np.median(model.known.size) * np.log1p(phi) / phi
-        else:
-            mean = model.genes.level * (1 + model.genes.loadings @ model.known.factors.mean(axis=0))
-            to_detection = overall / np.maximum(mean, 1e-9)
-        detector = NeighborDetector(model, joint.groups.of_cell, overall, to_detection.astype(np.float32))
-        joint.memo["neighbor detector"] = detector
-    return joint.memo["neighbor detector"]
+def fit_neighbor_detector(joint: Dataset) -> NeighborDetector:
+    model = fit_factor_model(joint)
+    assert model.known is not None
+    overall = (joint.cells_per_gene / len(joint)).astype(np.float32)
+    if model.umi:
+        phi = np.maximum(model.genes.dispersion, 1e-6)
+        to_detection = np.median(model.known.size) * np.log1p(phi) / phi
+    else:
+        mean = model.genes.level * (1 + model.genes.loadings @ model.known.factors.mean(axis=0))
+        to_detection = overall / np.maximum(mean, 1e-9)
+    return NeighborDetector(model, joint.groups.of_cell, overall, to_detection.astype(np.float32))

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy.sparse as sp
 
-from .scale import Scale, as_counts
-from .sparse import keep_columns, row_sums, scale_rows, with_data
+from .._numerics.sparse import keep_columns, row_sums, scale_rows, with_data
+from .scales.scale import Scale, as_counts
 
 
 @dataclass(frozen=True)

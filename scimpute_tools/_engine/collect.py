@@ -10,16 +10,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from .workers import Workers
-
-
-def put_rows(blocks: Iterable[np.ndarray], array: Any) -> Any:
-    """Fill a dense array on disk from the top."""
-    start = 0
-    for block in blocks:
-        array[start : start + len(block)] = block
-        start += len(block)
-    return array
+from .._numerics.workers import Workers
 
 
 def collect_dense(

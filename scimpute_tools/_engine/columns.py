@@ -9,9 +9,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._jit import kernel
+from .._numerics.sparse import take_columns
+from .._numerics.workers import Workers, slices
 from .matrix import Matrix, canonical
-from .sparse import take_columns
-from .workers import Workers, slices
 
 
 def read_columns(matrix: Matrix, columns: np.ndarray, workers: Workers) -> sp.csr_matrix:

@@ -10,11 +10,12 @@ from typing import Protocol
 import numpy as np
 import scipy.sparse as sp
 
+from .._numerics.sparse import per_entry, with_data
 from .cells import Cells
+from .layer import Filled
 from .merge import merge
 from .model import Model
-from .scale import Scale
-from .sparse import per_entry, take_columns, with_data
+from .scales.scale import Scale
 
 OUTPUT_SCALES = ("input", "counts", "log1p")
 #: The total of a cell under the logarithm of "log1p".
@@ -34,13 +35,6 @@ class Reads(Protocol):
 
 
 @dataclass(frozen=True)
-class Filled:
-    values: sp.csr_matrix | np.ndarray
-    n_filled: int
-    tallies: Counter[str]
-
-
-@dataclass(frozen=True)
 class Filler:
     """Gives the result for a block of the user's values."""
 
@@ -53,7 +47,6 @@ class Filler:
     dense: bool
     dtype: np.dtype
     output_scale: str = "input"
-    columns: np.ndarray | None = None  # of the result, if not all
 
     def __call__(self, given: sp.csr_matrix, rows: np.ndarray) -> Filled:
         given = given.astype(self.dtype, copy=False)
@@ -68,10 +61,7 @@ class Filler:
         tallies: Counter[str] = Counter()
         for part in parts:
             tallies.update(part.tallies)
-        return Filled(stacked[np.argsort(np.concatenate(members))], sum(part.n_filled for part in parts), tallies)
-
-    def values(self, given: sp.csr_matrix, rows: np.ndarray) -> sp.csr_matrix | np.ndarray:
-        return self(given, rows).values
+        return Filled(stacked[np.argsort(np.concatenate(members))], tallies)
 
     def _fill_alike(self, given: sp.csr_matrix, rows: np.ndarray) -> Filled:
         group = self.group_of[rows[0]]
@@ -80,7 +70,7 @@ class Filler:
             if self.output_scale != "input":
                 cells = reader(given, rows)
                 given = self._converted(given, cells, cells.depth, reader.is_expression)
-            return Filled(take_columns(given.toarray() if self.dense else given, self.columns), 0, Counter())
+            return Filled(given.toarray() if self.dense else given)
         cells = reader(given, rows)
         estimate = model.predict(cells)
         genes, values = model.genes, estimate.values
@@ -98,7 +88,7 @@ class Filler:
                 values *= (LOG1P_TOTAL / depth)[:, None].astype(np.float32)
                 np.log1p(np.maximum(values, 0, out=values), out=values)
         result, n_filled = merge(given, values, genes, self.keep_measured, self.dense)
-        return Filled(take_columns(result, self.columns), n_filled, Counter(estimate.tallies))
+        return Filled(result, {**estimate.tallies, "n_filled": n_filled})
 
     def _converted(self, given: sp.csr_matrix, cells: Cells, depth: np.ndarray, is_gene: np.ndarray) -> sp.csr_matrix:
         """The measured values on the output's scale. Features other than genes stay as they are."""

@@ -10,8 +10,8 @@ import dask.array as da
 import numpy as np
 import scipy.sparse as sp
 
+from .._numerics.workers import Workers, slices, with_progress
 from .matrix import Matrix, Result, block_rows
-from .workers import Workers, slices, with_progress
 
 
 class LazyMatrix(Matrix):
@@ -27,7 +27,12 @@ class LazyMatrix(Matrix):
         return sp.vstack(list(self.map(_first, rows, Workers(1), "")), format="csr")
 
     def map(
-        self, function: Callable[[sp.csr_matrix, np.ndarray], Result], rows: np.ndarray, workers: Workers, label: str
+        self,
+        function: Callable[[sp.csr_matrix, np.ndarray], Result],
+        rows: np.ndarray,
+        workers: Workers,
+        label: str,
+        stretch: int = 1,
     ) -> Iterator[Result]:
         shared = _once(function).persist()
         parts = np.split(rows, np.searchsorted(rows, self.starts[1:-1]))

@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._jit import kernel
-from .workers import Workers, slices
+from .._numerics.workers import Workers, slices
 
 Result = TypeVar("Result")
 
@@ -61,9 +61,6 @@ def _is_canonical(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray) -> 
 class Matrix:
     """A cells × genes array that can be indexed by rows: any in memory, or a dense one on disk."""
 
-    #: `map` makes its blocks this many times the usual length.
-    stretch = 1
-
     def __init__(self, array: Any) -> None:
         self.is_sparse: bool = sp.issparse(array)
         self.array = array.tocsr() if sp.issparse(array) else array
@@ -78,10 +75,15 @@ class Matrix:
         return parts[0] if len(parts) == 1 else sp.vstack(parts, format="csr")
 
     def map(
-        self, function: Callable[[sp.csr_matrix, np.ndarray], Result], rows: np.ndarray, workers: Workers, label: str
+        self,
+        function: Callable[[sp.csr_matrix, np.ndarray], Result],
+        rows: np.ndarray,
+        workers: Workers,
+        label: str,
+        stretch: int = 1,
     ) -> Iterator[Result]:
-        """`function(block, its rows)` for one block of `rows` after another."""
-        parts = [rows[part] for part in slices(len(rows), self.stretch * block_rows(self.shape[1]))]
+        """`function(block, its rows)` for one block of `rows` after another. `stretch` makes the blocks longer."""
+        parts = [rows[part] for part in slices(len(rows), stretch * block_rows(self.shape[1]))]
         return workers.stream(partial(self._apply, function), parts, label)
 
     def _apply(self, function: Callable[[sp.csr_matrix, np.ndarray], Result], rows: np.ndarray) -> Result:

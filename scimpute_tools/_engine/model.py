@@ -10,9 +10,10 @@ import numpy as np
 import scipy.sparse as sp
 
 from .cells import Cells
-from .population import Population
+from .dataset import Dataset
 
 IMPUTED = "imputed"
+NOT_SELECTED = "not selected"
 
 
 @dataclass
@@ -51,14 +52,18 @@ class Fit:
     scores: dict[str, np.ndarray] = field(default_factory=dict)
     #: What was chosen on the way, stored in `uns`.
     chosen: dict[str, Any] = field(default_factory=dict)
+    #: Further dense layers, stored as `layers[f"{key_added}_{name}"]`: from some cells to cells × all genes.
+    layers: dict[str, Callable[[Cells], np.ndarray]] = field(default_factory=dict)
 
 
-#: A method. It may raise `Declined`.
-Fitter = Callable[[Population], Fit]
+#: Fits one `batch_key` group. It may raise `Declined`.
+Estimator = Callable[[Dataset], Fit]
+#: Given all groups together, fits what they share, such as the detector, and returns the estimator for each.
+Method = Callable[[Dataset], Estimator]
 
 
-def status_of(genes: np.ndarray, n_genes: int, otherwise: str) -> np.ndarray:
-    """A status that is IMPUTED for `genes`."""
-    status = np.full(n_genes, otherwise, dtype=object)
+def status_of(genes: np.ndarray, wanted: np.ndarray, otherwise: str) -> np.ndarray:
+    """A status that is IMPUTED for `genes`. The other `wanted` genes get `otherwise`."""
+    status = np.where(wanted, otherwise, NOT_SELECTED).astype(object)
     status[genes] = IMPUTED
     return status

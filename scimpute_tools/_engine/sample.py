@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 import scipy.sparse as sp
 
+from .._numerics.products import product
+from .._numerics.sparse import per_entry, row_sums, with_data
 from .cells import Cells
-from .products import product
-from .sparse import per_entry, row_sums, with_data
 
 if TYPE_CHECKING:
-    from .population import Population
+    from .dataset import Dataset
 
 PILOT_CELLS = 3000
 N_PROFILES = 24
@@ -27,21 +27,19 @@ PROFILE_SHARE, UNEXPLAINED_SHARE = 0.01, 0.1
 UNEXPLAINED = 3.5
 
 
-def draw_rows(population: Population, size: int) -> np.ndarray:
-    """Exactly `size` of the population's rows, rising."""
-    rng = population.rng()
-    order = rng.permutation(len(population))
-    profiles = _fit_profiles(population.take(population.rows[np.sort(order[: min(size, PILOT_CELLS)])]), rng)
-    profile, surprise = (
-        np.concatenate(parts) for parts in zip(*population.map(profiles.match, "Sampling"), strict=True)
-    )
-    score = _standardised(surprise, profile, population.genes_per_cell)
+def draw_rows(dataset: Dataset, size: int) -> np.ndarray:
+    """Exactly `size` of the dataset's rows, rising."""
+    rng = dataset.rng()
+    order = rng.permutation(len(dataset))
+    profiles = _fit_profiles(dataset.take(dataset.rows[np.sort(order[: min(size, PILOT_CELLS)])]), rng)
+    profile, surprise = (np.concatenate(parts) for parts in zip(*dataset.map(profiles.match, "Sampling"), strict=True))
+    score = _standardised(surprise, profile, dataset.genes_per_cell)
     unexplained = np.argsort(-score, kind="stable")[: min(int(UNEXPLAINED_SHARE * size), (score > UNEXPLAINED).sum())]
-    first = np.zeros(len(population), bool)
+    first = np.zeros(len(dataset), bool)
     first[unexplained] = True
     for kind in range(N_PROFILES):
         first[order[profile[order] == kind][: int(PROFILE_SHARE * size)]] = True
-    return population.rows[np.sort(order[np.argsort(~first[order], kind="stable")[:size]])]
+    return dataset.rows[np.sort(order[np.argsort(~first[order], kind="stable")[:size]])]
 
 
 @dataclass(frozen=True)

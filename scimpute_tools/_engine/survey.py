@@ -10,9 +10,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._jit import kernel
+from .._numerics.sparse import keep_columns
+from .._numerics.workers import Workers
 from .matrix import Matrix
-from .sparse import keep_columns
-from .workers import Workers
 
 
 class BadValue(Exception):

@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 import scipy.sparse as sp
 
-from .._engine.workers import Workers, slices
+from .._numerics.workers import Workers, slices
 from .genes import GeneModel
 from .signal import exposure_of
 

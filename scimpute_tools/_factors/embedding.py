@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 
-from .._engine.products import aligned_zeros, product
-from .._engine.sparse import with_data
-from .._engine.workers import Workers
 from .._jit import kernel
+from .._numerics.products import aligned_zeros, product
+from .._numerics.sparse import with_data
+from .._numerics.workers import Workers
 from .signal import Signal
 
 N_COMPONENTS = 32

@@ -12,8 +12,8 @@ from functools import partial
 import numpy as np
 import scipy.sparse as sp
 
-from .._engine.products import product, sparse_product
-from .._engine.workers import Workers, slices
+from .._numerics.products import product, sparse_product
+from .._numerics.workers import Workers, slices
 from .embedding import N_COMPONENTS, orthonormal, principal_axes
 from .folds import Folds
 from .landmarks import fit_landmarks, landmark_shares

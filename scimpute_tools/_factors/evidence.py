@@ -11,9 +11,9 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.special import gammaincc
 
-from .._engine.products import row_product, rows_of, widened
-from .._engine.sparse import membership
 from .._jit import kernel
+from .._numerics.products import row_product, rows_of, widened
+from .._numerics.sparse import membership
 
 #: The share of genes without any structure that are taken to have some.
 SIGNIFICANCE = 1e-4

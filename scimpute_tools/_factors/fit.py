@@ -10,9 +10,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._engine.cells import Cells
-from .._engine.population import Population
-from .._engine.sparse import column_sums
-from .._engine.workers import slices
+from .._engine.dataset import Dataset
+from .._numerics.sparse import column_sums
+from .._numerics.workers import slices
 from .encoder import Profiles, Projection, encode, fit_map, fit_profiles
 from .folds import Folds, cross_validate
 from .genes import GeneModel
@@ -33,37 +33,30 @@ HEADROOM = 0.5
 
 
 def fit_factor_model(
-    population: Population, network: sp.csr_matrix | None = None, further: FurtherAxes | None = None
+    dataset: Dataset, network: sp.csr_matrix | None = None, further: FurtherAxes | None = None
 ) -> FactorModel:
-    """One model for all the population's groups. `network`, targets × predictors, gives the loadings their prior."""
-    key = "factor model", network is None, further is None
-    if key not in population.memo:
-        population.memo[key] = _fit(population, network, further)
-    return population.memo[key]
-
-
-def _fit(population: Population, network: sp.csr_matrix | None, further: FurtherAxes | None) -> FactorModel:
-    sample, groups, workers = draw_sample(population), population.groups, population.workers
+    """One model for all the dataset's groups. `network`, targets × predictors, gives the loadings their prior."""
+    sample, groups, workers = draw_sample(dataset), dataset.groups, dataset.workers
     signal, rows = sample.signal, sample.cells.rows
-    folds = cross_validate(sample, population)
-    projection, profiles, factors, owner = _fit_encoder(sample, folds, further, population)
+    folds = cross_validate(sample, dataset)
+    projection, profiles, factors, owner = _fit_encoder(sample, folds, further, dataset)
     pools = Pools.of(owner if signal.umi and len(rows) > FEW_CELLS else np.arange(len(rows)), factors, signal.exposure)
 
     missed = not_measured(groups)
-    genes, freedom = _fit_loadings(sample, folds.evidence, pools, missed, network, population)
+    genes, freedom = _fit_loadings(sample, folds.evidence, pools, missed, network, dataset)
     genes = summarize(sample, factors, genes, np.ascontiguousarray(~missed.T, np.float32), freedom, workers)
     known = Placement(rows, factors, signal.size)
     model = FactorModel(signal.umi, genes, projection, profiles, common_size(sample.cells), known)
     if np.count_nonzero(groups.n_cells) > 1:
         pools = pools if signal.umi else Pools.of(owner, factors, signal.exposure)
-        genes = summarize(sample, factors, genes, _fit_ratios(model, pools, missed, population), freedom, workers)
+        genes = summarize(sample, factors, genes, _fit_ratios(model, pools, missed, dataset), freedom, workers)
     return replace(model, genes=replace(genes, group_levels=genes.group_levels * (groups.detections.T > 0)))
 
 
-def _fit_ratios(model: FactorModel, pools: Pools, missed: np.ndarray, population: Population) -> np.ndarray:
+def _fit_ratios(model: FactorModel, pools: Pools, missed: np.ndarray, dataset: Dataset) -> np.ndarray:
     """Each group's levels over the common ones, from one pass over all cells."""
-    totals = population.map(partial(_group_totals, model, pools, population.groups.of_cell, len(missed)), "Levels")
-    return np.ascontiguousarray(group_ratios(totals, model.genes, pools, missed, model.umi, population.workers))
+    totals = dataset.map(partial(_group_totals, model, pools, dataset.groups.of_cell, len(missed)), "Levels")
+    return np.ascontiguousarray(group_ratios(totals, model.genes, pools, missed, model.umi, dataset.workers))
 
 
 def _group_totals(model: FactorModel, pools: Pools, group_of: np.ndarray, n_groups: int, cells: Cells) -> GroupTotals:
@@ -74,10 +67,10 @@ def _group_totals(model: FactorModel, pools: Pools, group_of: np.ndarray, n_grou
 
 
 def _fit_encoder(
-    sample: Sample, folds: Folds, further: FurtherAxes | None, population: Population
+    sample: Sample, folds: Folds, further: FurtherAxes | None, dataset: Dataset
 ) -> tuple[Projection, Profiles, np.ndarray, np.ndarray]:
     """Also returns the sample's factors, and each cell's nearest landmark."""
-    workers, embedding, n_cells = population.workers, sample.cells.embedding, len(sample.cells)
+    workers, embedding, n_cells = dataset.workers, sample.cells.embedding, len(sample.cells)
     mean, evidence = sample.feature_means, folds.evidence
     axes = np.zeros((len(mean), int(embedding is None)), np.float32)
     if not evidence.any():
@@ -89,11 +82,11 @@ def _fit_encoder(
     else:
         signal = np.ones(embedding.shape[1])
     n_mapped = axes.shape[1]
-    axes = axes if further is None else np.hstack([axes, further(sample, population.rng())])
+    axes = axes if further is None else np.hstack([axes, further(sample, dataset.rng())])
     projection = Projection(sample.gene_scale, mean, axes)
     projected = projection(sample.features.by_cell, workers)
     points = np.ascontiguousarray(projected[:, :n_mapped] if embedding is None else embedding)
-    profiles, owner = fit_profiles(sample, evidence, points, signal, population.seed, workers)
+    profiles, owner = fit_profiles(sample, evidence, points, signal, dataset.seed, workers)
 
     def factors_of(part: slice) -> np.ndarray:
         return encode(projected[part], None if embedding is None else embedding[part], profiles, sample.signal.umi)
@@ -107,7 +100,7 @@ def _fit_loadings(
     pools: Pools,
     missed: np.ndarray,
     network: sp.csr_matrix | None,
-    population: Population,
+    dataset: Dataset,
 ) -> tuple[GeneModel, np.ndarray]:
     """The genes with their loadings alone, and the degrees of freedom that those have."""
     genes, shape = np.flatnonzero(evidence), (len(evidence), pools.centres.shape[1])
@@ -120,7 +113,7 @@ def _fit_loadings(
 
     def fit(prior_mean: np.ndarray) -> None:
         if sample.signal.umi:
-            found = poisson_loadings(sample.by_gene, genes, pools, exposure, prior_mean, population.workers)
+            found = poisson_loadings(sample.by_gene, genes, pools, exposure, prior_mean, dataset.workers)
         else:
             found = normal_loadings(sample.by_gene, genes, pools, exposure, prior_mean)
         loadings[genes], variance[genes], freedom[genes] = found.weights, found.prior_variance, found.freedom
@@ -132,7 +125,7 @@ def _fit_loadings(
         for part in slices(len(genes), 1024):
             ceiling[genes[part]] = (pools.centres @ loadings[genes[part]].T).max(axis=0) + HEADROOM * sample.signal.umi
     counts = sample.totals if sample.signal.umi else column_sums(sample.cells.counts)
-    known = population.reader.is_expression
+    known = dataset.reader.is_expression
     share = (counts / sample.signal.size.sum()).astype(np.float32)
     return GeneModel(
         loadings, blank, blank[:, None], ceiling, blank, blank, evidence, blank, variance, share, known

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._engine.population import Population
-from .._engine.products import product, rows_of
-from .._engine.sparse import row_minima
+from .._engine.dataset import Dataset
 from .._jit import kernel
+from .._numerics.products import product, rows_of
+from .._numerics.sparse import row_minima
 from .embedding import N_COMPONENTS, orthonormal
 from .evidence import with_evidence
 from .sample import Sample
@@ -26,7 +26,7 @@ class Folds:
     signal: np.ndarray  # for the first component, the second and so on: the share of it that other genes confirm
 
 
-def cross_validate(sample: Sample, population: Population) -> Folds:
+def cross_validate(sample: Sample, dataset: Dataset) -> Folds:
     """The genes are dealt into folds, and each fold is tested on the map of the others."""
     tested, signal, cells = sample.tested, sample.signal, sample.cells
     order = np.flatnonzero(tested)[np.argsort(np.diff(sample.by_gene.indptr)[tested], kind="stable")]
@@ -46,7 +46,7 @@ def cross_validate(sample: Sample, population: Population) -> Folds:
     def test_fold(fold: int) -> tuple[np.ndarray, ...]:
         genes, others = np.sort(order[fold::N_FOLDS]), tested.copy()
         others[genes] = False
-        start = np.random.default_rng([population.seed, fold]).standard_normal((len(cells), N_COMPONENTS), np.float32)
+        start = np.random.default_rng([dataset.seed, fold]).standard_normal((len(cells), N_COMPONENTS), np.float32)
         points = sample.features.components(others, start, n_rounds=4 if len(cells) < MANY_CELLS else 3)[1]
         directions = orthonormal(points - points.mean(axis=0))
         held_out = (product(sample.features.by_gene, directions, rows=genes) ** 2).sum(axis=0)
@@ -57,7 +57,7 @@ def cross_validate(sample: Sample, population: Population) -> Folds:
                 genes = with_evidence(sample.by_gene, genes, size, witness, sample.group, log_depth)
         return genes, points, confirmed, fitted
 
-    genes, maps, confirmed, fitted = zip(*population.workers.map(test_fold, range(N_FOLDS), "Mapping"), strict=True)
+    genes, maps, confirmed, fitted = zip(*dataset.workers.map(test_fold, range(N_FOLDS), "Mapping"), strict=True)
     share = (N_FOLDS - 1) * np.sum(confirmed, axis=0) / (np.sum(fitted, axis=0) + 1e-9)
     return Folds(np.isin(np.arange(len(tested)), np.concatenate(genes)), np.hstack(maps), share)
 

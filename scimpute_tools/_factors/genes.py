@@ -7,8 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from .._engine.products import product
 from .._jit import kernel
+from .._numerics.products import product
 
 
 @dataclass(frozen=True)

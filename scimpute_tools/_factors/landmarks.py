@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 import scipy.sparse as sp
 
-from .._engine.products import product
-from .._engine.sparse import averaging
-from .._engine.workers import Workers, slices
 from .._jit import kernel
+from .._numerics.products import product
+from .._numerics.sparse import averaging
+from .._numerics.workers import Workers, slices
 
 
 def fit_landmarks(points: np.ndarray, count: int, rng: np.random.Generator, workers: Workers) -> np.ndarray:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 
-from .._engine.population import Groups
-from .._engine.sparse import membership
-from .._engine.workers import Workers, slices, spaced
+from .._engine.dataset import Groups
+from .._numerics.sparse import membership
+from .._numerics.workers import Workers, slices, spaced
 from .genes import GeneModel, multiples
 from .landmarks import nearest_landmark
 from .loadings import Pools

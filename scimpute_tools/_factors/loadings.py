@@ -8,10 +8,10 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 
-from .._engine.products import product
-from .._engine.sparse import membership, row_sums, with_data
-from .._engine.workers import Workers, slices
 from .._jit import kernel
+from .._numerics.products import product
+from .._numerics.sparse import membership, row_sums, with_data
+from .._numerics.workers import Workers, slices
 from .genes import multiples
 from .shrinkage import posterior
 

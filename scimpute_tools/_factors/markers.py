@@ -16,8 +16,8 @@ import scipy.sparse as sp
 from scipy import special, stats
 
 from .._engine.cells import Cells
-from .._engine.sparse import membership, scale_rows, with_data
-from .._engine.workers import Workers, slices, spaced
+from .._numerics.sparse import membership, scale_rows, with_data
+from .._numerics.workers import Workers, slices, spaced
 from .genes import GeneModel, multiples
 from .landmarks import fit_landmarks, nearest_landmark
 from .loadings import Pools, factorize, forward

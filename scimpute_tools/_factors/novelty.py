@@ -13,10 +13,10 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._engine.cells import Cells
-from .._engine.population import Population
-from .._engine.products import sparse_product
-from .._engine.sparse import non_zeros
-from .._engine.workers import Workers, slices
+from .._engine.dataset import Dataset
+from .._numerics.products import sparse_product
+from .._numerics.sparse import non_zeros
+from .._numerics.workers import Workers, slices
 from .._problems import Declined
 from .embedding import N_COMPONENTS, features_of, principal_axes
 from .encoder import Projection
@@ -35,27 +35,27 @@ FOLD = 4.0
 OWN_LIMIT, ANY_LIMIT = 0.0015, 0.003
 
 
-def unexplained(model: FactorModel, population: Population, group: int, own_levels: bool) -> np.ndarray:
-    """For each of the population's cells, all of one group. With `own_levels`, a shift in all of them is no fault."""
+def unexplained(model: FactorModel, dataset: Dataset, group: int, own_levels: bool) -> np.ndarray:
+    """For each of the dataset's cells, all of one group. With `own_levels`, a shift in all of them is no fault."""
     try:
-        sample = draw_sample(replace(population, max_sample=SAMPLE_CELLS))
+        sample = draw_sample(replace(dataset, max_sample=SAMPLE_CELLS))
     except Declined:
-        return np.zeros(len(population), bool)
-    rng, n_cells, size = population.rng(), len(sample.cells), PATCH_CELLS[model.umi]
+        return np.zeros(len(dataset), bool)
+    rng, n_cells, size = dataset.rng(), len(sample.cells), PATCH_CELLS[model.umi]
     start = rng.standard_normal((n_cells, N_COMPONENTS), np.float32)
-    axes, points = sample.features.components(sample.tested, start, 4, population.workers)
+    axes, points = sample.features.components(sample.tested, start, 4, dataset.workers)
     axes, signal = principal_axes(axes, points, N_COMPONENTS)
     projection = Projection(sample.gene_scale, sample.feature_means, axes * np.sqrt(signal))
     points = projection(sample.features.by_cell)
-    centres = fit_landmarks(points, int(np.clip(n_cells // size, 1, MAX_PATCHES)), rng, population.workers)
+    centres = fit_landmarks(points, int(np.clip(n_cells // size, 1, MAX_PATCHES)), rng, dataset.workers)
     distances = (points**2).sum(axis=1) - 2 * centres @ points.T
     near = distances <= np.sort(distances, axis=1)[:, [min(size, n_cells) - 1]]
-    near[nearest_landmark(points, centres, population.workers), np.arange(n_cells)] = True
-    is_bad = _bad_patches(model, sample, sp.csr_matrix(near, dtype=np.float32), group, own_levels, population.workers)
+    near[nearest_landmark(points, centres, dataset.workers), np.arange(n_cells)] = True
+    is_bad = _bad_patches(model, sample, sp.csr_matrix(near, dtype=np.float32), group, own_levels, dataset.workers)
     if not is_bad.any():
-        return np.zeros(len(population), bool)
+        return np.zeros(len(dataset), bool)
     patch_of = partial(_patch_of, projection, centres, common_size(sample.cells))
-    return is_bad[np.concatenate(list(population.map(patch_of)))]
+    return is_bad[np.concatenate(list(dataset.map(patch_of)))]
 
 
 def _patch_of(projection: Projection, centres: np.ndarray, common: float | None, cells: Cells) -> np.ndarray:

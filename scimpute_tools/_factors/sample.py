@@ -8,8 +8,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._engine.cells import Cells
-from .._engine.population import Population
-from .._engine.sparse import row_sums, transposed
+from .._engine.dataset import Dataset
+from .._numerics.sparse import row_sums, transposed
 from .._problems import Declined
 from .embedding import Features, damped, feature_scales, features_of
 from .signal import Signal, common_size, sizes_of
@@ -38,22 +38,20 @@ class Sample:
         return np.diff(self.by_gene.indptr) >= MIN_DETECTIONS
 
 
-def draw_sample(population: Population) -> Sample:
-    population.require(MIN_CELLS, MIN_GENES)
-    cells = _distinct(
-        population.sample(int(np.clip(SAMPLE_ENTRIES / population.genes_per_cell.mean(), 2000, SAMPLE_CELLS)))
-    )
+def draw_sample(dataset: Dataset) -> Sample:
+    dataset.require(MIN_CELLS, MIN_GENES)
+    cells = _distinct(dataset.sample(int(np.clip(SAMPLE_ENTRIES / dataset.genes_per_cell.mean(), 2000, SAMPLE_CELLS))))
     signal = Signal.of(cells, sizes_of(cells, common_size(cells)), cells.scale.umi)
-    by_gene = transposed(signal.values, population.workers)
+    by_gene = transposed(signal.values, dataset.workers)
     totals = row_sums(by_gene)
     gene_scale = feature_scales(totals, signal.size)
     steps = [
         lambda: features_of(signal, gene_scale),
         lambda: damped(by_gene, gene_scale, 1 / signal.exposure) if signal.umi else by_gene,
     ]
-    features = Features(*population.workers.map(lambda step: step(), steps))
+    features = Features(*dataset.workers.map(lambda step: step(), steps))
     means = (row_sums(features.by_gene) / len(cells)).astype(np.float32)
-    return Sample(cells, population.groups.of_cell[cells.rows], signal, by_gene, totals, gene_scale, features, means)
+    return Sample(cells, dataset.groups.of_cell[cells.rows], signal, by_gene, totals, gene_scale, features, means)
 
 
 def _distinct(cells: Cells) -> Cells:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .._engine.products import rows_of
-from .._engine.workers import Workers, slices
 from .._jit import kernel
+from .._numerics.products import rows_of
+from .._numerics.workers import Workers, slices
 from .genes import GeneModel, multiples
 from .sample import Sample
 from .shrinkage import posterior

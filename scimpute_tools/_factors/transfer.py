@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 
 from .._engine.cells import Cells
-from .._engine.population import Population
-from .._engine.products import sparse_product
-from .._engine.sparse import column_sums, membership
+from .._engine.dataset import Dataset
+from .._numerics.products import sparse_product
+from .._numerics.sparse import column_sums, membership
 from .encoder import Projection
 from .genes import GeneModel
 from .levels import shrunk_ratios
@@ -48,14 +48,14 @@ def adapted(model: FactorModel, overlaps: np.ndarray, cells: Cells) -> FactorMod
     return replace(model, projection=projection, common_size=common, size_factor=factor, known=None)
 
 
-def new_levels(model: FactorModel, population: Population) -> np.ndarray:
+def new_levels(model: FactorModel, dataset: Dataset) -> np.ndarray:
     """Genes × groups: the levels of groups that the model has not met, shrunk towards those that it has for them."""
     observed, expected = np.zeros((2, *model.genes.group_levels.T.shape), np.float32)
-    for groups, seen, foreseen in population.map(partial(_totals, model, population.groups.of_cell), "Levels"):
+    for groups, seen, foreseen in dataset.map(partial(_totals, model, dataset.groups.of_cell), "Levels"):
         observed[groups] += seen
         expected[groups] += foreseen
     noise = model.umi + model.genes.dispersion
-    return model.genes.group_levels * shrunk_ratios(observed, expected, noise, population.workers)
+    return model.genes.group_levels * shrunk_ratios(observed, expected, noise, dataset.workers)
 
 
 def _totals(model: FactorModel, group_of: np.ndarray, cells: Cells) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -14,11 +14,11 @@ import scipy.sparse as sp
 
 from .._engine.disk import DiskMatrix
 from .._engine.memory import require_memory
-from .._engine.workers import Workers
-from .._engine.writing import write_blocks
+from .._numerics.workers import Workers
 from .._problems import listing
 from .matrices import check_filters
 from .text import text_file
+from .writing import write_blocks
 
 #: Where a run keeps its cells, by preference. The raw matrix, with its empty droplets, is read only if it is named.
 _FILTERED = (

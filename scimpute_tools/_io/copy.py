@@ -14,13 +14,13 @@ import numpy as np
 import scipy.sparse as sp
 import zarr
 
-from .._engine.workers import slices
-from .._engine.writing import CHUNK, create_array, move, write_blocks
 from .._interrupts import stop_if_interrupted
+from .._numerics.workers import slices
 from .changes import Changes
 from .elements import Entries, encoding, write_element
 from .opening import Opened
 from .output import open_unbuffered
+from .writing import CHUNK, create_array, move, write_blocks
 
 #: Holds new layers while they are written, since their keys among the others need not be their names.
 _NEW_LAYERS = "new-layers"
@@ -35,7 +35,7 @@ class Copy(ExitStack):
         self.draft, self.as_zarr, self.compression = draft, as_zarr, compression
         self.enter_context(ad.settings.override(allow_write_nullable_strings=True))
 
-    @property
+    @cached_property
     def n_bytes(self) -> int:
         """An estimate of the copy's size."""
         if self.source.is_dir() != self.as_zarr:

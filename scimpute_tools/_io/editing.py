@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from anndata import AnnData
 
-from .._anndata.streamed import Destination
+from .._anndata.sinks import Sink
 from .changes import Snapshot
 from .copy import Copy
 from .formats import Source
 from .matrices import compression_of
 from .opening import opened
 from .output import Target, drafting
+from .sinks import FileSink
 from .skeleton import loaded, needed_matrix, skeleton
 
 
@@ -26,22 +29,22 @@ def editing(
     key: str,
     in_memory: bool = False,
     scheduler: str | None = None,
-) -> Iterator[AnnData]:
-    """The input as an AnnData. The output is the input with the columns and entries that are changed in it."""
+) -> Iterator[tuple[AnnData, Sink]]:
+    """The input as an AnnData, and the sink to pass with it. The output is the input with what is changed in it."""
     target.check(source.path)
     with ExitStack() as stack:
         draft = stack.enter_context(drafting(target.path, target.force))
-        cluster = _connect(scheduler, target.compression, stack)
+        file_sink = FileSink if scheduler is None else _on_cluster(scheduler, stack)
         file = stack.enter_context(opened(source, draft.parent, "none" if target.is_zarr else target.compression))
         adata = skeleton(file, options, key)
         compression = _compression(target, needed_matrix(file, options))
         copy = stack.enter_context(Copy(file, draft, target.is_zarr, compression))
-        adata.destination = Destination(draft.parent, copy.open_layers, copy.n_bytes, cluster, compression)
-        adata.destination.check_room(0)
+        sink: Sink = file_sink(draft.parent, copy, compression)
+        sink.check_room(0)
         if in_memory:
-            adata = loaded(adata, options)
+            adata, sink = loaded(adata, options), Sink()
         before = Snapshot(adata)
-        yield adata
+        yield adata, sink
         copy.finish(before.changes(adata))
 
 
@@ -50,13 +53,12 @@ def _compression(target: Target, matrix: Any) -> str:
     return compression_of(matrix) if follows_input else target.compression
 
 
-def _connect(address: str | None, compression: str, stack: ExitStack) -> Any:
-    if address is None:
-        return None
+def _on_cluster(address: str, stack: ExitStack) -> Callable[[Path, Copy, str], FileSink]:
     try:
         from distributed import Client
     except ImportError:
         raise ImportError("--scheduler needs dask: pip install 'dask[array,distributed]'.") from None
-    from .._engine.cluster import ClusterWorkers
+    from .cluster import ClusterSink, ClusterWorkers
 
-    return ClusterWorkers(stack.enter_context(Client(address, timeout=15, set_as_default=False)), compression)
+    client = stack.enter_context(Client(address, timeout=15, set_as_default=False))
+    return partial(ClusterSink, workers=ClusterWorkers(client))

@@ -9,7 +9,7 @@ import anndata as ad
 import numpy as np
 import pandas as pd
 
-from .._engine.writing import move
+from .writing import move
 
 #: anndata 0.14 can number a group's children, and list their names: the list, its attribute, the children's prefix.
 _NUMBERED = {

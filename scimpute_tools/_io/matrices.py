@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 import zarr
 
-from .._engine.workers import slices
+from .._numerics.workers import slices
 from .._problems import warn
 from .elements import check_encoding
 

@@ -12,12 +12,12 @@ import anndata as ad
 import h5py
 import zarr
 
-from .._engine.writing import hdf5_options
 from . import cell_ranger, tables
 from .elements import check_encoding, encoding, write_element, write_frame
 from .formats import Source
 from .matrices import compression_of
 from .output import open_unbuffered
+from .writing import hdf5_options
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from pathlib import Path
 import h5py
 import psutil
 
-from .._engine.writing import hdf5_options
 from .._interrupts import stop_if_interrupted, uninterrupted
+from .writing import hdf5_options
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,9 @@ import scipy.sparse as sp
 from anndata import AnnData
 
 from .._anndata import keys
-from .._anndata.call import check_memory
 from .._anndata.factors.stored import Stored
-from .._anndata.streamed import StreamedData
-from .._engine.workers import slices
+from .._anndata.sinks import check_memory
+from .._numerics.workers import slices
 from .._problems import check_choice
 from .elements import Entries, check_encoding, encoding
 from .matrices import on_disk
@@ -31,7 +30,7 @@ _RESULTS = (keys.NETWORK,)
 _BASES = ("umap", "tsne", "draw_graph_fa", "draw_graph_fr", "spatial", "pca")
 
 
-def skeleton(file: Opened, options: Mapping[str, Any], *written: str) -> StreamedData:
+def skeleton(file: Opened, options: Mapping[str, Any], *written: str) -> AnnData:
     """`options` are the function's arguments, and `written` the keys of the results that it may replace or remove.
 
     `var` is read whole. Of the other slots, a function sees only what `_wanted` picks.
@@ -50,7 +49,7 @@ def skeleton(file: Opened, options: Mapping[str, Any], *written: str) -> Streame
     with reading(file.name):
         needed = _needed(options)
         matrices = {place: on_disk(element, place == needed) for place, element in _matrices(root).items()}
-        data = StreamedData(
+        data = AnnData(
             X=matrices.pop(("X", ""), None),
             obs=pd.DataFrame(read("obs"), index=Entries(root["obs"]).index()),
             var=ad.io.read_elem(root["var"]),

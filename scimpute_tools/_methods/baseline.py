@@ -8,9 +8,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._engine.cells import Cells, unlogged
+from .._engine.dataset import Dataset
 from .._engine.model import Estimate, Fit, status_of
-from .._engine.population import Population
-from .._engine.sparse import column_sums, row_sums, with_data
+from .._numerics.sparse import column_sums, row_sums, with_data
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,12 @@ class Levels:
         return unlogged(np.minimum(deviations, self.highest, out=deviations), cells.to_normalized)
 
 
-def fit_levels(population: Population) -> Levels:
-    totals, highest = np.zeros(len(population.cells_per_gene)), 0.0
-    for block_totals, block_highest in population.map(_summarize, "Gene means"):
+def fit_levels(dataset: Dataset) -> Levels:
+    totals, highest = np.zeros(len(dataset.cells_per_gene)), 0.0
+    for block_totals, block_highest in dataset.map(_summarize, "Gene means"):
         totals += block_totals
         highest = max(highest, block_highest)
-    return Levels((totals / np.maximum(population.cells_per_gene, 1)).astype(np.float32), highest)
+    return Levels((totals / np.maximum(dataset.cells_per_gene, 1)).astype(np.float32), highest)
 
 
 def _summarize(cells: Cells) -> tuple[np.ndarray, float]:
@@ -58,7 +58,7 @@ class _Baseline:
         return Estimate(self.levels.as_counts(values, self.genes, cells))
 
 
-def fit_baseline(population: Population, cell_offset: bool) -> Fit:
-    genes = np.flatnonzero(population.wanted)
-    model = _Baseline(genes, fit_levels(population), cell_offset)
-    return Fit(model, status_of(genes, len(population.wanted), "not detected"))
+def fit_baseline(dataset: Dataset, cell_offset: bool) -> Fit:
+    genes = np.flatnonzero(dataset.wanted)
+    model = _Baseline(genes, fit_levels(dataset), cell_offset)
+    return Fit(model, status_of(genes, dataset.wanted, "not detected"))

@@ -9,12 +9,12 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._engine.cells import Cells, places_in, unlogged
+from .._engine.dataset import Dataset
 from .._engine.model import Estimate, Fit, status_of
-from .._engine.population import Population
-from .._engine.sparse import averaging, per_entry, row_sums, scale_rows, with_data
-from .._engine.workers import slices
-from .._numerics.donors import nearest
 from .._numerics.hartigan import kmeans
+from .._numerics.neighbors import nearest
+from .._numerics.sparse import averaging, per_entry, row_sums, scale_rows, with_data
+from .._numerics.workers import slices
 
 #: Cells that are clustered. The others join the nearest cluster.
 N_LANDMARKS = 3000
@@ -65,20 +65,20 @@ class ClusterMeans:
         return np.hstack(clusters)
 
 
-def fit_drimpute(population: Population, ks: Sequence[int], linear: bool) -> Fit:
+def fit_drimpute(dataset: Dataset, ks: Sequence[int], linear: bool) -> Fit:
     """With `linear`, the clusters' means are taken of the counts and not of their logarithms."""
-    population.require(max(ks) + 1, 3)
-    sample = population.sample(max(N_LANDMARKS, 2 * max(ks)))
-    logged, n_genes = sample.log_normalized(), int(population.reader.is_expression.sum())
-    embedded = population.workers.map(lambda kind: _embed(logged, kind, n_genes, population.rng()), [_ranks, _as_given])
+    dataset.require(max(ks) + 1, 3)
+    sample = dataset.sample(max(N_LANDMARKS, 2 * max(ks)))
+    logged, n_genes = sample.log_normalized(), int(dataset.reader.is_expression.sum())
+    embedded = dataset.workers.map(lambda kind: _embed(logged, kind, n_genes, dataset.rng()), [_ranks, _as_given])
     n_starts = int(np.clip(1_000_000 // embedded[0][1].size, 5, 100))  # many on small data, where they are cheap
     tasks = [(points, k) for _, points in embedded for k in ks]
-    labels = population.workers.map(lambda task: kmeans(*task, n_starts, population.rng()), tasks, "Clustering")
+    labels = dataset.workers.map(lambda task: kmeans(*task, n_starts, dataset.rng()), tasks, "Clustering")
     averagers = [averaging(own) for own in labels]
     centres = [own @ points for own, (points, _) in zip(averagers, tasks, strict=True)]
     by_embedding = [(embedded[0][0], centres[: len(ks)]), (embedded[1][0], centres[len(ks) :])]
 
-    genes = np.flatnonzero(population.wanted & (sample.counts.getnnz(axis=0) > 0))
+    genes = np.flatnonzero(dataset.wanted & (sample.counts.getnnz(axis=0) > 0))
     every = sp.vstack(averagers, format="csr")
     means = (every @ (sample.counts if linear else logged)[:, genes]).toarray()
     if linear:
@@ -86,7 +86,7 @@ def fit_drimpute(population: Population, ks: Sequence[int], linear: bool) -> Fit
     clusters = np.column_stack(labels) + np.cumsum([0, *(k for _, k in tasks[:-1])])
     model = ClusterMeans(genes, sample.rows, clusters, means, linear, by_embedding)
     chosen = {"n_dims": tasks[0][0].shape[1], "n_starts": n_starts}
-    return Fit(model, status_of(genes, len(population.wanted), "too rare"), chosen=chosen)
+    return Fit(model, status_of(genes, dataset.wanted, "too rare"), chosen=chosen)
 
 
 def _embed(

@@ -9,11 +9,11 @@ import numpy as np
 from .._engine.cells import Cells, unlogged
 from .._engine.merge import add_columns
 from .._engine.model import IMPUTED, Estimate, Fit
-from .._engine.workers import Workers, spaced
 from .._factors.genes import GeneModel
 from .._factors.model import FactorModel
 from .._factors.sample import Sample
 from .._factors.signal import Signal, exposure_of
+from .._numerics.workers import Workers, spaced
 from .scisr.subspaces import find_subspaces
 
 N_TRAINING_GENES = 500

@@ -8,11 +8,11 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._engine.cells import Cells, places_in
+from .._engine.dataset import SAMPLE_SIZE, Dataset
 from .._engine.model import Estimate, Fit, status_of
-from .._engine.population import SAMPLE_SIZE, Population
-from .._engine.sparse import row_sums, scale_rows, with_data
 from .._numerics.components import Components, principal_components
-from .._numerics.donors import nearest, weighted_sums
+from .._numerics.neighbors import nearest, weighted_sums
+from .._numerics.sparse import row_sums, scale_rows, with_data
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,9 @@ class Smoother:
         return neighbors
 
 
-def fit_knn_smoothing(population: Population, k: int, n_comps: int, dither: float) -> Fit:
-    population.require(k, 2)
-    sample, rng = population.sample(max(SAMPLE_SIZE, 2 * k)), population.rng()
+def fit_knn_smoothing(dataset: Dataset, k: int, n_comps: int, dither: float) -> Fit:
+    dataset.require(k, 2)
+    sample, rng = dataset.sample(max(SAMPLE_SIZE, 2 * k)), dataset.rng()
     neighbors, scores, rounds = np.empty((len(sample), 0), np.int32), None, []
     while (size := neighbors.shape[1] + 1) < k:
         pooled = _pool(sample.counts, sample.counts, neighbors)
@@ -63,9 +63,9 @@ def fit_knn_smoothing(population: Population, k: int, n_comps: int, dither: floa
         points = scores + dither * np.ptp(scores, axis=0) * rng.uniform(-0.5, 0.5, scores.shape)
         rounds.append(_Round(total, components, points, min(2 * size, k) - 1))
         neighbors = nearest(points, points, rounds[-1].n_others, own=np.arange(len(sample)))
-    genes = np.flatnonzero(population.wanted)
+    genes = np.flatnonzero(dataset.wanted)
     model = Smoother(genes, sample, sample.counts[:, genes], neighbors, rounds)
-    return Fit(model, status_of(genes, len(population.wanted), "not selected"))
+    return Fit(model, status_of(genes, dataset.wanted, "not selected"))
 
 
 def _pool(counts: sp.csr_matrix, donors: sp.csr_matrix, neighbors: np.ndarray) -> sp.csr_matrix:

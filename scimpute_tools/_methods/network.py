@@ -9,12 +9,12 @@ from functools import partial
 import numpy as np
 
 from .._engine.cells import Cells
+from .._engine.dataset import Dataset
 from .._engine.model import Estimate, Fit, status_of
-from .._engine.population import Population
-from .._engine.workers import slices
 from .._jit import kernel
 from .._network.graph import Network
 from .._network.solvers import TILE, Solver, iterate, least_squares
+from .._numerics.workers import slices
 from .baseline import Levels, fit_levels
 
 SOLVERS = ("iterative", "pinv")
@@ -45,16 +45,17 @@ class _NetworkModel:
         return Estimate(self.levels.as_counts(values, self.genes, cells), dict(tallies))
 
 
-def fit_network(population: Population, network: Network, solver: str, max_iter: int) -> Fit:
-    detected = population.cells_per_gene > 0
+def fit_network(dataset: Dataset, network: Network, solver: str, max_iter: int) -> Fit:
+    detected = dataset.cells_per_gene > 0
     linked = np.flatnonzero(detected)
     weights = network.weights[linked][:, linked]
     has_edges = np.flatnonzero(weights.getnnz(axis=0) + weights.getnnz(axis=1))
     linked, weights = linked[has_edges], weights[has_edges][:, has_edges]
     solve = partial(iterate, weights, max_iter) if solver == "iterative" else partial(least_squares, weights)
-    genes = np.flatnonzero(network.is_target & population.wanted)
-    model = _NetworkModel(genes, fit_levels(population), linked, network.is_target[linked], solve)
-    return Fit(model, status_of(genes, len(detected), "not in the network"), chosen={"n_edges": weights.nnz})
+    genes = np.flatnonzero(network.is_target & dataset.wanted)
+    model = _NetworkModel(genes, fit_levels(dataset), linked, network.is_target[linked], solve)
+    status = status_of(genes, dataset.wanted, "not in the network")
+    return Fit(model, status, chosen={"n_edges": weights.nnz})
 
 
 @kernel

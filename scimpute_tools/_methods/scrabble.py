@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._engine.cells import Cells
+from .._engine.dataset import Dataset
 from .._engine.model import Estimate, Fit, status_of
-from .._engine.population import Population
-from .._engine.sparse import column_sums, scale_rows
 from .._jit import kernel
+from .._numerics.sparse import column_sums, scale_rows
 
 #: A bulk profile whose total is further than this factor from a cell's is taken to be in other units.
 SAME_UNITS = 5
@@ -27,7 +27,7 @@ class Completed:
 
 
 def fit_scrabble(
-    population: Population,
+    dataset: Dataset,
     bulk: np.ndarray | None,
     alpha: float,
     beta: float,
@@ -36,32 +36,32 @@ def fit_scrabble(
     max_cells: int,
 ) -> Fit:
     """An exact round costs cells² × genes, so the cells are dealt at random into parts, each completed on its own."""
-    genes, n_genes = np.flatnonzero(population.wanted), len(population.wanted)
-    missing, bulk_factor = (np.full(n_genes, np.nan), None) if bulk is None else _missing_cpm(population, bulk)
-    values = np.zeros((len(population), len(genes)), np.float32)
+    genes, n_genes = np.flatnonzero(dataset.wanted), len(dataset.wanted)
+    missing, bulk_factor = (np.full(n_genes, np.nan), None) if bulk is None else _missing_cpm(dataset, bulk)
+    values = np.zeros((len(dataset), len(genes)), np.float32)
 
     def complete_part(places: np.ndarray) -> None:
-        cells = population.take(population.rows[places])
+        cells = dataset.take(dataset.rows[places])
         used = np.flatnonzero((cells.counts.getnnz(axis=0) > 0) | (missing > 0))
         measured = cells.counts[:, used].T.toarray(order="C")
         to_cpm = (1e6 / cells.depth).astype(np.float32)
         measured *= to_cpm
         # With this weight, the bulk term pulls on each cell as hard as it would in the whole matrix.
-        weight = beta * len(population) / len(cells)
+        weight = beta * len(dataset) / len(cells)
         completed = complete(measured, missing[used] * len(cells), alpha, weight, gamma, n_iter)
-        kept = population.wanted[used]
+        kept = dataset.wanted[used]
         values[np.ix_(places, np.searchsorted(genes, used[kept]))] = (completed[kept] / to_cpm).T
 
-    parts = np.array_split(population.rng().permutation(len(population)), -(-len(population) // max_cells))
-    population.workers.map(complete_part, [np.sort(part) for part in parts if len(genes)], "Completing")
+    parts = np.array_split(dataset.rng().permutation(len(dataset)), -(-len(dataset) // max_cells))
+    dataset.workers.map(complete_part, [np.sort(part) for part in parts if len(genes)], "Completing")
     chosen = {"n_parts": len(parts), "bulk_factor": bulk_factor}
-    return Fit(Completed(genes, population.rows, values), status_of(genes, n_genes, "not selected"), chosen=chosen)
+    return Fit(Completed(genes, dataset.rows, values), status_of(genes, dataset.wanted, "not selected"), chosen=chosen)
 
 
-def _missing_cpm(population: Population, bulk: np.ndarray) -> tuple[np.ndarray, float]:
+def _missing_cpm(dataset: Dataset, bulk: np.ndarray) -> tuple[np.ndarray, float]:
     """How far each gene's mean CPM falls short of the bulk's, and the factor by which that was rescaled."""
-    cpm, total = (sum(parts) / len(population) for parts in zip(*population.map(_totals), strict=True))
-    bulk = np.where(population.cells_per_gene > 0, bulk, np.nan) * 1e6 / total
+    cpm, total = (sum(parts) / len(dataset) for parts in zip(*dataset.map(_totals), strict=True))
+    bulk = np.where(dataset.cells_per_gene > 0, bulk, np.nan) * 1e6 / total
     factor = float(np.sum(cpm, where=bulk >= 0) / np.nansum(bulk)) if np.nansum(bulk) > 0 else 1.0
     factor = 1.0 if 1 / SAME_UNITS < factor < SAME_UNITS else factor
     return bulk * factor - cpm, factor

@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 import scipy.sparse as sp
 
-from .._engine.workers import Workers, slices, with_progress
+from .._numerics.workers import Workers, slices, with_progress
 from .._problems import check_count, check_number
-from .halves import correlations_of_halves, standardized
 from .lasso import tally_selections
+from .subsamples import correlations_of_halves, standardized
 
 MIN_SAMPLES = 12
 _TARGETS = 256  # in one piece of work

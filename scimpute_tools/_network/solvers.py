@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 import scipy.sparse as sp
 
-from .._engine.products import STRIP, aligned_zeros, rows_of, strip_product
-from .._engine.workers import slices
 from .._jit import kernel
+from .._numerics.products import STRIP, aligned_zeros, rows_of, strip_product
+from .._numerics.workers import slices
 
 TILE = 2 * STRIP  # cells; the kernel needs whole strips
 _SETTLED = 1e-3  # a cell stops once no gene moves by more, in log2

@@ -1,1 +1,1 @@
-"""Numerical steps that several methods share."""
+"""Numerical building blocks on plain arrays: threads, sparse operations, products, k-means, PCA, neighbours."""

@@ -42,6 +42,8 @@ def build_parser() -> argparse.ArgumentParser:
     impute.add_argument("--key-added", metavar="NAME", help="the name of the new layer (default: the method's own)")
     summary = "of the new layer: as the input (the default), counts, or log1p of counts per 10,000"
     impute.add_argument("--output-scale", choices=["input", "counts", "log1p"], help=summary)
+    summary = "give the behaviour of the method's authors, without this package's safeguards"
+    impute.add_argument("--published", action="store_true", default=None, help=summary)
     _add_model(impute)
     impute.add_argument("--scheduler", metavar="ADDRESS", help="work on this dask cluster, from zarr to zarr")
     _add_compression(impute)

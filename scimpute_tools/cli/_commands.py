@@ -17,15 +17,15 @@ from anndata import AnnData
 from .. import pp, tl
 from .._anndata import keys
 from .._anndata.arguments import gene_names
-from .._anndata.streamed import Destination
-from .._engine.workers import PROGRESS_DELAY
 from .._io.editing import editing
 from .._io.formats import Source, recognise
 from .._io.genes import chosen_genes
 from .._io.marker_table import marker_csv
 from .._io.opening import opened
 from .._io.output import Target, check_output, drafting, is_zarr
+from .._io.sinks import ScratchSink
 from .._io.skeleton import find_basis, skeleton, without_values
+from .._numerics.workers import PROGRESS_DELAY
 from .._problems import check_choice
 from .._table import METHODS
 
@@ -38,6 +38,7 @@ _FLAGS = (
     "rng",
     "key_added",
     "output_scale",
+    "published",
     "use_rep",
     "reference",
     "methods",
@@ -71,21 +72,21 @@ def _impute(arguments: Namespace) -> None:
         raise ValueError("--scheduler needs zarr in, zarr out, and a method that streams.")
     if method.whole_matrix:
         _say(f"{arguments.method} cannot stream: it holds the whole matrix in memory.")
-    with editing(_source(arguments), target, options, key, method.whole_matrix, arguments.scheduler) as adata:
+    with editing(_source(arguments), target, options, key, method.whole_matrix, arguments.scheduler) as (adata, sink):
         options |= _gene_mask(adata, arguments)
         _attach_network(adata, arguments)
         _say(f"Running {arguments.method} on {adata.n_obs:,} cells × {adata.n_vars:,} genes")
-        function(adata, **options | _own_model(adata, arguments))
+        function(adata, **options | _own_model(adata, arguments), sink=sink)
     print(_summary(adata, key))
     print(f"Wrote {arguments.output}, layer {key!r}, in {time.perf_counter() - started:.1f} s.")
 
 
 def _fit(arguments: Namespace) -> None:
     started, options = time.perf_counter(), _options(arguments, tl.fit_factors)
-    with editing(_source(arguments), _target(arguments), options, keys.FACTORS) as adata:
+    with editing(_source(arguments), _target(arguments), options, keys.FACTORS) as (adata, sink):
         _attach_network(adata, arguments)
         _say(f"Fitting the factor model to {adata.n_obs:,} cells")
-        tl.fit_factors(adata, **options)
+        tl.fit_factors(adata, **options, sink=sink)
     genes, cells = adata.var[keys.of(keys.FACTORS, "evidence")], adata.obs[keys.of(keys.FACTORS, keys.UNEXPLAINED)]
     print(f"{genes.sum():,} of {len(genes):,} genes can be imputed, in {(~cells).sum():,} of {len(cells):,} cells.")
     print(f"Wrote {arguments.output}, with the model, in {time.perf_counter() - started:.1f} s.")
@@ -93,10 +94,10 @@ def _fit(arguments: Namespace) -> None:
 
 def _learn_network(arguments: Namespace) -> None:
     options = _options(arguments, tl.learn_network)
-    with editing(_source(arguments), _target(arguments), options, keys.NETWORK) as adata:
+    with editing(_source(arguments), _target(arguments), options, keys.NETWORK) as (adata, sink):
         options |= _gene_mask(adata, arguments)
         _say(f"Learning a network from {adata.n_obs:,} samples × {adata.n_vars:,} genes")
-        tl.learn_network(adata, **options)
+        tl.learn_network(adata, **options, sink=sink)
     record = adata.uns[keys.NETWORK]
     print(f"Wrote {arguments.output}: {record['n_edges']:,} edges for {record['n_targets']:,} genes.")
 
@@ -115,14 +116,13 @@ def _assess(arguments: Namespace) -> None:
             draft = stack.enter_context(drafting(arguments.report, arguments.force))
         scratch = draft.parent if arguments.report else Path(stack.enter_context(TemporaryDirectory()))
         file = stack.enter_context(opened(source, scratch, "none"))
-        adata, symbols = skeleton(file, options), arguments.gene_symbols
-        adata.destination = Destination(scratch, lambda name: None, 0)  # an assessment writes no layer
+        adata, symbols, sink = skeleton(file, options), arguments.gene_symbols, ScratchSink(scratch)
         _attach_network(adata, arguments)
         genes = own_genes(adata, arguments.genes, symbols, options.get("use_raw", False)) if arguments.genes else None
         basis = find_basis(file, arguments.basis) if arguments.report else None
-        table = tl.assess(adata, **options)
+        table = tl.assess(adata, **options, sink=sink)
         if arguments.report:
-            examples = examples_of(adata, file, genes, basis, symbols, options)
+            examples = examples_of(adata, file, genes, basis, symbols, arguments.n_jobs, sink)
             draft.write_text(report_html(adata, arguments.input.name, examples), encoding="utf-8")
     print(table.T.to_string(na_rep=""), adata.uns[keys.ASSESSMENT]["verdict"], sep="\n\n")
 
@@ -136,8 +136,7 @@ def _markers(arguments: Namespace) -> None:
             draft = stack.enter_context(drafting(arguments.output, arguments.force))
         scratch = draft.parent if arguments.output else Path(stack.enter_context(TemporaryDirectory()))
         adata = skeleton(stack.enter_context(opened(source, scratch, "none")), options, keys.FACTORS)
-        adata.destination = Destination(scratch, lambda name: None, 0)
-        tl.markers(adata, **options)
+        tl.markers(adata, **options, sink=ScratchSink(scratch))
         if arguments.output:
             draft.write_text(marker_csv(adata.uns[key]), encoding="utf-8")
         else:
@@ -166,7 +165,7 @@ def _options(arguments: Namespace, function: Callable[..., Any]) -> dict[str, An
     """The function's keyword arguments, from the flags and from --option."""
     options = {name: value for name in _FLAGS if (value := getattr(arguments, name, None)) is not None}
     options |= dict(arguments.option)
-    available = [name for name in inspect.signature(function).parameters if name not in ("adata", "copy")]
+    available = [name for name in inspect.signature(function).parameters if name not in ("adata", "copy", "sink")]
     for name in options:
         check_choice(f"option of {function.__name__}:", name, available)
     if arguments.gene_symbols is not None and "gene_symbols" in available:

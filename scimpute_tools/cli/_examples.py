@@ -5,27 +5,29 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from anndata import AnnData
 
 from .. import pp
-from .._anndata import candidates, keys
+from .._anndata import keys
 from .._anndata.arguments import gene_columns, gene_mask, gene_names
-from .._anndata.call import Call
+from .._anndata.options import Options
+from .._anndata.prepared import Input, prepare
 from .._anndata.raw import raw_data
-from .._assess.groups import principal_map
-from .._assess.verdict import HELPS
-from .._engine.workers import serial_libraries
+from .._anndata.sinks import Sink
+from .._evaluation.assess.groups import principal_map
+from .._evaluation.assess.verdict import HELPS
+from .._evaluation.methods import ANSWER, as_data, common_options, options_for, sample_of
 from .._io.genes import chosen_genes
 from .._io.opening import Opened
 from .._io.skeleton import coordinates
+from .._numerics.workers import serial_libraries
 from .._problems import ImputationWarning
 
 N_BEST, MAX_GENES = 6, 24
 #: In the sample: the key of the result, and that of the embedding.
-LAYER, BASIS = candidates.ANSWER, "X_shown"
+LAYER, BASIS = ANSWER, "X_shown"
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,10 @@ def examples_of(
     own: np.ndarray | None,
     basis: str | None,
     symbols: str | None,
-    options: Mapping[str, Any],
+    n_jobs: int | None,
+    sink: Sink,
 ) -> Examples | None:
-    """After `tl.assess` with these `options`: the user's `own` genes, or else the best, if a method helps."""
+    """After `tl.assess`: the user's `own` genes, or else the best, if a method helps."""
     record = adata.uns[keys.ASSESSMENT]
     scores = record["scores"].iloc[1:]
     helpful = scores[scores["verdict"] == HELPS]
@@ -64,27 +67,28 @@ def examples_of(
     best = record["genes"]["gene"][record["genes"]["method"] == method][: N_BEST if len(helpful) else 0]
     if own is None and best.empty:
         return None
-    call = Call("assess", {**options, "adata": adata}, key=keys.ASSESSMENT)
-    columns = gene_columns(call.adata.var_names, list(best)) if own is None else own
+    assessed = {name: record["params"].get(name) for name in ("layer", "use_raw", "scale", "batch_key", "rng", "umi")}
+    given = prepare(adata, Options(**assessed, n_jobs=n_jobs), sink)
+    columns = gene_columns(given.adata.var_names, list(best)) if own is None else own
     with serial_libraries():
-        cells = candidates.sample_of(call, record["params"]["n_cells"])
-        points = principal_map(cells, call.seed) if basis is None else coordinates(file, basis, cells.rows)
-    data = _imputed(call, cells.rows, method, columns)
+        cells = sample_of(given, record["params"]["n_cells"])
+        points = principal_map(cells, given.seed) if basis is None else coordinates(file, basis, cells.rows)
+    data = _imputed(given, cells.rows, method, columns)
     data.obsm[BASIS] = points
     if not (placed := np.isfinite(points).all(axis=1)).any():
         raise ValueError(f"obsm[{basis!r}] holds only NaN or infinity. Choose another embedding with --basis.")
     names = {
-        str(column): str(name) for column, name in zip(columns, gene_names(call.adata, symbols)[columns], strict=True)
+        str(column): str(name) for column, name in zip(columns, gene_names(given.adata, symbols)[columns], strict=True)
     }
     return Examples(data if placed.all() else data[placed].copy(), names, method, basis, adata.n_obs, own is not None)
 
 
-def _imputed(call: Call, rows: np.ndarray, method: str, columns: np.ndarray) -> AnnData:
+def _imputed(given: Input, rows: np.ndarray, method: str, columns: np.ndarray) -> AnnData:
     """Those cells, with all that was measured in them, and the method's result for the `columns`."""
-    genes = np.arange(call.adata.n_vars)
-    data = candidates.as_data(call, call.matrix.take(rows), rows, genes, len(genes))
+    genes = np.arange(given.adata.n_vars)
+    data = as_data(given, given.scale, given.matrix.take(rows), rows, genes, len(genes))
     data.obs_names, data.var_names = rows.astype(str), genes.astype(str)
     function = getattr(pp, method)
     with warnings.catch_warnings(action="ignore", category=ImputationWarning):  # each gene's status says it
-        function(data, mask_var=np.isin(genes, columns), **candidates.options_for(function, call))
+        function(data, mask_var=np.isin(genes, columns), **options_for(function, common_options(given, given.scale)))
     return data

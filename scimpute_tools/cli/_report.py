@@ -10,7 +10,7 @@ from anndata import AnnData
 
 from .. import pl
 from .._anndata import keys
-from .._assess.verdict import HELPS, NO_GAIN, NOTHING_TO_GAIN, SCORES, as_text, is_outside
+from .._evaluation.assess.verdict import HELPS, NO_GAIN, NOTHING_TO_GAIN, SCORES, as_text, is_outside
 from ..pl._canvas import stored
 from ._examples import Examples
 from ._gene_panels import gene_panels

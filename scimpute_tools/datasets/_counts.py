@@ -7,8 +7,8 @@ import scipy.sparse as sp
 from anndata import AnnData
 from scipy.special import expit
 
-from .._anndata.arguments import Seed
-from .._engine.workers import slices
+from .._anndata.options import Seed
+from .._numerics.workers import slices
 from .._problems import check_count, check_number
 from ._simulation import assemble, check_size, equal_groups
 

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 from anndata import AnnData
 
-from .._engine.sparse import scale_rows
+from .._numerics.sparse import scale_rows
 
 
 def pbmc68k_counts() -> AnnData:

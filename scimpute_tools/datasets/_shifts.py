@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._anndata.arguments import Seed
+from .._anndata.options import Seed
 from .._problems import check_number
 from ._simulation import assemble, check_size, equal_groups
 

@@ -12,7 +12,7 @@ from .._anndata.factors.answers import CellMask, cell_mask, rates_of
 from .._anndata.factors.values import gene_list
 from .._anndata.raw import raw_data
 from .._docs import documented
-from .._engine.workers import Workers, serial_libraries
+from .._numerics.workers import Workers, serial_libraries
 
 #: More genes than this are for `tl.coexpression`, which keeps only each gene's partners.
 MAX_GENES = 5000

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._docs import documented
-from .._engine.workers import Workers, slices
 from .._jit import kernel
+from .._numerics.workers import Workers, slices
 
 
 @documented

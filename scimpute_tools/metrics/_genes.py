@@ -12,8 +12,8 @@ from anndata import AnnData
 from .._anndata.arguments import groups_of, open_matrix
 from .._docs import documented
 from .._engine.matrix import block_rows
-from .._engine.sparse import column_sums, membership
-from .._engine.workers import Workers, slices
+from .._numerics.sparse import column_sums, membership
+from .._numerics.workers import Workers, slices
 
 _QUARTILES = ["Q1", "Q2", "Q3", "Q4"]
 

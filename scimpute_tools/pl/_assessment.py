@@ -9,8 +9,8 @@ import numpy as np
 from anndata import AnnData
 
 from .._anndata import keys
-from .._assess.verdict import BIASES, RATIOS, SCORES, as_text, is_outside
 from .._docs import documented
+from .._evaluation.assess.verdict import BIASES, RATIOS, SCORES, as_text, is_outside
 from .._problems import check_choice
 from ._canvas import AS_TEXT, GREY, Palette, Panels, colors, finish, panels, stored
 

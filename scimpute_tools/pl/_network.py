@@ -10,7 +10,7 @@ from anndata import AnnData
 
 from .._anndata import keys
 from .._anndata.arguments import gene_columns, gene_names
-from .._anndata.network import attached_network
+from .._anndata.network.attached import attached_network
 from .._docs import documented
 from .._problems import check_choice, check_count
 from ._canvas import AS_TEXT, finish, panels

@@ -12,13 +12,14 @@ from anndata import AnnData
 
 from .._anndata import keys
 from .._anndata.arguments import gene_columns, gene_names, is_imputed, layer_names, open_matrix, starts_non_negative
-from .._anndata.call import Call
 from .._anndata.factors.values import Columns, source_of
+from .._anndata.options import Options
+from .._anndata.prepared import prepare
 from .._anndata.raw import raw_data
 from .._engine.cells import Reader
 from .._engine.columns import read_columns
 from .._engine.fill import LOG1P_TOTAL
-from .._engine.scale import Scale
+from .._engine.scales.scale import Scale
 from .._problems import check_choice
 
 UNIT = "log(1 + counts per 10,000)"
@@ -78,24 +79,24 @@ def _from_layers(
     data, layer = (raw_data(adata), None) if use_raw else (adata, layer)
     stated = params.get("scale", scale) if scale == "auto" else scale
     batch_key = params.get("batch_key") if "umi_by_group" in records[results[0]] else None  # UMIs joined to reads
-    call = Call(
-        "pl.genes", {"adata": data, "layer": layer, "scale": stated, "umi": params.get("umi"), "batch_key": batch_key}
-    ).joined()
+    given = prepare(data, Options(layer, scale=stated, batch_key=batch_key, umi=params.get("umi"))).joined()
     measured, columns = (gene_columns(gene_names(own, gene_symbols), genes) for own in (data, adata))
-    layers = {name: read_columns(open_matrix(adata, name), columns, call.workers).toarray() for name in results}
+    layers = {name: read_columns(open_matrix(adata, name), columns, given.workers).toarray() for name in results}
     shown = {name: np.zeros((adata.n_obs, len(genes))) for name in ["", *results]}
-    per_depth |= call.is_grouped or call.scale.kind == "counts"
-    for kind, reader in enumerate(call.readers):
-        rows, own = np.flatnonzero(call.group_of == kind), reader.scale
-        table = np.vstack(list(call.matrix.map(partial(_columns_and_totals, reader, measured), rows, call.workers, "")))
+    per_depth |= given.is_grouped or given.scale.kind == "counts"
+    for kind, reader in enumerate(given.readers):
+        rows, own = np.flatnonzero(given.group_of == kind), reader.scale
+        table = np.vstack(
+            list(given.matrix.map(partial(_columns_and_totals, reader, measured), rows, given.workers, ""))
+        )
         unit, depth, counts = table[:, -2:-1], table[:, -1:].clip(1e-9), {"": table[:, :-2]}
         for name, record in records.items():
-            described = {**record, "scale": own.kind} if call.is_grouped else record
+            described = {**record, "scale": own.kind} if given.is_grouped else record
             counts[name] = _as_counts(name, layers[name][rows], described, own, unit, depth)
         for name, values in counts.items():
             values = values * (LOG1P_TOTAL / depth if per_depth else unit)
             shown[name][rows] = own.apply_log(values) if own.kind == "log" and not per_depth else np.log1p(values)
-    return shown, UNIT if per_depth else "log expression" if call.scale.kind == "log" else "log(1 + value)"
+    return shown, UNIT if per_depth else "log expression" if given.scale.kind == "log" else "log(1 + value)"
 
 
 def _as_counts(

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 from anndata import AnnData
 
-from .._anndata.arguments import GeneMask, Seed
-from .._anndata.call import Call
-from .._anndata.imputation import ALL_ZEROS_ADVICE, run_method
+from .._anndata.imputation import detector_of, run_method
+from .._anndata.options import GeneMask, Options, Seed
+from .._anndata.output import start
+from .._anndata.sinks import Sink
 from .._docs import documented
-from .._dropouts.guard import Calibrate, Dropouts, guarded, is_calibrated, is_named
+from .._dropouts.calibration import Calibrate, check_calibrate, is_calibrated
+from .._dropouts.detectors import Dropouts, is_named
+from .._dropouts.rule import FillRule
+from .._engine.dataset import Dataset
 from .._engine.model import Fit
-from .._engine.population import Population
 from .._methods.drimpute import fit_drimpute
 from .._problems import check_count
+from ._published import as_published
 
 
+@as_published(dropouts="all", calibrate=False)
 @documented
 def drimpute(
     adata: AnnData,
@@ -36,39 +40,46 @@ def drimpute(
     rng: Seed = 0,
     copy: bool = False,
     umi: bool | None = None,
+    published: bool = False,
     dropouts: Dropouts = "neighbors",
     calibrate: Calibrate = "auto",
     ks: Sequence[int] = (10, 11, 12, 13, 14, 15),
+    sink: Sink | None = None,
 ) -> AnnData | None:
     """DrImpute (Gong et al. 2018): fill a zero with the gene's mean in the cell's cluster, over many clusterings.
-
-    `dropouts="all", calibrate=False` gives the published result.
 
     Parameters
     ----------
     {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale}
-    {n_jobs, rng, copy, umi}
+    {n_jobs, rng, copy, umi, published}
     {dropouts}
     calibrate
-        Average the counts, not their logarithms. A mean of logarithms, once unlogged, is far too low for UMI data.
-        `"auto"` does so for UMI data that are not logged. False gives the published behaviour.
+        Estimate the count that is expected behind a zero. Here that takes averaging the counts, since a mean of
+        logarithms is far too low. `"auto"` does so for UMI data that are not logged.
     ks
         The numbers of clusters. Each is used with Spearman's and with Pearson's correlation between cells.
+    {sink}
 
     Returns
     -------
     None, or a copy if `copy`. Sets `layers[key_added]`, `var[f"{key_added}_status"]` and `uns[key_added]`.
     """
-    call = Call("drimpute", locals())
     if np.ndim(ks) != 1 or not len(ks):
         raise ValueError(f"ks must list one or more numbers of clusters, not {ks!r}.")
     for k in ks:
         check_count("Each of ks", k)
-    is_calibrated(calibrate, False)
+    check_calibrate(calibrate)
+    options = Options(
+        layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale, n_jobs, rng, copy, umi
+    )
+    params = {"published": published, "dropouts": dropouts, "calibrate": calibrate, "ks": ks}
+    data, output = start(adata, "drimpute", options, params, sink)
 
-    def fitter(population: Population) -> Fit:
-        linear = is_calibrated(calibrate, population.scale.umi and population.scale.kind != "log")
-        fit = guarded(partial(fit_drimpute, ks=ks, linear=linear), call.dropouts)(population)
+    def estimator(dataset: Dataset) -> Fit:
+        # A cluster's mean counts its zeros, so it is calibrated without the rule's detection rate.
+        linear = is_calibrated(calibrate, dataset.scale.umi and dataset.scale.kind != "log")
+        fit = fit_drimpute(dataset, ks, linear)
         return replace(fit, chosen={**fit.chosen, "calibrated": linear})
 
-    return run_method(call, fitter, fills_all=is_named(dropouts, "all"), advice=ALL_ZEROS_ADVICE)
+    method = FillRule(detector_of(data, dropouts)).around(estimator)
+    return run_method(data, method, output, fills_all=is_named(dropouts, "all"))

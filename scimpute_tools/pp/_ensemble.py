@@ -5,15 +5,22 @@ from __future__ import annotations
 from anndata import AnnData
 
 from .._anndata import keys
-from .._anndata.arguments import GeneMask, Seed
-from .._anndata.call import Call
-from .._anndata.candidates import Candidates
-from .._anndata.ensemble import run_ensemble
+from .._anndata.arguments import check_adata
+from .._anndata.options import GeneMask, Options, Seed
+from .._anndata.output import start
+from .._anndata.sinks import Sink
 from .._docs import documented
-from .._dropouts.guard import Calibrate, Dropouts
+from .._dropouts.calibration import Calibrate
+from .._dropouts.detectors import Dropouts
+from .._evaluation.ensemble.members import Members
+from .._evaluation.ensemble.run import members_for, run_ensemble
+from .._evaluation.methods import Candidates
 from .._problems import check_choice
+from ._members import member_functions
+from ._published import as_published
 
 
+@as_published(dropouts="all", calibrate=False, undecided="baseline")
 @documented
 def ensemble(
     adata: AnnData,
@@ -30,11 +37,13 @@ def ensemble(
     rng: Seed = 0,
     copy: bool = False,
     umi: bool | None = None,
+    published: bool = False,
     dropouts: Dropouts | None = None,
     calibrate: Calibrate = "auto",
     methods: Candidates | None = None,
     undecided: str = "keep",
     choice_key: str = keys.BEST_METHOD,
+    sink: Sink | None = None,
 ) -> AnnData | None:
     """Fill each gene's zeros by the method that is best for it (ADImpute; Leote, Wu & Beyer 2022).
 
@@ -45,7 +54,7 @@ def ensemble(
     Parameters
     ----------
     {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale}
-    {n_jobs, rng, copy, umi}
+    {n_jobs, rng, copy, umi, published}
     dropouts
         Which zeros to fill, as in :func:`baseline`, for all members. By default each has its own detector, and your own
         functions get `"neighbors"`.
@@ -59,6 +68,7 @@ def ensemble(
         published.
     choice_key
         The column of `var` that holds the choice, or will hold it.
+    {sink}
 
     Returns
     -------
@@ -66,6 +76,20 @@ def ensemble(
     member that each gene came from) and `uns[key_added]`, with the members' `problems`. If it evaluates, it also sets
     what :func:`~scimpute_tools.tl.evaluate_methods` sets.
     """
-    call = Call("ensemble", locals())
     check_choice("undecided", undecided, ("keep", "baseline"))
-    return run_ensemble(call, methods, choice_key, undecided)
+    options = Options(
+        layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale, n_jobs, rng, copy, umi
+    )
+    params = {
+        "published": published,
+        "dropouts": dropouts,
+        "calibrate": calibrate,
+        "undecided": undecided,
+        "choice_key": choice_key,
+    }
+    check_adata(adata)
+    ours = member_functions()
+    functions, is_stored = members_for(adata, methods, ours, choice_key, published)
+    data, output = start(adata, "ensemble", options, params | {"methods": list(functions)}, sink)
+    members = Members(data, functions, ours, dropouts, calibrate, published)
+    return run_ensemble(members, output, choice_key, is_stored, undecided == "baseline")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from anndata import AnnData
 
-from .._anndata.arguments import GeneMask, Seed
-from .._anndata.call import Call
 from .._anndata.factors.placing import with_reference_defaults
 from .._anndata.factors.views import run_view
+from .._anndata.options import GeneMask, Options, Seed
+from .._anndata.output import start
+from .._anndata.sinks import Sink
 from .._docs import documented
-from .._dropouts.guard import Dropouts
+from .._dropouts.detectors import Dropouts
 
 
 @documented
@@ -32,6 +33,7 @@ def impute(
     use_rep: str | None = None,
     subspaces: bool = False,
     dropouts: Dropouts = "neighbors",
+    sink: Sink | None = None,
 ) -> AnnData | None:
     """Fill the zeros for which the data give evidence, and keep every measured value.
 
@@ -42,6 +44,7 @@ def impute(
     ----------
     {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale}
     {n_jobs, rng, copy, umi, reference, use_rep, subspaces, dropouts}
+    {sink}
 
     Returns
     -------
@@ -49,41 +52,22 @@ def impute(
     `var[f"{key_added}_reliability"]`: the share of the gene's deviance that the model explains. With `reference`, it
     also sets `obs[f"{key_added}_unexplained"]`.
     """
-    return run_view(Call("impute", with_reference_defaults(locals())), denoise=False)
-
-
-@documented
-def denoise(
-    adata: AnnData,
-    *,
-    layer: str | None = None,
-    use_raw: bool = False,
-    scale: str = "auto",
-    batch_key: str | None = None,
-    mask_var: GeneMask = None,
-    gene_symbols: str | None = None,
-    key_added: str = "denoised",
-    output_scale: str = "input",
-    n_jobs: int | None = None,
-    rng: Seed = 0,
-    copy: bool = False,
-    umi: bool | None = None,
-    reference: AnnData | None = None,
-    use_rep: str | None = None,
-    subspaces: bool = False,
-) -> AnnData | None:
-    """Estimate every entry, measured ones too, with the model of :func:`impute`.
-
-    A gene that does not vary with the other genes borrows nothing from similar cells. It keeps what it shows beyond
-    counting noise, and in reads or TPM it stays as it was measured.
-
-    Parameters
-    ----------
-    {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale}
-    {n_jobs, rng, copy, umi, reference, use_rep, subspaces}
-
-    Returns
-    -------
-    None, or a copy if `copy`. Sets what :func:`impute` sets. The layer is dense, unless `mask_var` chooses few genes.
-    """
-    return run_view(Call("denoise", with_reference_defaults(locals())), denoise=True)
+    options = Options(
+        layer,
+        use_raw,
+        scale,
+        batch_key,
+        mask_var,
+        gene_symbols,
+        key_added,
+        output_scale,
+        n_jobs,
+        rng,
+        copy,
+        umi,
+        use_rep,
+    )
+    options = with_reference_defaults(adata, options, reference, subspaces)
+    params = {"reference": reference, "subspaces": subspaces, "dropouts": dropouts}
+    data, output = start(adata, "impute", options, params, sink)
+    return run_view(data, output, reference, subspaces, dropouts)

@@ -8,11 +8,13 @@ import numpy as np
 import scipy.sparse as sp
 from anndata import AnnData
 
-from .._anndata.call import Call
-from .._anndata.options import GeneValues, gene_values
+from .._anndata.annotations import GeneValues, gene_values
+from .._anndata.options import Options
+from .._anndata.output import start
 from .._docs import documented
 from .._engine.cells import Reader
-from .._engine.sparse import keep_columns, per_entry, row_sums, with_data
+from .._engine.layer import Filled
+from .._numerics.sparse import keep_columns, per_entry, row_sums, with_data
 from .._problems import check_number, listing
 
 
@@ -51,17 +53,20 @@ def normalize_tpm(
     -------
     None, or a copy if `copy`. Sets `layers[key_added]` and `uns[key_added]`. Features other than genes pass through.
     """
-    call = Call("normalize_tpm", locals())
     check_number("target_sum", target_sum, positive=True)
-    per_gene = gene_values(call.adata, lengths, "lengths", gene_symbols)
-    if (unknown := (call.survey.cells_per_gene[0] > 0) & ~(per_gene > 0)).any():
+    options = Options(layer, use_raw, scale, gene_symbols=gene_symbols, key_added=key_added, n_jobs=n_jobs, copy=copy)
+    data, output = start(adata, "normalize_tpm", options, {"lengths": lengths, "target_sum": target_sum})
+    per_gene = gene_values(data.adata, lengths, "lengths", gene_symbols)
+    if (unknown := (data.survey.cells_per_gene[0] > 0) & ~(per_gene > 0)).any():
         raise ValueError(
-            f"Detected genes lack a positive length: {listing(call.adata.var_names[unknown], 5)}. "
+            f"Detected genes lack a positive length: {listing(data.adata.var_names[unknown], 5)}. "
             "Give them one, or remove them."
         )
-    dense = not call.matrix.is_sparse
-    block = partial(_tpm, reader=call.reader, lengths=per_gene, total=target_sum, dtype=call.dtype, dense=dense)
-    return call.finish({}, layers={call.key: call.layer_from(block, call.dtype, dense)})
+    dense = not data.matrix.is_sparse
+    block = partial(_tpm, reader=data.reader, lengths=per_gene, total=target_sum, dtype=data.dtype, dense=dense)
+    return output.store_from(
+        data, {}, layers={output.key: output.write(output.key, data, block, data.dtype, dense).values}
+    )
 
 
 def _tpm(
@@ -72,9 +77,9 @@ def _tpm(
     total: float,
     dtype: np.dtype,
     dense: bool,
-) -> sp.csr_matrix | np.ndarray:
+) -> Filled:
     genes = reader.scale.unlog(keep_columns(given, reader.is_expression))
     rates = with_data(genes, genes.data / lengths[genes.indices])
     values = given.data.astype(dtype)
     values[reader.is_expression[given.indices]] = total * rates.data / per_entry(rates, row_sums(rates))
-    return with_data(given, values).toarray() if dense else with_data(given, values)
+    return Filled(with_data(given, values).toarray() if dense else with_data(given, values))

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from anndata import AnnData
 
-from .._anndata.arguments import GeneMask, Seed
-from .._anndata.call import Call
-from .._anndata.imputation import run_method
-from .._anndata.options import mixture_labels
+from .._anndata.annotations import mixture_labels
+from .._anndata.imputation import detector_of, run_method
+from .._anndata.options import GeneMask, Options, Seed
+from .._anndata.output import start
+from .._anndata.sinks import Sink
 from .._docs import documented
-from .._dropouts.guard import Calibrate, Dropouts, guarded, is_calibrated, is_named
-from .._dropouts.mixture import fit_mixture_detector, mixture_threshold
-from .._engine.model import Fit
-from .._engine.population import Population
-from .._methods.scimpute import fit_scimpute
+from .._dropouts.calibration import Calibrate, is_calibrated
+from .._dropouts.detectors import Dropouts, is_named, mixture_threshold
+from .._dropouts.evidence import restricted
+from .._dropouts.mixture.fit import MixtureDetector, fit_mixture
+from .._dropouts.rule import FillRule
+from .._engine.dataset import Dataset
+from .._engine.model import Estimator
+from .._methods.scimpute.regression import fit_scimpute
 from .._problems import check_count, check_number
+from ._published import as_published
 
 
+@as_published(dropouts="mixture", calibrate=False, keep_measured=False)
 @documented
 def scimpute(
     adata: AnnData,
@@ -36,6 +42,7 @@ def scimpute(
     rng: Seed = 0,
     copy: bool = False,
     umi: bool | None = None,
+    published: bool = False,
     dropouts: Dropouts = "mixture",
     calibrate: Calibrate = "auto",
     keep_measured: bool = True,
@@ -43,15 +50,14 @@ def scimpute(
     n_clusters: int | None = None,
     threshold: float = 0.5,
     max_donors: int = 500,
+    sink: Sink | None = None,
 ) -> AnnData | None:
     """scImpute (Li & Li 2018): predict a cell's likely dropouts from the similar cells of its type.
-
-    `calibrate=False, keep_measured=False` gives the published result.
 
     Parameters
     ----------
     {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale}
-    {n_jobs, rng, copy, umi}
+    {n_jobs, rng, copy, umi, published}
     {dropouts, calibrate, keep_measured}
     labels_key
         A column of `obs` with cell types. Without it, the cells are clustered.
@@ -61,25 +67,43 @@ def scimpute(
         The dropout probability above which a value is imputed, rather than used to weigh the other cells.
     max_donors
         The most cells that one cell borrows from. Fewer are faster.
+    {sink}
 
     Returns
     -------
     None, or a copy if `copy`. Sets `layers[key_added]`, `var[f"{key_added}_status"]` and `uns[key_added]`.
     """
-    call = Call("scimpute", locals())
     if (named := mixture_threshold(dropouts)) is not None:
-        dropouts, threshold = "mixture", named
+        threshold = named
     check_number("threshold", threshold, most=1)
     check_count("max_donors", max_donors)
-    labels = mixture_labels(adata, labels_key, n_clusters)
-    model: dict[str, Any] = {"labels": labels, "n_clusters": n_clusters, "threshold": threshold}
-    by_mixture = is_named(dropouts, "mixture")
+    options = Options(
+        layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale, n_jobs, rng, copy, umi
+    )
+    params = {"published": published, "dropouts": dropouts, "calibrate": calibrate, "keep_measured": keep_measured}
+    params |= {"labels_key": labels_key, "n_clusters": n_clusters, "threshold": threshold, "max_donors": max_donors}
+    data, output = start(adata, "scimpute", options, params, sink)
+    labels, rule = (
+        mixture_labels(adata, labels_key, n_clusters),
+        FillRule(detector_of(data, dropouts), calibrate, keep_measured),
+    )
 
-    def fitter(population: Population) -> Fit:
-        calibrated = is_calibrated(calibrate, population.scale.umi)
-        return fit_scimpute(population, **model, max_donors=max_donors, valid_only=by_mixture, if_detected=calibrated)
+    def method(joint: Dataset) -> Estimator:
+        mixture, calibrated = fit_mixture(joint, labels, n_clusters), is_calibrated(calibrate, joint.scale.umi)
+        estimator = partial(
+            fit_scimpute,
+            labels=labels,
+            mixture=mixture,
+            threshold=threshold,
+            max_donors=max_donors,
+            if_detected=calibrated,
+        )
+        if named is None and not is_named(dropouts, "mixture"):
+            return rule.fit(estimator, joint)
+        # The mixture takes nearly every zero for a dropout, in genes that are only noise too.
+        own = MixtureDetector(mixture, threshold)
+        return replace(rule, dropouts=own, needs_evidence=bool(calibrate)).fit(restricted(estimator, own.status), joint)
 
-    detector = partial(fit_mixture_detector, **model) if by_mixture else call.dropouts
-    # The mixture takes nearly every zero for a dropout, and filling them would make markers of genes that are noise.
-    safe = guarded(fitter, detector, calibrate, keep_measured, needs_evidence=by_mixture and bool(calibrate))
-    return run_method(call, safe, keep_measured=keep_measured, advice="Try a lower threshold, or fewer clusters.")
+    return run_method(
+        data, method, output, keep_measured=keep_measured, advice="Try a lower threshold, or fewer clusters."
+    )

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from anndata import AnnData
 
-from .._anndata.arguments import GeneMask, Seed
-from .._anndata.call import Call
-from .._anndata.imputation import run_method
+from .._anndata.imputation import detector_of, run_method
+from .._anndata.options import GeneMask, Options, Seed
+from .._anndata.output import start
+from .._anndata.sinks import Sink
 from .._docs import documented
-from .._dropouts.guard import Calibrate, Dropouts, guarded, is_named
+from .._dropouts.calibration import Calibrate
+from .._dropouts.detectors import Dropouts, is_named
 from .._dropouts.hypergeometric import check_alpha, fit_hypergeometric_detector
-from .._methods.scisr import MAX_PREDICTORS, bounded, fit_scisr
+from .._dropouts.rule import FillRule
+from .._engine.dataset import Dataset
+from .._engine.model import Estimator
+from .._methods.scisr.fit import MAX_PREDICTORS, bounded, check_applicable, fit_scisr
 from .._methods.scisr.subspaces import ks_of
 from .._problems import check_count
+from ._published import as_published
 
 
+@as_published(dropouts="hypergeometric", calibrate=False)
 @documented
 def scisr(
     adata: AnnData,
@@ -33,12 +41,14 @@ def scisr(
     rng: Seed = 0,
     copy: bool = False,
     umi: bool | None = None,
+    published: bool = False,
     dropouts: Dropouts = "hypergeometric",
     calibrate: Calibrate = "auto",
     alpha: float = 0.01,
     n_predictors: int = 10,
     k_range: tuple[int, int] = (2, 5),
     force: bool = False,
+    sink: Sink | None = None,
 ) -> AnnData | None:
     """Impute by subspace regression (scISR, Tran et al. 2022).
 
@@ -49,7 +59,7 @@ def scisr(
     Parameters
     ----------
     {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale}
-    {n_jobs, rng, copy, umi, dropouts, calibrate}
+    {n_jobs, rng, copy, umi, published, dropouts, calibrate}
     alpha
         The significance level of the test.
     n_predictors
@@ -59,6 +69,7 @@ def scisr(
     force
         Run however few training genes there are, and also impute genes that are faint, that are dropouts in most
         cells, or whose UMI counts show nothing but depth and chance.
+    {sink}
 
     Returns
     -------
@@ -66,20 +77,25 @@ def scisr(
     the `var` columns `status`, `class`, `subspace` and `intercept`, and `weights` in `varp`, whose entry `[i, j]` is
     the weight of predictor `j` for gene `i`, on log2(x + 1).
     """
-    call = Call("scisr", locals())
     check_alpha(alpha)
     check_count("n_predictors", n_predictors, most=MAX_PREDICTORS)
-    own_test = is_named(dropouts, "hypergeometric")
-    detector = partial(fit_hypergeometric_detector, alpha=alpha, force=force) if own_test else call.dropouts
-    cautious = own_test and bool(calibrate) and not force
-    fitter = partial(
-        fit_scisr,
-        alpha=alpha,
-        n_predictors=n_predictors,
-        ks=ks_of(k_range),
-        force=force,
-        own_test=own_test,
-        cautious=cautious,
+    ks = ks_of(k_range)
+    options = Options(
+        layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale, n_jobs, rng, copy, umi
     )
-    fit = guarded(fitter, detector, calibrate)
-    return run_method(call, lambda population: fit(bounded(population)), advice="Try pp.impute, or another `dropouts`.")
+    params = {"published": published, "dropouts": dropouts, "calibrate": calibrate, "alpha": alpha}
+    params |= {"n_predictors": n_predictors, "k_range": k_range, "force": force}
+    data, output = start(adata, "scisr", options, params, sink)
+    rule = FillRule(detector_of(data, dropouts), calibrate)
+
+    def method(joint: Dataset) -> Estimator:
+        joint = bounded(joint)
+        test = fit_hypergeometric_detector(joint, alpha, force)
+        check_applicable(test, force)
+        own, n_dropouts = rule, len(joint) - joint.cells_per_gene
+        if is_named(dropouts, "hypergeometric"):
+            own = replace(rule, dropouts=test, needs_evidence=joint.scale.umi and bool(calibrate) and not force)
+            n_dropouts = n_dropouts if test.by_gene else test.n_imputable
+        return own.fit(partial(fit_scisr, test=test, n_dropouts=n_dropouts, n_predictors=n_predictors, ks=ks), joint)
+
+    return run_method(data, method, output, advice="Try pp.impute, or another `dropouts`.")

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 from anndata import AnnData
 
-from .._anndata.arguments import GeneMask, Seed
-from .._anndata.call import Call
-from .._anndata.imputation import ALL_ZEROS_ADVICE, run_method
-from .._anndata.options import GeneValues, gene_values
+from .._anndata.annotations import GeneValues, gene_values
+from .._anndata.imputation import detector_of, run_method
+from .._anndata.options import GeneMask, Options, Seed
+from .._anndata.output import start
+from .._anndata.sinks import Sink
 from .._docs import documented
-from .._dropouts.guard import Calibrate, Dropouts, guarded
+from .._dropouts.calibration import Calibrate
+from .._dropouts.detectors import Dropouts
+from .._dropouts.rule import FillRule
 from .._methods.scrabble import fit_scrabble
 from .._problems import check_count, check_number
+from ._published import as_published
 
 
+@as_published(dropouts="all", calibrate=False, keep_measured=False, max_cells=5000)
 @documented
 def scrabble(
     adata: AnnData,
@@ -33,6 +39,7 @@ def scrabble(
     rng: Seed = 0,
     copy: bool = False,
     umi: bool | None = None,
+    published: bool = False,
     dropouts: Dropouts = "neighbors",
     calibrate: Calibrate = "auto",
     keep_measured: bool = True,
@@ -42,16 +49,16 @@ def scrabble(
     gamma: float = 1e-4,
     n_iter: int = 20,
     max_cells: int = 500,
+    sink: Sink | None = None,
 ) -> AnnData | None:
     """SCRABBLE (Peng et al. 2019): complete the matrix at a low rank, optionally guided by a bulk profile.
 
-    `dropouts="all", calibrate=False, keep_measured=False` gives the published result, up to `max_cells` cells.
     It works on counts per million, holds a dense estimate in memory, and refuses dask arrays.
 
     Parameters
     ----------
     {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale}
-    {n_jobs, rng, copy, umi}
+    {n_jobs, rng, copy, umi, published}
     {dropouts, calibrate, keep_measured}
     bulk
         Each gene's unlogged mean per cell, by a bulk measurement: a column of `var`, a Series or an array; NaN where
@@ -66,27 +73,34 @@ def scrabble(
         The number of rounds.
     max_cells
         More cells than this are dealt at random into parts, each completed on its own. Time grows in proportion.
+    {sink}
 
     Returns
     -------
     None, or a copy if `copy`. Sets `layers[key_added]`, `var[f"{key_added}_status"]` and `uns[key_added]`.
     """
-    call = Call("scrabble", locals())
     check_number("alpha", alpha, positive=True)
     check_number("beta", beta)
     check_number("gamma", gamma, positive=True)
     check_count("n_iter", n_iter)
     check_count("max_cells", max_cells, 10)
-    profile = None if bulk is None else gene_values(call.adata, bulk, "bulk", gene_symbols)
+    options = Options(
+        layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale, n_jobs, rng, copy, umi
+    )
+    own: dict[str, Any] = {"alpha": alpha, "beta": beta, "gamma": gamma, "n_iter": n_iter, "max_cells": max_cells}
+    params = {"published": published, "dropouts": dropouts, "calibrate": calibrate, "keep_measured": keep_measured}
+    data, output = start(adata, "scrabble", options, {**params, **own, "bulk": bulk}, sink)
+    if published and (sizes := np.bincount(data.group_of, data.usable)).max() > max_cells:
+        raise ValueError(
+            f"As published, SCRABBLE completes all cells at once, which takes hours for more than {max_cells:,}. These "
+            f"are {sizes.max():,.0f}. Take fewer cells, or work in parts with dropouts='all', calibrate=False and "
+            "keep_measured=False."
+        )
+    profile = None if bulk is None else gene_values(data.adata, bulk, "bulk", gene_symbols)
     if profile is not None and not (profile > 0).any():
         raise ValueError("bulk has no positive value.")
-    call.check_room(4 * int(np.bincount(call.group_of) @ call.wanted.sum(axis=1)) * 2)  # the estimate and the result
-    fitter = partial(
-        fit_scrabble, bulk=profile, alpha=alpha, beta=beta, gamma=gamma, n_iter=n_iter, max_cells=max_cells
-    )
+    output.sink.check_room(2 * 4 * int(np.bincount(data.group_of) @ data.wanted.sum(axis=1)))  # estimate and result
+    rule = FillRule(detector_of(data, dropouts), calibrate, keep_measured)
     return run_method(
-        call,
-        guarded(fitter, call.dropouts, calibrate, keep_measured),
-        keep_measured=keep_measured,
-        advice=ALL_ZEROS_ADVICE,
+        data, rule.around(partial(fit_scrabble, bulk=profile, **own)), output, keep_measured=keep_measured
     )

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from anndata import AnnData
 
-from .._anndata import keys, store
-from .._anndata.arguments import Seed, check_adata, gene_names, seed_of
+from .._anndata import keys
+from .._anndata.arguments import gene_names, seed_of
 from .._anndata.factors.answers import CellMask, Comparisons, cell_mask, find_markers, rates_of
 from .._anndata.factors.values import source_of
+from .._anndata.options import Seed
+from .._anndata.output import reserve
+from .._anndata.sinks import Sink
 from .._docs import documented
-from .._engine.workers import Workers, serial_libraries
+from .._numerics.workers import Workers, serial_libraries
 from .._problems import check_count, check_number
 from ._fit_factors import fit_factors
 
@@ -33,6 +37,7 @@ def markers(
     n_jobs: int | None = None,
     rng: Seed = 0,
     copy: bool = False,
+    sink: Sink | None = None,
 ) -> AnnData | None:
     """Find each group's markers, ranked by the factor model and tested on the measured values.
 
@@ -50,24 +55,22 @@ def markers(
         The group to compare with, or `"rest"` for all other cells.
     batch_key
         A column of `obs`. Cells are compared only with cells of their own batch.
-    {fitted: layer, fitted: use_raw, gene_symbols, key_added, n_jobs, rng, copy}
+    {fitted: layer, fitted: use_raw, gene_symbols, key_added, n_jobs, rng, copy, sink}
 
     Returns
     -------
     None, or a copy if `copy`. Sets `uns[key_added]` as :func:`scanpy.tl.rank_genes_groups` does: `names`, `scores`,
     `logfoldchanges` (shrunk, of log2), `pvals` and `pvals_adj`. It also has the changes' `standard_errors`.
     """
-    params = {name: value for name, value in locals().items() if name not in ("adata", "n_jobs", "copy")}
-    check_adata(adata)
-    store.check_key(adata, key_added, None)
+    params: dict[str, Any] = {"groupby": groupby, "groups": groups, "reference": str(reference), "batch_key": batch_key}
+    params |= {"layer": layer, "gene_symbols": gene_symbols, "key_added": key_added, "rng": rng}
+    output = reserve(adata, "markers", key_added, params, copy)
     comparisons, seed = Comparisons(adata, groupby, groups, reference, batch_key), seed_of(rng)
-    with_model = _with_model(adata, copy, layer, use_raw, batch_key=batch_key, n_jobs=n_jobs, rng=rng)
-    source = source_of(with_model, layer, use_raw, n_jobs, prefer_raw=True)
+    fitted = _with_model(adata, copy, layer, use_raw, batch_key=batch_key, n_jobs=n_jobs, rng=rng, sink=sink)
+    source = source_of(fitted, layer, use_raw, n_jobs, prefer_raw=True, sink=sink)
     tables = find_markers(source, comparisons, gene_names(source.data, gene_symbols), seed)
-    params |= {"method": "factors", "corr_method": "benjamini-hochberg", "use_raw": source.data is not with_model}
-    record = store.record("markers", params | {"reference": str(reference)}) | tables
-    result = store.store(with_model, copy and with_model is adata, uns={key_added: record})
-    return with_model if copy and result is None else result
+    params |= {"method": "factors", "corr_method": "benjamini-hochberg", "use_raw": source.data is not fitted}
+    return replace(output, params=params).store_in(fitted, tables)
 
 
 @documented
@@ -101,22 +104,26 @@ def coexpression(
     None, or a copy if `copy`. Sets `uns[key_added]` and the sparse `varp[key_added]`, where row `i` holds the
     correlations of gene `i` with its partners.
     """
-    params = {name: value for name, value in locals().items() if name not in ("adata", "n_jobs", "copy")}
-    check_adata(adata)
-    store.check_key(adata, key_added, None)
-    if key_added in adata.varp and key_added not in adata.uns:
-        raise ValueError(f"varp[{key_added!r}] exists and is not a result of scimpute-tools. Choose another key_added.")
     check_count("n_partners", n_partners, most=1000)
     check_number("min_correlation", min_correlation, most=1)
+    params: dict[str, Any] = {
+        "n_partners": n_partners,
+        "min_correlation": min_correlation,
+        "layer": layer,
+        "use_raw": use_raw,
+    }
+    params |= {
+        "mask_obs": mask_obs if isinstance(mask_obs, str | None) else "<mask>",
+        "key_added": key_added,
+        "rng": rng,
+    }
+    output = reserve(adata, "coexpression", key_added, params, copy)
     mask, workers = cell_mask(adata, mask_obs), Workers(n_jobs)
-    with_model = _with_model(adata, copy, layer, use_raw, n_jobs=n_jobs, rng=rng)
-    rates = rates_of(with_model, adata.var_names, np.arange(adata.n_vars), mask, workers)
+    fitted = _with_model(adata, copy, layer, use_raw, n_jobs=n_jobs, rng=rng)
+    rates = rates_of(fitted, adata.var_names, np.arange(adata.n_vars), mask, workers)
     with serial_libraries():
         partners = rates.partners(n_partners, min_correlation, np.random.default_rng(seed_of(rng)))
-    params["mask_obs"] = mask_obs if isinstance(mask_obs, str | None) else "<mask>"
-    slots = {"varp": {key_added: partners}, "uns": {key_added: store.record("coexpression", params)}}
-    result = store.store(with_model, copy and with_model is adata, **slots)
-    return with_model if copy and result is None else result
+    return output.store_in(fitted, {}, varp={key_added: partners})
 
 
 def _with_model(adata: AnnData, copy: bool, layer: str | None, use_raw: bool | None, **options: Any) -> AnnData:

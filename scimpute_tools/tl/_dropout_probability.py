@@ -7,14 +7,14 @@ from functools import partial
 import numpy as np
 from anndata import AnnData
 
-from .._anndata.arguments import GeneMask, Seed
-from .._anndata.call import Call
+from .._anndata.annotations import mixture_labels
+from .._anndata.fitting import fit_each, per_group
 from .._anndata.groupwise import groupwise_layer
-from .._anndata.imputation import per_group
-from .._anndata.options import mixture_labels
+from .._anndata.options import GeneMask, Options, Seed
+from .._anndata.output import start
 from .._docs import documented
-from .._dropouts.mixture import fit_mixture
-from .._problems import Declined, check_number
+from .._dropouts.mixture.fit import fit_mixture
+from .._problems import check_number
 
 
 @documented
@@ -56,13 +56,14 @@ def dropout_probability(
     None, or a copy if `copy`. Sets `uns[key_added]` and the dense `layers[key_added]`, which is NaN for outlying
     cells and wherever a gene has no valid mixture in the cell's group.
     """
-    call = Call("dropout_probability", locals())
     check_number("threshold", threshold, most=1)
+    options = Options(layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, None, n_jobs, rng, copy, umi)
+    params = {"labels_key": labels_key, "n_clusters": n_clusters, "threshold": threshold}
+    data, output = start(adata, "dropout_probability", options, params)
     labels = mixture_labels(adata, labels_key, n_clusters)
-    call.check_room(call.dense_bytes)
-    fits = call.fit(partial(fit_mixture, labels=labels, n_clusters=n_clusters))
-    mixtures = {group: fit for group, fit in enumerate(fits) if not isinstance(fit, Declined)}
+    output.sink.check_room(data.dense_bytes)
+    mixtures = fit_each(data, output.method, partial(fit_mixture, labels=labels, n_clusters=n_clusters))
     functions = {group: partial(mixture.probabilities, threshold=threshold) for group, mixture in mixtures.items()}
     chosen = {group: {"n_groups": len(mixture.fitted_groups)} for group, mixture in mixtures.items()}
-    layers = {call.key: groupwise_layer(call, functions, np.nan, call.dtype)}
-    return call.finish(per_group(call, chosen), layers=layers)
+    layers = {output.key: groupwise_layer(data, output, output.key, functions, np.nan, data.dtype)}
+    return output.store_from(data, per_group(data, chosen), layers=layers)

@@ -11,12 +11,15 @@ import scipy.sparse as sp
 from anndata import AnnData
 
 from .._anndata import keys
-from .._anndata.call import Call
+from .._anndata.fitting import combine, fit_each, per_group
 from .._anndata.groupwise import Groupwise, groupwise_layer
-from .._anndata.imputation import combine, per_group
+from .._anndata.options import Options
+from .._anndata.output import Output, start
+from .._anndata.prepared import Input
 from .._docs import documented
 from .._dropouts.hypergeometric import NOT_TESTED, ZeroTest, check_alpha, run_test
-from .._problems import Declined, check_choice
+from .._engine.layer import Filled
+from .._problems import check_choice
 
 _PER_ENTRY = ("mask", "p_imputable", "p_trustworthy")
 
@@ -61,45 +64,50 @@ def dropout_test(
       `trustworthy_from`.
     - `obs`: `n_zeros`, among the tested genes (without those that only `force` admits).
     """
-    call = Call("dropout_test", locals())
     check_alpha(alpha)
     kinds = [per_entry] if isinstance(per_entry, str) else list(per_entry)
     for kind in kinds:
         check_choice("per_entry", kind, _PER_ENTRY)
-    results = call.fit(lambda population: run_test(lambda step: population.map(step, "Testing"), alpha, force))
-    tests = {group: test for group, test in enumerate(results) if not isinstance(test, Declined)}
-    untested = {"class": np.full(call.adata.n_vars, NOT_TESTED)}
+    options = Options(layer, use_raw, scale, batch_key, key_added=key_added, n_jobs=n_jobs, copy=copy)
+    data, output = start(adata, "dropout_test", options, {"alpha": alpha, "force": force, "per_entry": kinds})
+    tests = fit_each(data, output.method, lambda own: run_test(lambda step: own.map(step, "Testing"), alpha, force))
+    untested = {"class": np.full(data.adata.n_vars, NOT_TESTED)}
     sizes = {group: {"n_cells": test.n_cells, "n_genes": test.compared.sum()} for group, test in tests.items()}
-    return call.finish(
-        per_group(call, sizes),
-        layers={keys.of(call.key, kind): _layer(call, tests, kind) for kind in kinds},
+    return output.store_from(
+        data,
+        per_group(data, sizes),
+        layers={keys.of(output.key, kind): _layer(data, output, tests, kind) for kind in kinds},
         var=combine(
-            call, {group: _per_gene(tests[group]) if group in tests else untested for group in range(len(results))}
+            data,
+            output.key,
+            {group: _per_gene(tests[group]) if group in tests else untested for group in range(len(data.readers))},
         ),
-        obs={keys.of(call.key, "n_zeros"): _cell_zeros(call, tests)},
+        obs={keys.of(output.key, "n_zeros"): _cell_zeros(data, tests)},
     )
 
 
 def _per_gene(test: ZeroTest) -> dict[str, np.ndarray]:
-    numbers = "n_zeros", "n_imputable", "imputable_up_to", "trustworthy_from"
-    return {"class": test.classes} | {name: getattr(test, name) for name in numbers}
+    return {"class": test.classes} | {name: getattr(test, name) for name in keys.DROPOUT_TEST_VAR}
 
 
-def _cell_zeros(call: Call, tests: Mapping[int, ZeroTest]) -> np.ndarray:
-    groups = Groupwise.of(call, {group: test.cell_zeros for group, test in tests.items()})
-    return np.concatenate(list(call.blocks(lambda given, rows: groups.fill(np.full(len(rows), np.nan), given, rows))))
+def _cell_zeros(data: Input, tests: Mapping[int, ZeroTest]) -> np.ndarray:
+    groups = Groupwise.of(data, {group: test.cell_zeros for group, test in tests.items()})
+    return np.concatenate(
+        list(data.blocks(lambda given, rows: groups.fill(np.full(len(rows), np.nan), given, rows), "Testing"))
+    )
 
 
-def _layer(call: Call, tests: Mapping[int, ZeroTest], kind: str) -> Any:
+def _layer(data: Input, output: Output, tests: Mapping[int, ZeroTest], kind: str) -> Any:
+    name = keys.of(output.key, kind)
     if kind != "mask":
         p_values = {group: partial(test.p_values, over=kind == "p_imputable") for group, test in tests.items()}
-        return groupwise_layer(call, p_values, np.nan, np.dtype(np.float64))
-    genes, dense = np.arange(call.adata.n_vars), not call.matrix.is_sparse
-    groups = Groupwise.of(call, {group: partial(test.dropouts, genes=genes) for group, test in tests.items()})
-    return call.layer_from(partial(_mask, groups, dense), np.dtype(bool), dense)
+        return groupwise_layer(data, output, name, p_values, np.nan, np.dtype(np.float64))
+    genes, dense = np.arange(data.adata.n_vars), not data.matrix.is_sparse
+    groups = Groupwise.of(data, {group: partial(test.dropouts, genes=genes) for group, test in tests.items()})
+    return output.write(name, data, partial(_mask, groups, dense), np.dtype(bool), dense).values
 
 
-def _mask(groups: Groupwise, dense: bool, given: sp.csr_matrix, rows: np.ndarray) -> np.ndarray | sp.csr_matrix:
+def _mask(groups: Groupwise, dense: bool, given: sp.csr_matrix, rows: np.ndarray) -> Filled:
     mask = groups.fill(np.zeros(given.shape, bool), given, rows)
     mask[given.nonzero()] = False
-    return mask if dense else sp.csr_matrix(mask)
+    return Filled(mask if dense else sp.csr_matrix(mask))

@@ -8,17 +8,29 @@ import numpy as np
 from anndata import AnnData
 
 from .._anndata import keys
-from .._anndata.arguments import GeneMask, Seed
-from .._anndata.call import Call
-from .._anndata.candidates import Candidates
-from .._anndata.ensemble.choice import check_choice_key, store_choice
-from .._anndata.ensemble.evaluation import Plan, evaluate
-from .._anndata.ensemble.members import Members, members_of
+from .._anndata.arguments import check_adata
+from .._anndata.fitting import fit_groups, without_declined
+from .._anndata.options import GeneMask, Options, Seed
+from .._anndata.prepared import prepare
 from .._docs import documented
-from .._dropouts.guard import Calibrate
-from .._problems import Declined, warn
+from .._dropouts.calibration import Calibrate
+from .._evaluation.ensemble.choice import reserve_choice, store_choice
+from .._evaluation.ensemble.evaluation import PUBLISHED, Plan, evaluate
+from .._evaluation.ensemble.members import Members, SharedDetector, members_of
+from .._evaluation.methods import Candidates
+from .._problems import warn
+from ..pp._members import member_functions
+from ..pp._published import as_published
 
 
+@as_published(
+    dropouts="all",
+    calibrate=False,
+    criterion=PUBLISHED.criterion,
+    masking=PUBLISHED.masking,
+    share=PUBLISHED.share,
+    shrink=PUBLISHED.shrink,
+)
 @documented
 def evaluate_methods(
     adata: AnnData,
@@ -35,6 +47,7 @@ def evaluate_methods(
     rng: Seed = 0,
     copy: bool = False,
     umi: bool | None = None,
+    published: bool = False,
     dropouts: str | None = None,
     calibrate: Calibrate = "auto",
     criterion: str = Plan.criterion,
@@ -62,16 +75,18 @@ def evaluate_methods(
     mask_var
         The genes to score: a boolean column of `var`, a boolean array, or a list of names.
     {gene_symbols}
-    {key_added, n_jobs, rng, copy, umi}
+    {key_added, n_jobs, rng, copy, umi, published}
     dropouts
         The name of a detector, or `"all"`. It is passed to the members that take it. By default each has its own.
     calibrate
         Passed to the members that take it.
     criterion
-        `"error"` (the lowest mean squared error, as in ADImpute's package) or `"correlation"` (as in its paper).
+        `"recovery"` (the measure of :func:`assess`), `"error"` (the lowest mean squared error, as in ADImpute's
+        package) or `"correlation"` (as in its paper).
     masking
-        `"molecules"` hides single molecules of UMI counts. `"uniform"` hides non-zero entries. `"expression"` hides
-        them as often as genes of that mean are zero. `"auto"` is `"molecules"` for UMIs, and otherwise `"uniform"`.
+        `"molecules"` hides single molecules of UMI counts. `"uniform"` hides non-zero entries. `"entries"` does so too,
+        but adds at most a quarter to a gene's zeros. `"expression"` hides them as often as genes of that mean are zero.
+        `"auto"` is `"molecules"` for UMIs, and otherwise `"entries"`.
     share
         The share to hide. By default 0.2 of the molecules, or 0.1 of the entries.
     min_entries
@@ -93,19 +108,23 @@ def evaluate_methods(
     groups, and group `i` of `uns[key_added]["groups"]` also has a choice and scores under `f"{key_added}_{i}"`. Of UMIs
     joined to reads, the kind with the smaller group has its choice under `f"{key_added}_umis"` or `_reads`.
     """
-    call = Call("evaluate_methods", locals())
-    plan = Plan(criterion, masking, share, min_entries, shrink, n_cells, n_rounds).settled(call.scale)
-    check_choice_key(adata, call.key)
+    check_adata(adata)
+    plan, ours = Plan(criterion, masking, share, min_entries, shrink, n_cells, n_rounds), member_functions()
     if not isinstance(dropouts, str | None):
         raise TypeError("dropouts must be the name of a detector: a mask cannot know which values will be hidden.")
-    members = Members(call, members_of(methods, adata))
-    found = call.fit(partial(evaluate, members=members, plan=plan))
+    functions = members_of(methods, ours, adata, published)
+    data = prepare(
+        adata, Options(layer, use_raw, scale, batch_key, mask_var, gene_symbols, None, None, n_jobs, rng, copy, umi)
+    )
+    members = Members(data, functions, ours, dropouts, calibrate, published)
+    output = reserve_choice(adata, key_added, members, plan, copy)
+    found = fit_groups(data, lambda joint: partial(evaluate, members=members, plan=plan, real=SharedDetector(joint)))
+    scores = without_declined(data, output.method, found)
     members.require_one()
-    scores = {group: own for group, own in enumerate(found) if not isinstance(own, Declined)}
     if scores and all(np.isnan(own[:, :-1]).all() for own in scores.values()):
         warn(
             "evaluate_methods decided no gene, since no member filled enough of the hidden values. "
             "Try more n_rounds, a lower min_entries, or dropouts='all'."
         )
-    members.report()
-    return store_choice(adata, copy, members, call.key, plan, scores)
+    members.report(output.method)
+    return store_choice(adata, output, members, plan, scores)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from anndata import AnnData
 
-from .._anndata import keys
-from .._anndata.arguments import Seed
-from .._anndata.call import Call
 from .._anndata.factors.placing import in_new_model, in_reference, with_reference_defaults
-from .._anndata.factors.stored import check_keys, store_model
+from .._anndata.factors.stored import store_model
+from .._anndata.options import Options, Seed
+from .._anndata.output import start
+from .._anndata.sinks import Sink
 from .._docs import documented
 
 
@@ -28,6 +28,7 @@ def fit_factors(
     reference: AnnData | None = None,
     use_rep: str | None = None,
     subspaces: bool = False,
+    sink: Sink | None = None,
 ) -> AnnData | None:
     """Fit the model behind :func:`~scimpute_tools.pp.impute`, and store it in place of a layer.
 
@@ -37,6 +38,7 @@ def fit_factors(
     Parameters
     ----------
     {adata, layer, use_raw, scale, batch_key, gene_symbols, n_jobs, rng, copy, umi, reference, use_rep, subspaces}
+    {sink}
 
     Returns
     -------
@@ -44,7 +46,8 @@ def fit_factors(
     `var` and `varm` whose names start with `factors_`. `var["factors_evidence"]` marks the genes that are imputed, and
     `obs["factors_unexplained"]` the cells that are not.
     """
-    given = with_reference_defaults(locals())
-    check_keys(adata)
-    call = Call("fit_factors", given, key=keys.FACTORS)
-    return store_model(call, in_new_model(call) if reference is None else in_reference(call, reference))
+    options = Options(layer, use_raw, scale, batch_key, None, gene_symbols, None, None, n_jobs, rng, copy, umi, use_rep)
+    options = with_reference_defaults(adata, options, reference, subspaces)
+    data, output = start(adata, "fit_factors", options, {"reference": reference, "subspaces": subspaces}, sink)
+    model = in_new_model(data, subspaces) if reference is None else in_reference(data, reference, output.key)
+    return store_model(data, model, output)

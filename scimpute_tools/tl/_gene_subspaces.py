@@ -5,12 +5,13 @@ from __future__ import annotations
 import numpy as np
 from anndata import AnnData
 
-from .._anndata.arguments import GeneMask, Seed
-from .._anndata.call import Call
+from .._anndata.fitting import fit_each
+from .._anndata.options import GeneMask, Options, Seed
+from .._anndata.output import start
 from .._docs import documented
 from .._dropouts.hypergeometric import LARGE, TRAINING, check_alpha, fit_hypergeometric_detector
-from .._engine.population import Population
-from .._methods.scisr import bounded, logged_columns, subspace_names
+from .._engine.dataset import Dataset
+from .._methods.scisr.fit import bounded, logged_columns, subspace_names
 from .._methods.scisr.subspaces import Subspaces, find_subspaces, ks_of
 from .._problems import Declined, check_count
 
@@ -56,26 +57,25 @@ def gene_subspaces(
     None, or a copy if `copy`. Sets `var[key_added]`, which is missing for genes that were not clustered, and
     `uns[key_added]` with `k`, `k_tried`, the `stability` of each, its `agreement` in each perturbation, and `noise`.
     """
-    call = Call("gene_subspaces", locals())
     check_alpha(alpha)
     ks = ks_of(k_range)
     check_count("n_perturbations", n_perturbations)
-    if call.key in adata.var and call.key not in adata.uns:
-        raise ValueError(f"var[{call.key!r}] exists and is not a result of scimpute-tools. Choose another key_added.")
+    options = Options(layer, use_raw, scale, None, mask_var, gene_symbols, key_added, None, n_jobs, rng, copy)
+    params = {"alpha": alpha, "k_range": k_range, "n_perturbations": n_perturbations}
+    data, output = start(adata, "gene_subspaces", options, params)
 
-    def cluster(population: Population) -> tuple[np.ndarray, Subspaces]:
-        chosen = population.wanted
+    def cluster(dataset: Dataset) -> tuple[np.ndarray, Subspaces]:
+        chosen = dataset.wanted
         if mask_var is None:
-            chosen = fit_hypergeometric_detector(population, alpha).classes == TRAINING
+            chosen = fit_hypergeometric_detector(dataset, alpha).classes == TRAINING
         if len(genes := np.flatnonzero(chosen)) < ks[0]:
             raise Declined(f"too few genes to cluster ({len(genes)}). Choose others with mask_var.")
-        values = logged_columns(bounded(population).sample(LARGE), genes).toarray()
-        return genes, find_subspaces(values, ks, population.rng(), population.workers, n_perturbations)
+        values = logged_columns(bounded(dataset).sample(LARGE), genes).toarray()
+        return genes, find_subspaces(values, ks, dataset.rng(), dataset.workers, n_perturbations)
 
-    (found,) = call.fit(cluster)
-    if isinstance(found, Declined):
-        return call.finish({}, var={call.key: subspace_names(call.adata.n_vars)})
-    genes, subspaces = found
-    return call.finish(
-        subspaces.summary(), var={call.key: subspace_names(call.adata.n_vars, (genes, subspaces.labels))}
+    if not (found := fit_each(data, output.method, cluster)):
+        return output.store_from(data, {}, var={output.key: subspace_names(data.adata.n_vars)})
+    genes, subspaces = found[0]
+    return output.store_from(
+        data, subspaces.summary(), var={output.key: subspace_names(data.adata.n_vars, (genes, subspaces.labels))}
     )

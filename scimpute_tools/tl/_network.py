@@ -10,17 +10,19 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._anndata import keys, store
-from .._anndata.arguments import GeneMask, Seed, check_adata
-from .._anndata.call import Call
-from .._anndata.network import NetworkSource, align, attached_network, open_network, store_network
+from .._anndata import keys
+from .._anndata.network.attached import align, attached_network, store_network
 from .._anndata.network.profiles import CopyNumber, Profiles, profiles_of
 from .._anndata.network.scores import scores_of
+from .._anndata.options import GeneMask, Options, Seed
+from .._anndata.output import reserve, start
+from .._anndata.sinks import Sink
 from .._docs import documented
 from .._engine.memory import require_memory
-from .._engine.workers import serial_libraries
+from .._io.networks import NetworkSource, open_network
 from .._network.graph import Network, moved, without_diagonal
 from .._network.learn import MIN_SAMPLES, Stability, learn
+from .._numerics.workers import serial_libraries
 from .._problems import warn
 
 logger = logging.getLogger(__name__)
@@ -45,6 +47,7 @@ def learn_network(
     n_jobs: int | None = None,
     rng: Seed = 0,
     copy: bool = False,
+    sink: Sink | None = None,
 ) -> AnnData | None:
     """Learn each gene's predictors by the lasso with stability selection, and their weights by least squares.
 
@@ -74,7 +77,7 @@ def learn_network(
         The most false predictors to be expected per target.
     n_pairs
         How often the samples are split in two. Both halves are fitted.
-    {n_jobs, rng, copy}
+    {n_jobs, rng, copy, sink}
 
     Returns
     -------
@@ -91,16 +94,19 @@ def learn_network(
     `uns["gene_network"]`
         The parameters, and `error_bound`: the most false predictors to be expected per target.
     """
-    call = Call("learn_network", locals(), signed=True)
     stability = Stability(cutoff, pfer, n_pairs)
-    store.check_key(adata, keys.NETWORK, None)
-    profiles = profiles_of(call, copy_number, pool, groupby)
+    options = Options(layer, use_raw, scale, batch_key, mask_var, gene_symbols, n_jobs=n_jobs, rng=rng, copy=copy)
+    params = {"copy_number": _described(copy_number), "pool": pool, "groupby": groupby}
+    data, output = start(
+        adata, "learn_network", options, params | {"cutoff": cutoff, "pfer": pfer, "n_pairs": n_pairs}, sink
+    )
+    profiles = profiles_of(data, copy_number, pool, groupby)
     _check_size(profiles, stability)
     with serial_libraries():
-        weights, frequency = learn(profiles.values, profiles.copy_number, stability, call.seed, call.workers)
+        weights, frequency = learn(profiles.values, profiles.copy_number, stability, data.seed, data.workers)
     n_genes, n_samples = profiles.values.shape
     own = None if copy_number is None else weights.diagonal()
-    places = profiles.genes if call.columns is None else pd.Index(call.columns).get_indexer(profiles.genes)
+    places = profiles.genes if data.columns is None else pd.Index(data.columns).get_indexer(profiles.genes)
     network = Network(without_diagonal(weights), np.ones(n_genes, bool), own).moved(places, adata.n_vars)
     if network.weights.nnz == 0:
         warn(f"learn_network found no stable edge in {n_samples} samples. Try more samples, or a higher pfer.")
@@ -108,8 +114,7 @@ def learn_network(
     size = stability.size(n_genes - 1, n_samples)
     bound = stability.bound(size, n_genes - 1)
     details = {"n_samples": n_samples, "pooled": profiles.pooled, "max_selected": size, "error_bound": bound}
-    record = store.record(call.name, call.params, scale=call.scale.kind, **details)
-    return store_network(adata, copy, network, record, moved(frequency, places, adata.n_vars))
+    return store_network(output, network, {"scale": data.scale.kind, **details}, moved(frequency, places, adata.n_vars))
 
 
 @documented
@@ -138,16 +143,14 @@ def add_network(
     `var["gene_network_n_predictors"]`, `var["gene_network_copy_number"]` if the network has such weights, and
     `uns["gene_network"]`, where `n_genes` of `n_genes_given` and `n_edges` of `n_edges_given` say what matched.
     """
-    check_adata(adata)
-    store.check_key(adata, keys.NETWORK, None)
+    origin = Path(network).name if isinstance(network, str | os.PathLike) else f"<{type(network).__name__}>"
+    output = reserve(adata, "add_network", keys.NETWORK, {"network": origin, "gene_symbols": gene_symbols}, copy)
     aligned, counts = align(*open_network(network), adata, gene_symbols)
     logger.info(
         "add_network: matched %s of %s genes and %s of %s edges",
         *(counts["n_genes"], counts["n_genes_given"], aligned.weights.nnz, counts["n_edges_given"]),
     )
-    origin = Path(network).name if isinstance(network, str | os.PathLike) else f"<{type(network).__name__}>"
-    record = store.record("add_network", {"network": origin, "gene_symbols": gene_symbols}, **counts)
-    return store_network(adata, copy, aligned, record)
+    return store_network(output, aligned, counts)
 
 
 @documented
@@ -188,14 +191,19 @@ def score_network(
     same weights on shuffled predictors. They are NaN for a gene that is constant or has no predictor that varies.
     `uns[key_added]` holds their medians and `n_scored`.
     """
-    call = Call("score_network", locals(), signed=True)
-    found = scores_of(call, attached_network(call.adata), copy_number)
+    options = Options(layer, use_raw, scale, batch_key, key_added=key_added, n_jobs=n_jobs, rng=rng, copy=copy)
+    data, output = start(adata, "score_network", options, {"copy_number": _described(copy_number)})
+    found = scores_of(data, attached_network(data.adata), copy_number)
     n_scored = np.count_nonzero(np.isfinite(found["correlation"]))
     if n_scored == 0:
         warn("score_network scored nothing: no target varies in these data along with one of its predictors.")
     medians = {f"median_{name}": pd.Series(values).median() for name, values in found.items()}
-    var = {keys.of(call.key, name): values for name, values in found.items()}
-    return call.finish({"n_scored": n_scored, **medians}, var=var)
+    var = {keys.of(output.key, name): values for name, values in found.items()}
+    return output.store_from(data, {"n_scored": n_scored, **medians}, var=var)
+
+
+def _described(copy_number: CopyNumber) -> str | None:
+    return "<DataFrame>" if isinstance(copy_number, pd.DataFrame) else copy_number
 
 
 def _check_size(profiles: Profiles, stability: Stability) -> None:

@@ -12,10 +12,10 @@ import scipy.sparse as sp
 from anndata import AnnData
 
 from ..._engine.memory import require_memory
-from ..._engine.workers import Workers, serial_libraries, spaced
 from ..._factors import markers
 from ..._factors.coexpression import Rates
 from ..._factors.signal import exposure_of
+from ..._numerics.workers import Workers, serial_libraries, spaced
 from ..._problems import check_choice, listing, warn
 from ..arguments import groups_of
 from .stored import Stored

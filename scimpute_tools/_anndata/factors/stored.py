@@ -11,25 +11,23 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from ..._engine.scale import Scale
-from ..._engine.workers import spaced
+from ..._engine.scales.scale import Scale
 from ..._factors.encoder import Profiles, Projection
 from ..._factors.genes import GeneModel
 from ..._factors.model import FactorModel, Placement
 from ..._factors.transfer import with_genes
+from ..._numerics.workers import spaced
 from .. import keys
 from ..arguments import check_adata, places_by_name
-from ..call import Call
+from ..output import Output
+from ..prepared import Input
 
-_COLUMNS = ("level", "ceiling", "dispersion", "off_below", "evidence", "reliability")
-_ID, _SIZE, _GROUP, _LEVELS, _ENCODER = (
-    keys.of(keys.FACTORS, name) for name in ("model", "size", "group", "levels", "encoder")
-)
-_UNEXPLAINED = keys.of(keys.FACTORS, keys.UNEXPLAINED)
+_ID, _SIZE, _GROUP, _UNEXPLAINED = (keys.of(keys.FACTORS, name) for name in keys.FACTOR_OBS)
+_LEVELS, _ENCODER = (keys.of(keys.FACTORS, name) for name in keys.FACTOR_VARM)
 
 
 @dataclass(frozen=True)
-class Placed:
+class ModelWithCells:
     """A model with every cell of some data in it."""
 
     model: FactorModel  # whose `known` has all cells
@@ -39,27 +37,18 @@ class Placed:
     usable: np.ndarray  # per cell: neither empty nor badly explained
 
 
-def check_keys(adata: AnnData) -> None:
-    """Refuse to replace what is not an earlier model."""
-    check_adata(adata)
-    ours = keys.FACTORS in adata.uns or _ID in adata.obs or _ID in adata.var
-    for slot, name in [("obsm", keys.CELL_FACTORS), ("varm", keys.FACTORS)]:
-        if name in getattr(adata, slot) and not ours:
-            raise ValueError(f"{slot}[{name!r}] exists and is not a result of scimpute-tools. Rename or delete it.")
-
-
-def store_model(call: Call, placed: Placed) -> AnnData | None:
+def store_model(data: Input, placed: ModelWithCells, output: Output) -> AnnData | None:
     model, known = placed.model, placed.model.known
     assert known is not None
     var, varm = _gene_tables(model)
-    rows = spaced(np.flatnonzero(call.usable), 100)
-    probe = call.reader(call.matrix.take(rows), rows)
+    rows = spaced(np.flatnonzero(data.usable), 100)
+    probe = data.reader(data.matrix.take(rows), rows)
     totals = probe.unit * probe.depth
     # Cells, genes and the record each name their model, so that parts of different ones cannot be mixed by `concat`.
     name = hashlib.sha256(b"".join(array.tobytes() for array in varm.values())).hexdigest()[:12]
-    var[_ID] = pd.Categorical.from_codes(np.zeros(call.adata.n_vars, np.int8), [name])
+    var[_ID] = pd.Categorical.from_codes(np.zeros(data.adata.n_vars, np.int8), [name])
     obs = {
-        _ID: pd.Categorical.from_codes(np.zeros(call.adata.n_obs, np.int8), [name]),
+        _ID: pd.Categorical.from_codes(np.zeros(data.adata.n_obs, np.int8), [name]),
         _SIZE: known.size,
         _GROUP: placed.group_of,
         _UNEXPLAINED: ~placed.usable,
@@ -69,15 +58,15 @@ def store_model(call: Call, placed: Placed) -> AnnData | None:
         "groups": placed.group_names,
         "size_factor": model.size_factor,
         "common_size": model.common_size or 0.0,
-        "log1p_noted": "log1p" in call.adata.uns,
+        "log1p_noted": "log1p" in data.adata.uns,
         "whole_counts": np.mean(probe.counts.data % 1 == 0) > 0.95,
         "normalised_to": float(np.median(totals)) if np.ptp(totals) < 1e-3 * totals.max() else 0.0,
-        "n_genes": call.adata.n_vars,
+        "n_genes": data.adata.n_vars,
         "encoder": asdict(model.profiles) | {"overlaps": placed.overlaps},
     }
-    if call.columns is not None:  # `raw` never changes, so its genes are kept by name
-        record["raw"] = {"var": pd.DataFrame(var, call.adata.var_names.astype(object)), "varm": varm}
-    return call.finish(record, obs=obs, obsm={keys.CELL_FACTORS: known.factors}, var=var, varm=varm)
+    if data.columns is not None:  # `raw` never changes, so its genes are kept by name
+        record["raw"] = {"var": pd.DataFrame(var, data.adata.var_names.astype(object)), "varm": varm}
+    return output.store_from(data, record, obs=obs, obsm={keys.CELL_FACTORS: known.factors}, var=var, varm=varm)
 
 
 def _gene_tables(model: FactorModel) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -85,7 +74,7 @@ def _gene_tables(model: FactorModel) -> tuple[dict[str, Any], dict[str, np.ndarr
     encoder = np.c_[
         genes.is_known, genes.share, genes.prior_variance, projection.scale, projection.mean, projection.axes
     ]
-    var = {keys.of(keys.FACTORS, name): getattr(genes, name) for name in _COLUMNS}
+    var = {keys.of(keys.FACTORS, name): getattr(genes, name) for name in keys.FACTOR_VAR}
     return var, {keys.FACTORS: genes.loadings, _LEVELS: genes.group_levels, _ENCODER: encoder.astype(np.float32)}
 
 
@@ -124,6 +113,10 @@ class Stored:
         )
 
     @property
+    def had_whole_counts(self) -> bool:
+        return bool(self.record["whole_counts"])
+
+    @property
     def group_names(self) -> list[str]:
         return [str(name) for name in self.record["groups"]]
 
@@ -135,7 +128,7 @@ class Stored:
         """The fullest `var` and `varm` of this model: those of the object, of its `raw`, or of a fit on `raw`."""
         tables = [(part.var, part.varm) for part in (self.adata, self.adata.raw) if part is not None]
         tables += [(self.record["raw"]["var"], self.record["raw"]["varm"])] if "raw" in self.record else []
-        columns = {_ID, *(keys.of(keys.FACTORS, name) for name in _COLUMNS)}
+        columns = {_ID, *(keys.of(keys.FACTORS, name) for name in keys.FACTOR_VAR)}
         whole = [
             (var, varm)
             for var, varm in tables
@@ -149,7 +142,9 @@ class Stored:
         """Over these genes, without any cell. `names` are the model's, if not the index of its `var`."""
         var, varm = self.tables()
         arrays = {name: np.array(varm[name], np.float32, order="C") for name in (keys.FACTORS, _LEVELS, _ENCODER)}
-        columns: dict[str, Any] = {name: np.array(var[keys.of(keys.FACTORS, name)], np.float32) for name in _COLUMNS}
+        columns: dict[str, Any] = {
+            name: np.array(var[keys.of(keys.FACTORS, name)], np.float32) for name in keys.FACTOR_VAR
+        }
         columns["evidence"] = columns["evidence"] > 0
         is_known, share, variance, scale, mean = arrays[_ENCODER][:, :5].T
         own = GeneModel(

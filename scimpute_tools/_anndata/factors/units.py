@@ -12,10 +12,10 @@ import scipy.sparse as sp
 from ..._engine.cells import Cells
 from ..._engine.fill import Reads
 from ..._engine.matrix import Matrix
-from ..._engine.scale import Scale
-from ..._engine.sparse import keep_columns, per_entry, row_minima, row_sums, with_data
-from ..._engine.workers import spaced
-from ..call import Call
+from ..._engine.scales.scale import Scale
+from ..._numerics.sparse import keep_columns, per_entry, row_minima, row_sums, with_data
+from ..._numerics.workers import spaced
+from ..prepared import Input
 from .stored import Stored
 
 PROBE_CELLS = 500
@@ -46,7 +46,7 @@ class KnownUnits:
         return Cells(with_data(linear, counts.astype(np.float32)), self.unit[rows], self.depth[rows], rows, self.scale)
 
 
-def known_units(stored: Stored, matrix: Matrix, is_expression: np.ndarray, inspect: Callable[[], Call]) -> KnownUnits:
+def known_units(stored: Stored, matrix: Matrix, is_expression: np.ndarray, inspect: Callable[[], Input]) -> KnownUnits:
     """A few cells settle the usual cases. Otherwise all are looked at, through `inspect`."""
     placement, _, usable = stored.cells()
     depth = np.maximum(placement.size / stored.record["size_factor"], 1e-9)
@@ -66,7 +66,7 @@ def _guesses(
 ) -> Iterator[tuple[Scale, np.ndarray, bool]]:
     """Scales, each with the cells' units and whether the counts must be whole."""
     fitted, ones = stored.scale, np.ones(len(depth))
-    if not _had_whole_counts(stored):  # nothing can prove another scale, so only the values as they were fitted
+    if not stored.had_whole_counts:  # nothing can prove another scale, so only the values as they were fitted
         if ("log1p" in stored.adata.uns) == stored.record["log1p_noted"] or fitted.kind == "log":
             if not fitted.recovered:
                 yield fitted, ones, False
@@ -84,10 +84,6 @@ def _guesses(
             yield scale, total / depth, True
 
 
-def _had_whole_counts(stored: Stored) -> bool:
-    return bool(stored.record["whole_counts"])
-
-
 def _fits(cells: Cells, stored: Stored, whole: bool) -> bool:
     counts, share = cells.counts.data, row_sums(cells.counts) / cells.depth
     if whole:
@@ -100,20 +96,20 @@ def _fits(cells: Cells, stored: Stored, whole: bool) -> bool:
     return bool(share.max() < 1.001 and (share.min() > 0.999 or not has_all))
 
 
-def _measured_units(stored: Stored, call: Call, depth: np.ndarray, usable: np.ndarray) -> KnownUnits:
-    scale, measured = call.scale, call.blocks(partial(_unit_and_depth, call.reader))
+def _measured_units(stored: Stored, data: Input, depth: np.ndarray, usable: np.ndarray) -> KnownUnits:
+    scale, measured = data.scale, data.blocks(partial(_unit_and_depth, data.reader), "Reading")
     unit, total, whole = np.hstack(list(measured))
-    has_all, share = call.adata.n_vars >= stored.record["n_genes"], (total / depth)[usable]
-    if not (has_all or np.median(call.survey.genes_per_cell) >= MIN_DETECTED):
+    has_all, share = data.adata.n_vars >= stored.record["n_genes"], (total / depth)[usable]
+    if not (has_all or np.median(data.survey.genes_per_cell) >= MIN_DETECTED):
         raise ValueError(_CHANGED)
-    if _had_whole_counts(stored):
+    if stored.had_whole_counts:
         if not (whole[usable].mean() > 0.9 and np.mean(share > 1.1) < 0.02):
             raise ValueError(_CHANGED)
     elif has_all:  # whatever the normalisation, the total tells the unit
         unit = np.where(total > 0, unit * total / depth, 1)
     elif scale.kind != stored.scale.kind or np.mean(share > 1.1) > 0.02:
         raise ValueError(_CHANGED)
-    return KnownUnits(replace(scale, recovered=True), call.is_expression, unit, depth, _had_whole_counts(stored))
+    return KnownUnits(replace(scale, recovered=True), data.is_expression, unit, depth, stored.had_whole_counts)
 
 
 def _unit_and_depth(reader: Reads, given: sp.csr_matrix, rows: np.ndarray) -> np.ndarray:

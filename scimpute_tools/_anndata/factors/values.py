@@ -14,19 +14,19 @@ from ..._engine.columns import read_columns
 from ..._engine.fill import OUTPUT_SCALES, Filler, check_output_scale
 from ..._engine.matrix import Matrix
 from ..._engine.memory import require_memory
-from ..._engine.workers import Workers, slices
 from ..._factors.model import FactorModel
 from ..._factors.transfer import with_genes
 from ..._methods.factors import view_of
+from ..._numerics.workers import Workers, slices
 from ..._problems import check_choice
-from .. import keys
 from ..arguments import gene_columns, gene_names, layer_names, open_matrix, starts_non_negative
-from ..call import Call
 from ..features import expression_columns
+from ..options import Options
+from ..prepared import prepare
 from ..raw import raw_data
-from ..streamed import destination_of
+from ..sinks import Sink
 from .placing import in_stored_model
-from .stored import Placed, Stored
+from .stored import ModelWithCells, Stored
 from .units import KnownUnits, known_units
 
 
@@ -37,7 +37,7 @@ class Source:
     data: AnnData  # the object, or its `raw`
     matrix: Matrix
     reader: KnownUnits
-    placed: Placed
+    placed: ModelWithCells
     workers: Workers
 
 
@@ -49,6 +49,7 @@ def source_of(
     genes: Sequence[str] = (),
     gene_symbols: str | None = None,
     prefer_raw: bool = False,
+    sink: Sink | None = None,
 ) -> Source:
     """By default what the model was fitted on; or `raw`, if that has since been scaled or has lost the `genes`.
 
@@ -69,9 +70,9 @@ def source_of(
             bool(stored.params.get("use_raw")) or values is None or not (has_genes and starts_non_negative(values))
         )
     data, layer = (raw_data(adata), None) if use_raw else (adata, layer)
-    matrix, placed = open_matrix(data, layer, destination_of(adata)), in_stored_model(adata, data)
-    arguments = {"adata": data, "layer": layer, "umi": stored.scale.umi, "n_jobs": n_jobs}
-    reader = known_units(stored, matrix, expression_columns(data), lambda: Call("get", arguments, key=keys.FACTORS))
+    matrix, placed = open_matrix(data, layer, sink), in_stored_model(adata, data)
+    options = Options(layer, n_jobs=n_jobs, umi=stored.scale.umi)
+    reader = known_units(stored, matrix, expression_columns(data), lambda: prepare(data, options, sink))
     return Source(data, matrix, reader, placed, workers)
 
 
@@ -110,7 +111,7 @@ class Columns:
         rows = np.arange(len(one_group))
 
         def fill(part: slice) -> np.ndarray:
-            return filler.values(self.measured[part], rows[part])
+            return filler(self.measured[part], rows[part]).values
 
         return np.vstack(self.source.workers.map(fill, slices(len(rows), 1 + 2**18 // len(wanted)))), fit.status
 

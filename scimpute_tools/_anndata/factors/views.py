@@ -7,47 +7,60 @@ from functools import partial
 
 from anndata import AnnData
 
-from ..._dropouts.guard import guarded, is_named
+from ..._dropouts.detectors import Dropouts, uses_neighbors
+from ..._dropouts.neighbors import NeighborDetector
+from ..._dropouts.rule import FillRule
+from ..._engine.dataset import Dataset
 from ..._engine.fill import check_output_scale
-from ..._engine.model import Fit
-from ..._engine.population import Population
-from ..._methods.factors import view_of
+from ..._engine.model import Estimator, Fit
+from ..._factors.fit import fit_factor_model
+from ..._methods.factors import subspace_axes, view_of
 from .. import keys
-from ..call import Call
-from ..imputation import run_method
-from .placing import in_reference, in_stored_model, model_fitter
+from ..imputation import detector_of, run_method
+from ..network.attached import attached_weights
+from ..output import Output
+from ..prepared import Input
+from .placing import in_reference, in_stored_model
 from .stored import Stored
 from .units import known_units
 
 _ADVICE = "Only zeros of genes that the other genes predict are filled. More cells or more genes may help."
 
 
-def run_view(call: Call, denoise: bool) -> AnnData | None:
-    own_detector = is_named(call.dropouts, "neighbors")  # the model itself knows where a gene is off
-    view, joint, obs = partial(view_of, denoise=denoise, keep_off=own_detector), call.joined(), {}
-    reader = None
-    if (reference := call.params["reference"]) is None:
-        fit_model = model_fitter(call)
+def run_view(
+    data: Input, output: Output, reference: AnnData | None, subspaces: bool, dropouts: Dropouts | None
+) -> AnnData | None:
+    """Without `dropouts`, every entry is estimated."""
+    denoise, own_detector = dropouts is None, uses_neighbors(dropouts)  # the model itself knows where a gene is off
+    view, joined = partial(view_of, denoise=denoise, keep_off=own_detector), data.joined()
+    obs, reader = {}, None
+    if reference is None:
+        network = attached_weights(data.adata)
 
-        def fitter(population: Population) -> Fit:
-            model = fit_model(population)
+        def estimator(dataset: Dataset) -> Fit:
+            if isinstance(dropouts, NeighborDetector) and network is None and not subspaces:
+                model = dropouts.model
+            else:
+                model = fit_factor_model(dataset, network, subspace_axes if subspaces else None)
             assert model.known is not None
             chosen = {"n_cells_fitted": len(model.known.rows), "n_factors": model.known.factors.shape[1]}
-            return replace(view(model, population.wanted, call.group_of), chosen=chosen)
-
+            return replace(view(model, dataset.wanted, data.group_of), chosen=chosen)
     else:
-        if reference is call.target:
-            placed = in_stored_model(reference, call.adata)
+        if reference is output.adata:
+            placed, stored = in_stored_model(reference, data.adata), Stored.of(reference)
             # As in `get`: a subset of the genes or the cells changes neither a depth nor which genes are filled.
-            reader = known_units(Stored.of(reference), call.matrix, call.is_expression, lambda: call)
-            joint.wanted = (call.selected & placed.model.genes.group_levels.any(axis=1))[None]
-            check_output_scale(call.output_scale, Stored.of(reference).scale)
+            reader = known_units(stored, data.matrix, data.is_expression, lambda: data)
+            joined = replace(joined, wanted=(data.selected & placed.model.genes.group_levels.any(axis=1))[None])
+            check_output_scale(data.options.output_scale or "input", stored.scale)
         else:
-            placed = in_reference(call, reference)
-        joint.usable, obs = placed.usable, {keys.of(call.key, keys.UNEXPLAINED): ~placed.usable}
+            placed = in_reference(data, reference, output.key)
+        joined, obs = replace(joined, usable=placed.usable), {keys.of(output.key, keys.UNEXPLAINED): ~placed.usable}
 
-        def fitter(population: Population) -> Fit:
-            return view(placed.model, joint.wanted[0], placed.group_of)
+        def estimator(dataset: Dataset) -> Fit:
+            return view(placed.model, joined.wanted[0], placed.group_of)
 
-    chosen = fitter if denoise or own_detector else guarded(fitter, call.dropouts)
-    return run_method(joint, chosen, keep_measured=not denoise, obs=obs, reader=reader, advice=_ADVICE)
+    def as_it_is(joint: Dataset) -> Estimator:
+        return estimator
+
+    method = as_it_is if dropouts is None or own_detector else FillRule(detector_of(data, dropouts)).around(estimator)
+    return run_method(joined, method, output, keep_measured=not denoise, obs=obs, reader=reader, advice=_ADVICE)

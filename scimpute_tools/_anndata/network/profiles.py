@@ -14,13 +14,13 @@ from anndata import AnnData
 
 from ..._engine.cells import Reader
 from ..._engine.memory import require_memory
-from ..._engine.sparse import keep_columns, membership
-from ..._engine.workers import serial_libraries
-from ..._network import pool as pooling
+from ..._network import metacells
 from ..._network.graph import match_names
+from ..._numerics.sparse import keep_columns, membership
+from ..._numerics.workers import serial_libraries
 from ..._problems import check_choice, listing
 from ..arguments import groups_of, layer_names
-from ..call import Call
+from ..prepared import Input
 
 CopyNumber: TypeAlias = str | pd.DataFrame | None
 
@@ -66,43 +66,41 @@ def _by_kind(
     return sp.vstack(parts, format="csr")[np.argsort(np.concatenate(places))]
 
 
-def copy_numbers(call: Call, given: CopyNumber) -> tuple[np.ndarray, np.ndarray] | None:
+def copy_numbers(data: Input, given: CopyNumber) -> tuple[np.ndarray, np.ndarray] | None:
     """The genes that have a copy number, and cells × those, centred within each batch. Missing values become 0."""
     if given is None:
         return None
-    adata = call.adata
+    adata = data.adata
     if not isinstance(given, pd.DataFrame):
         check_choice("layer or obsm key for copy_number", given, [*layer_names(adata), *adata.obsm])
         given = adata.layers[given] if given in adata.layers else adata.obsm[given]
-    else:
-        call.params["copy_number"] = "<DataFrame>"
     genes, values = _by_gene(given, adata)
     if np.isinf(values).any():
         raise ValueError("copy_number holds infinity. Use NaN where it is unknown.")
-    return genes, _centred(values, call.group_of)
+    return genes, _centred(values, data.group_of)
 
 
-def profiles_of(call: Call, copy_number: CopyNumber, pool: bool | None, groupby: str | None) -> Profiles:
-    copies = copy_numbers(call, copy_number)
-    rows = np.flatnonzero(call.survey.genes_per_cell)
-    centred = call.survey.smallest < 0
+def profiles_of(data: Input, copy_number: CopyNumber, pool: bool | None, groupby: str | None) -> Profiles:
+    copies = copy_numbers(data, copy_number)
+    rows = np.flatnonzero(data.survey.genes_per_cell)
+    centred = data.survey.smallest < 0
     if pool is None:
-        cells_per_gene = call.survey.cells_per_gene.sum(axis=0)
-        pool = groupby is not None or (not centred and pooling.looks_like_cells(cells_per_gene, len(rows)))
+        cells_per_gene = data.survey.cells_per_gene.sum(axis=0)
+        pool = groupby is not None or (not centred and metacells.looks_like_cells(cells_per_gene, len(rows)))
     if pool and centred:
         raise ValueError("Negative values cannot be pooled. Use counts, or log values that are not centred.")
     if groupby is not None and not pool:
         raise ValueError("groupby names the pools, so it cannot go with pool=False.")
     if len(rows) == 0:
         raise ValueError("There is nothing to learn from: all values are zero.")
-    genes = np.flatnonzero(call.wanted.any(axis=0))
-    sample_of = _pools(call, groupby)[rows] if pool else np.arange(len(rows))
+    genes = np.flatnonzero(data.wanted.any(axis=0))
+    sample_of = _pools(data, groupby)[rows] if pool else np.arange(len(rows))
     _, first, sample_of = np.unique(sample_of, return_index=True, return_inverse=True)
     what = f"{len(first)} samples of {len(genes)} genes"
     require_memory(16 * len(first) * len(genes), what, "Use pool=True or mask_var.")
-    values = (_pooled(call, rows, sample_of) if pool else _as_given(call, rows))[:, genes].toarray()
+    values = (_pooled(data, rows, sample_of) if pool else _as_given(data, rows))[:, genes].toarray()
     usable = (values > 0).mean(axis=0) >= _DETECTED if pool else np.ones(len(genes), bool)
-    batch_of = call.group_of[rows[first]]
+    batch_of = data.group_of[rows[first]]
     values = _centred(values, batch_of)
     usable &= values.any(axis=0)
     genes, per_sample = genes[usable], None
@@ -114,29 +112,29 @@ def profiles_of(call: Call, copy_number: CopyNumber, pool: bool | None, groupby:
     return Profiles(genes, np.ascontiguousarray(values.T[usable]), per_sample, bool(pool))
 
 
-def _as_given(call: Call, rows: np.ndarray) -> sp.csr_matrix:
-    blocks = call.matrix.map(partial(log_values, call.readers, call.group_of), rows, call.workers, "Reading")
+def _as_given(data: Input, rows: np.ndarray) -> sp.csr_matrix:
+    blocks = data.matrix.map(partial(log_values, data.readers, data.group_of), rows, data.workers, "Reading")
     return sp.vstack(list(blocks), format="csr", dtype=np.float32)
 
 
-def _pools(call: Call, groupby: str | None) -> np.ndarray:
+def _pools(data: Input, groupby: str | None) -> np.ndarray:
     """A label for each cell. No pool spans two batches."""
     if groupby is not None:
-        pool_of = groups_of(call.adata, groupby, "groupby")[0].astype(np.int64)
+        pool_of = groups_of(data.adata, groupby, "groupby")[0].astype(np.int64)
     else:
-        pool_of = np.zeros(call.adata.n_obs, np.int64)
-        size = max(pooling.POOL_CELLS, call.adata.n_obs // pooling.MAX_POOLS)
+        pool_of = np.zeros(data.adata.n_obs, np.int64)
+        size = max(metacells.POOL_CELLS, data.adata.n_obs // metacells.MAX_POOLS)
         with serial_libraries():
-            for population in call.populations():
-                pool_of[population.rows] = pooling.similar_cells(population, size)
-    return pool_of * len(call.group_names) + call.group_of
+            for dataset in data.datasets():
+                pool_of[dataset.rows] = metacells.similar_cells(dataset, size)
+    return pool_of * len(data.group_names) + data.group_of
 
 
-def _pooled(call: Call, rows: np.ndarray, pool_of: np.ndarray) -> sp.csr_matrix:
+def _pooled(data: Input, rows: np.ndarray, pool_of: np.ndarray) -> sp.csr_matrix:
     """log2(CPM + 1) of each pool's summed counts."""
-    sums = np.zeros((pool_of.max() + 1, call.adata.n_vars), np.float32)
-    read = partial(_by_kind, _counts, call.readers, call.group_of)
-    for part in call.matrix.map(partial(_sum_by_pool, read, rows, pool_of), rows, call.workers, "Pooling"):
+    sums = np.zeros((pool_of.max() + 1, data.adata.n_vars), np.float32)
+    read = partial(_by_kind, _counts, data.readers, data.group_of)
+    for part in data.matrix.map(partial(_sum_by_pool, read, rows, pool_of), rows, data.workers, "Pooling"):
         sums[part.row, part.col] += part.data
     return sp.csr_matrix(np.log2(1 + sums * (1e6 / sums.sum(axis=1, keepdims=True))))
 

@@ -10,13 +10,14 @@ import scipy.sparse as sp
 from ..._engine.cells import Reader
 from ..._network import score
 from ..._network.graph import Network
-from ..call import Call
+from .. import keys
+from ..prepared import Input
 from .profiles import CopyNumber, copy_numbers, log_values
 
 
-def scores_of(call: Call, network: Network, copy_number: CopyNumber) -> dict[str, np.ndarray]:
+def scores_of(data: Input, network: Network, copy_number: CopyNumber) -> dict[str, np.ndarray]:
     """Per gene: `correlation` and `mse`, and both again for a randomised network."""
-    copies = copy_numbers(call, copy_number)
+    copies = copy_numbers(data, copy_number)
     own = None
     if copies is not None:
         if network.copy_number is None:
@@ -24,20 +25,20 @@ def scores_of(call: Call, network: Network, copy_number: CopyNumber) -> dict[str
                 "The network has no weights for copy number. Learn it with copy_number, or leave that out."
             )
         own = copies[0], copies[1] * network.copy_number[copies[0]]
-    usable = call.wanted.any(axis=0) & (network.is_target | (network.weights.getnnz(axis=0) > 0))
-    shuffled = score.randomized(network.weights, usable, call.seed)
-    rows = np.flatnonzero(call.survey.genes_per_cell)
-    sums = np.zeros((2, len(call.group_names), 5, call.adata.n_vars))
-    summing = _Summing(call.readers, call.group_of, network.weights, shuffled, own)
-    for block in call.matrix.map(summing, rows, call.workers, call.name):
+    usable = data.wanted.any(axis=0) & (network.is_target | (network.weights.getnnz(axis=0) > 0))
+    shuffled = score.randomized(network.weights, usable, data.seed)
+    rows = np.flatnonzero(data.survey.genes_per_cell)
+    sums = np.zeros((2, len(data.group_names), 5, data.adata.n_vars))
+    summing = _Summing(data.readers, data.group_of, network.weights, shuffled, own)
+    for block in data.matrix.map(summing, rows, data.workers, "Scoring"):
         for group, moments in block.items():
             sums[:, group] += moments
     if len(rows) < 3:
         raise ValueError(f"Too few samples to score a network ({len(rows)}; it takes 3).")
-    sizes = np.bincount(call.group_of[rows], minlength=len(call.group_names))
+    sizes = np.bincount(data.group_of[rows], minlength=len(data.group_names))
     found = np.array([*score.scores(sums[0], sizes), *score.scores(sums[1], sizes)], np.float32)
     found[:, np.isnan(found[0])] = np.nan
-    return dict(zip(["correlation", "mse", "random_correlation", "random_mse"], found, strict=True))
+    return dict(zip(keys.NETWORK_SCORES, found, strict=True))
 
 
 @dataclass(frozen=True)

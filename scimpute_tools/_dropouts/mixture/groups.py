@@ -9,10 +9,10 @@ import scipy.sparse as sp
 from scipy.sparse.linalg import LinearOperator, eigsh
 
 from ..._engine.cells import places_in
-from ..._engine.sparse import column_sums, keep_columns
 from ..._numerics.components import Components, principal_components
-from ..._numerics.donors import nearest
 from ..._numerics.hartigan import kmeans
+from ..._numerics.neighbors import nearest
+from ..._numerics.sparse import column_sums, keep_columns
 from .em import ZERO
 
 _MAX_COMPONENTS = 50

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 
-from ..._engine.workers import Workers, slices
+from ..._numerics.workers import Workers, slices
 from .lasso import N_FOLDS, cross_validate, fit_at
 
 _MIN_MEAN_COUNT = 0.1  # of a predictor

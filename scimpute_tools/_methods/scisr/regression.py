@@ -9,8 +9,8 @@ from __future__ import annotations
 import numpy as np
 import scipy.sparse as sp
 
-from ..._engine.products import rows_of
 from ..._jit import kernel
+from ..._numerics.products import rows_of
 
 #: Directions with less than this share of the largest variance are rounding errors of float32 values.
 _NEGLIGIBLE = 1e-11

@@ -9,7 +9,7 @@ from numbers import Integral
 import numpy as np
 import scipy.sparse as sp
 
-from ..._engine.workers import Workers
+from ..._numerics.workers import Workers
 from .kmeans import k_means, nearest
 
 N_COMPONENTS = 20

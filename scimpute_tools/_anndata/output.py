@@ -1,0 +1,128 @@
+"""The way back into the AnnData. A call's keys are reserved before its work starts, and stored once it is done."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData, ImplicitModificationWarning
+
+from .._engine.layer import Fill, Layer
+from .._numerics.workers import serial_libraries
+from .._table import METHODS
+from . import keys
+from .arguments import check_adata, groups_of
+from .entries import NETWORK_MAKERS, Entry, entries_of
+from .options import Options
+from .prepared import Input, prepare
+from .records import record, record_in
+from .sinks import DaskSink, Sink, Written
+
+#: Results that other functions look for under one key, and the functions that make them.
+_FIXED_KEYS = {keys.FACTORS: ("fit_factors",), keys.NETWORK: NETWORK_MAKERS}
+
+
+@dataclass(frozen=True)
+class Output:
+    """The entries of `adata` that one call owns, and the sink for its layers."""
+
+    adata: AnnData
+    method: str
+    key: str
+    params: Mapping[str, Any]
+    copy: bool
+    sink: Sink
+    entries: set[Entry]  # that the call may write
+    earlier: set[Entry]  # that an earlier call of this key may have left
+
+    def write(self, name: str, data: Input, fill: Fill, dtype: np.dtype, dense: bool) -> Written:
+        """Work out a layer. Its `values` are then passed to `store`."""
+        # Each group's model has a fixed cost in every block that it meets, which adds up where groups are shuffled.
+        stretch = 2 if len(data.group_names) > 4 else 1
+        layer = Layer(data.matrix, data.workers, fill, data.columns, dtype, dense, self.method, stretch)
+        with serial_libraries():
+            return self.sink.write(name, layer)
+
+    def store_from(self, data: Input, details: Mapping[str, Any], **slots: Mapping[str, Any]) -> AnnData | None:
+        """Like `store`, for results over the genes of `data`. The record also says what its values were."""
+        return self.store({**data.description, **details}, **data.narrowed(slots))
+
+    def store_in(self, adata: AnnData, details: Mapping[str, Any], **slots: Mapping[str, Any]) -> AnnData | None:
+        """Like `store`, where an earlier step may have made the copy already. `adata` is that copy, or the original."""
+        if adata is self.adata:
+            return self.store(details, **slots)
+        replace(self, adata=adata, copy=False).store(details, **slots)
+        return adata
+
+    def store(self, details: Mapping[str, Any], **slots: Mapping[str, Any]) -> AnnData | None:
+        """Replace the earlier result by the `slots` (`layers=`, `var=`, …) and a record with the `details`."""
+        slots["uns"] = {self.key: record(self.method, self.params, **details)}
+        written = {Entry(slot, name): value for slot, own in slots.items() for name, value in own.items()}
+        assert written.keys() <= self.entries, "entries.py must list all that a call writes"
+        adata = self.adata
+        if self.copy:
+            adata = adata.to_memory(copy=True) if adata.isbacked else adata.copy()
+        with warnings.catch_warnings(action="ignore", category=ImplicitModificationWarning):
+            if adata.is_view:
+                adata.var = adata.var.copy()  # assigning a whole slot detaches a view from its parent
+            for slot, name in _present(adata, self.earlier - written.keys()):
+                del getattr(adata, slot)[name]
+            for (slot, name), value in written.items():
+                if value is not None:  # else the sink has put it into a file
+                    is_text = slot == "var" and isinstance(value, np.ndarray) and value.dtype.kind in "OU"
+                    getattr(adata, slot)[name] = pd.Categorical(value) if is_text else value
+        return adata if self.copy else None
+
+
+def start(
+    adata: AnnData, method: str, options: Options, params: Mapping[str, Any], sink: Sink | None = None
+) -> tuple[Input, Output]:
+    """Begin a public function: reserve its keys, and prepare its input. `params` are its own further arguments."""
+    fixed = [key for key, makers in _FIXED_KEYS.items() if method in makers]
+    key = fixed[0] if fixed else options.key_added or (METHODS[method].key if method in METHODS else method)
+    output = reserve(adata, method, key, {**options.recorded, **params}, options.copy, sink)
+    whole_matrix = method in METHODS and METHODS[method].whole_matrix
+    signed = method in ("learn_network", "score_network")  # bulk data may be centred
+    data = prepare(adata, options, output.sink, signed=signed, whole_matrix=whole_matrix)
+    return data, replace(output, sink=DaskSink()) if data.is_lazy else output
+
+
+def reserve(
+    adata: AnnData, method: str, key: str, params: Mapping[str, Any], copy: bool, sink: Sink | None = None
+) -> Output:
+    """Refuse a key whose use would destroy something other than an earlier result of ours."""
+    check_adata(adata)
+    if not isinstance(key, str) or key in ("", ".", "..") or "/" in key or "\\" in key:
+        raise ValueError(f"key_added must be a name without slashes, not {key!r}.")
+    batch_key = params.get("batch_key")
+    entries = entries_of(method, key, params, 0 if batch_key is None else len(groups_of(adata, batch_key)[1]))
+    earlier = _earlier(adata, method, key)
+    if (layer := params.get("layer")) is not None and Entry("layers", layer) in entries | earlier:
+        raise ValueError(f"key_added={key!r} would overwrite the input layer {layer!r}. Choose another name.")
+    if foreign := _present(adata, entries - earlier):
+        is_one, rename = len(foreign) == 1, "" if key in _FIXED_KEYS else "choose another key_added, or "
+        raise ValueError(
+            f"{', '.join(map(str, foreign))} would be replaced, and {'is' if is_one else 'are'} not a result of "
+            f"scimpute-tools by the record in uns[{key!r}]. ad.concat drops such records. To go on, {rename}"
+            f"remove {'it' if is_one else 'them'}: del {', '.join(f'adata.{entry}' for entry in foreign)}"
+        )
+    return Output(adata, method, key, params, copy, sink or Sink(), entries, earlier)
+
+
+def _earlier(adata: AnnData, method: str, key: str) -> set[Entry]:
+    """The entries of the result that `key` holds."""
+    if found := record_in(adata, key):
+        if found["method"] in _FIXED_KEYS.get(key, ()) and method not in _FIXED_KEYS[key]:
+            raise ValueError(f"uns[{key!r}] holds the result of tl.{found['method']}. Choose another key_added.")
+        return entries_of(found["method"], key, found.get("params", {}), len(found.get("groups", ())))
+    # A model is known by its name in `obs` or `var`, and a network needs no record: users may attach one by hand.
+    has_model = method == "fit_factors" and (keys.FACTOR_MODEL in adata.obs or keys.FACTOR_MODEL in adata.var)
+    return entries_of(method, key, {}, 0) - {Entry("uns", key)} if has_model or method in NETWORK_MAKERS else set()
+
+
+def _present(adata: AnnData, entries: set[Entry]) -> list[Entry]:
+    return sorted(entry for entry in entries if entry.name in getattr(adata, entry.slot))

@@ -1,0 +1,176 @@
+"""The prepared input: the user's values, checked and described, as every function works on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import scipy.sparse as sp
+from anndata import AnnData
+
+from .._engine.cells import Reader
+from .._engine.dataset import Dataset, Groups
+from .._engine.fill import check_output_scale
+from .._engine.matrix import Matrix
+from .._engine.scales.scale import Scale
+from .._engine.survey import Survey
+from .._numerics.workers import Workers
+from . import arguments, raw
+from .features import expression_columns
+from .inspection import inspect_values
+from .options import Options
+from .sinks import Sink
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Input:
+    options: Options
+    adata: AnnData  # what is read: the user's object, or its `raw`
+    columns: np.ndarray | None  # with `use_raw`, the places of the object's genes in `raw`
+    matrix: Matrix
+    workers: Workers
+    seed: int
+    survey: Survey
+    notes: Mapping[str, Any]  # on the values, for the record
+    is_expression: np.ndarray  # per gene
+    selected: np.ndarray  # per gene, by `mask_var`
+    wanted: np.ndarray  # groups × genes: what may be imputed
+    usable: np.ndarray  # per cell: may it shape a model, and be filled
+    group_of: np.ndarray  # per cell
+    group_names: list[str]
+    is_grouped: bool  # whether results tell the groups apart
+    readers: list[Reader]  # per group
+    reader: Reader  # that of the largest group
+    #: All groups together. Where UMIs are joined to reads, there is one for each.
+    protocols: list[Dataset]
+    is_joined: bool = False  # the groups are the `protocols`
+
+    @property
+    def scale(self) -> Scale:
+        return self.reader.scale
+
+    @property
+    def is_lazy(self) -> bool:
+        return _is_lazy(self.matrix)
+
+    @property
+    def n_result_genes(self) -> int:
+        return self.adata.n_vars if self.columns is None else len(self.columns)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Of results: float32, unless that would round measured values."""
+        given = self.matrix.dtype
+        wide = given.itemsize > 4 if given.kind == "f" else self.survey.largest > 2**24
+        return np.dtype(np.float64 if wide else np.float32)
+
+    @property
+    def dense_bytes(self) -> int:
+        """The size of a dense result."""
+        return self.adata.n_obs * self.n_result_genes * self.dtype.itemsize
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """What the values were taken for, as the record says it."""
+        scale = self.scale
+        return {
+            "scale": scale.kind,
+            "umi": scale.umi,
+            "counts_recovered": scale.recovered and not scale.estimated,
+            "log_base": scale.base if scale.kind == "log" else None,
+            **self.notes,
+        }
+
+    def datasets(self) -> Iterator[Dataset]:
+        """One for each group, in the order of `group_names`."""
+        for group, reader in enumerate(self.readers):
+            joint = next(dataset for dataset in self.protocols if dataset.reader is reader)
+            if self.is_joined or np.flatnonzero(joint.groups.n_cells).tolist() == [group]:
+                yield joint
+            else:
+                yield replace(self._dataset(np.arange(len(self.readers)) == group, reader), parent=joint)
+
+    def joined(self) -> Input:
+        """For a method that fits all groups at once. Only UMIs and reads are still kept apart."""
+        readers = [dataset.reader for dataset in self.protocols]
+        numbers = np.array([list(map(id, readers)).index(id(reader)) for reader in self.readers], np.int32)
+        return replace(
+            self,
+            survey=replace(self.survey, cells_per_gene=np.array([own.cells_per_gene for own in self.protocols])),
+            wanted=np.array([dataset.wanted for dataset in self.protocols]),
+            group_of=numbers[self.group_of],
+            group_names=["UMIs" if reader.scale.umi else "reads" for reader in readers],
+            is_grouped=len(readers) > 1,
+            readers=readers,
+            is_joined=True,
+        )
+
+    def blocks(self, function: Callable[[sp.csr_matrix, np.ndarray], Result], label: str) -> Iterator[Result]:
+        """`function(block of the user's values, its rows)`, over all cells."""
+        return self.matrix.map(function, np.arange(self.matrix.shape[0]), self.workers, label)
+
+    def narrowed(self, slots: Mapping[str, Mapping[str, Any]]) -> Mapping[str, Mapping[str, Any]]:
+        """Results for the genes that were read, as results for those of the user's object."""
+        return slots if self.columns is None else raw.narrowed(slots, self.columns)
+
+    def _dataset(self, groups: np.ndarray, reader: Reader) -> Dataset:
+        rows, per_group = np.flatnonzero(groups[self.group_of] & self.usable), self.survey.cells_per_gene
+        detections = per_group[groups].sum(axis=0)
+        described = Groups(self.group_of, np.bincount(self.group_of[rows], minlength=len(groups)), per_group)
+        wanted, detected = self.selected & (detections > 0), self.survey.genes_per_cell[rows]
+        return Dataset(self.matrix, reader, rows, detected, detections, wanted, self.workers, self.seed, described)
+
+
+def prepare(
+    adata: AnnData, options: Options, sink: Sink | None = None, *, signed: bool = False, whole_matrix: bool = False
+) -> Input:
+    """Check the input in one pass, and find its scale.
+
+    With `signed`, negative values are taken for centred logarithms, which a reader must not be given. With
+    `whole_matrix`, dask arrays are refused.
+    """
+    workers, columns = Workers(options.n_jobs), None
+    selected = arguments.gene_mask(adata, options.mask_var, options.gene_symbols)
+    if options.use_raw:
+        adata, columns = raw.widened(adata)
+        selected = np.isin(np.arange(adata.n_vars), columns[selected])
+    group_of, group_names = arguments.groups_of(adata, options.batch_key)
+    matrix = arguments.open_matrix(adata, options.layer, sink)
+    if whole_matrix and _is_lazy(matrix):
+        raise ValueError("This method needs the whole matrix in memory, not a dask array. Use adata.to_memory().")
+    is_expression = expression_columns(adata)
+    arguments.warn_if_transposed(adata)
+    found = inspect_values(adata, matrix, options, is_expression, group_of, workers, signed)
+    readers, usable = found.readers, found.survey.genes_per_cell > 0
+    for reader in readers:
+        check_output_scale(options.output_scale or "input", reader.scale)
+    data = Input(
+        options=options,
+        adata=adata,
+        columns=columns,
+        matrix=matrix,
+        workers=workers,
+        seed=arguments.seed_of(options.rng),
+        survey=found.survey,
+        notes=found.notes,
+        is_expression=is_expression,
+        selected=selected,
+        wanted=selected & (found.survey.cells_per_gene > 0),
+        usable=usable,
+        group_of=group_of,
+        group_names=group_names,
+        is_grouped=options.batch_key is not None,
+        readers=readers,
+        reader=readers[np.bincount(group_of, usable).argmax()],
+        protocols=[],
+    )
+    distinct = {id(reader): reader for reader in readers}.values()
+    return replace(data, protocols=[data._dataset(np.array([r is own for r in readers]), own) for own in distinct])
+
+
+def _is_lazy(matrix: Matrix) -> bool:
+    return hasattr(matrix, "map_lazily")

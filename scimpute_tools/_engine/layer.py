@@ -1,0 +1,75 @@
+"""A layer that has not been worked out yet: the input, and what to do with each block of it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._numerics.sparse import take_columns
+from .._numerics.workers import Workers, spaced
+from .matrix import Matrix
+
+
+@dataclass(frozen=True)
+class Filled:
+    """One block of a layer."""
+
+    values: sp.csr_matrix | np.ndarray
+    #: Events to count over all blocks and report in `uns`.
+    tallies: Mapping[str, int] = field(default_factory=dict)
+
+
+#: From a block of the user's values and its rows. It may run in another process.
+Fill = Callable[[sp.csr_matrix, np.ndarray], Filled]
+
+
+@dataclass(frozen=True)
+class Layer:
+    matrix: Matrix
+    workers: Workers
+    fill_all_columns: Fill
+    columns: np.ndarray | None  # of the input that the layer has, if not all
+    dtype: np.dtype
+    dense: bool
+    label: str  # for the progress bar
+    stretch: int = 1  # as `Matrix.map` takes it
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.matrix.shape[0], self.matrix.shape[1] if self.columns is None else len(self.columns)
+
+    @property
+    def fill(self) -> Fill:
+        """Holds no reference to the matrix, so that it can be sent to a worker."""
+        return partial(_narrowed, self.fill_all_columns, self.columns)
+
+    def map(self, function: Fill, tallies: Counter[str]) -> Iterator[Any]:
+        """The values that `function` gives for one block after another. Their tallies are added to `tallies`."""
+        for block in self.matrix.map(function, np.arange(self.shape[0]), self.workers, self.label, self.stretch):
+            tallies.update(block.tallies)
+            yield block.values
+
+    def expected_nnz(self) -> int | None:
+        """About how many values a sparse layer stores, judged by a few cells. None for a dense one."""
+        if self.dense:
+            return None
+        n_cells = self.shape[0]
+        rows = spaced(np.arange(n_cells), min(200, 1 + n_cells // 50))
+        return int(sp.csr_matrix(self.fill(self.matrix.take(rows), rows).values).nnz / len(rows) * n_cells)
+
+    def n_bytes(self, nnz: int | None, wide_index: int) -> int:
+        """`wide_index` is what an index costs once there are too many values for 32 bits."""
+        if nnz is None:
+            return self.shape[0] * self.shape[1] * self.dtype.itemsize
+        return nnz * (self.dtype.itemsize + (4 if nnz < 2**31 else wide_index))
+
+
+def _narrowed(fill: Fill, columns: np.ndarray | None, given: sp.csr_matrix, rows: np.ndarray) -> Filled:
+    block = fill(given, rows)
+    return replace(block, values=take_columns(block.values, columns))

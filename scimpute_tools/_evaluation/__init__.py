@@ -1,0 +1,1 @@
+"""Testing methods on values that they never saw. It is handed the methods as functions."""

@@ -1,0 +1,109 @@
+"""Groups of cells, and the tests for signal that are run on them."""
+
+from __future__ import annotations
+
+import warnings
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.cluster.vq import kmeans2
+from scipy.special import chdtrc
+
+from ..._engine.cells import Cells
+from ..._numerics.sparse import membership, scale_rows
+from ..trial import Trial
+
+MIN_GROUP = 5
+N_VARIABLE = 2000
+
+
+class Clusters:
+    """k-means on the trial's real genes, which owes nothing to any method. Worked out on first use."""
+
+    def __init__(self, trial: Trial, seed: int) -> None:
+        self.trial, self.seed = trial, seed
+
+    @cached_property
+    def _variable(self) -> np.ndarray:
+        """The log values of the variable genes."""
+        trial, values = self.trial, self.trial.seen
+        if trial.molecules:
+            values = scale_rows(values, np.median(trial.depth) / trial.depth).log1p()
+        return values[:, _most_variable(values)].toarray()
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        rng = np.random.default_rng(self.seed)
+        points = _components(_clipped(self._variable, self.trial.batch), 15, rng)
+        starts = points[rng.choice(len(points), np.clip(len(points) // 20, 2, 10), replace=False)]
+        with warnings.catch_warnings(action="ignore"):  # an empty cluster does no harm
+            return np.unique(kmeans2(points, starts, iter=20, minit="matrix")[1], return_inverse=True)[1]
+
+    @cached_property
+    def are_real(self) -> bool:
+        """Do two halves of the genes agree on some way in which cells of equal depth differ."""
+        rng = np.random.default_rng(self.seed)
+        values = _clipped(self._variable, self.trial.depth_bands(15, 100))
+        if self.trial.is_relative:
+            # An error in a cell's total moves all its genes at once, the abundant ones most.
+            shifts = np.linalg.qr(np.c_[values.sum(axis=1), values @ self._variable.mean(axis=0)])[0]
+            values -= shifts @ (shifts.T @ values)
+        n = min(4, values.shape[1] // 4)
+        halves = (_components(np.ascontiguousarray(values[:, half::2]), 10, rng)[:, :n] for half in (0, 1))
+        first, second = (np.linalg.qr(points)[0] for points in halves)
+        return bool(np.linalg.norm(first.T @ second, 2) > max(0.3, 3.2 * np.sqrt(n / len(values))))
+
+
+def principal_map(cells: Cells, seed: int) -> np.ndarray:
+    """The cells on two principal components, to draw them by."""
+    values = cells.logged(np.median(cells.depth) / cells.depth) if cells.scale.umi else cells.log_normalized()
+    values = values[:, values.getnnz(axis=0) >= 3]
+    variable = _clipped(values[:, _most_variable(values)].toarray(), np.zeros(len(cells), int))
+    return _components(variable, 10, np.random.default_rng(seed))[:, :2]
+
+
+def _clipped(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+    """Standardised, and cut off at six standard deviations."""
+    return standardised(values, blocks).clip(max=6 / len(values) ** 0.5)
+
+
+def _components(values: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
+    """The cells on about the first `n` principal components, by subspace iteration."""
+    basis = rng.standard_normal((values.shape[1], n), np.float32)
+    for _ in range(5):
+        basis = np.linalg.qr(((values @ basis).T @ values).T)[0]
+    points, strengths, _ = np.linalg.svd(values @ basis, full_matrices=False)
+    return points * strengths
+
+
+def _most_variable(values: sp.csr_matrix) -> np.ndarray:
+    """Genes by falling variance, relative to genes of a similar mean."""
+    mean, square = (np.bincount(values.indices, values.data**k, values.shape[1]) / values.shape[0] for k in (1, 2))
+    variance = square - mean**2
+    for similar in np.array_split(np.argsort(mean), max(1, len(mean) // 100)):
+        variance[similar] /= max(np.median(variance[similar]), 1e-12)
+    return np.argsort(-variance, kind="stable")[:N_VARIABLE]
+
+
+def standardised(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+    """Columns centred within each block, and of unit length."""
+    # Summed in float64, or the rounding error of a constant column would be scaled up into a signal.
+    means = membership(blocks) @ values.astype(np.float64) / np.bincount(blocks).clip(1)[:, None]
+    centred = values - means.astype(values.dtype)[blocks]
+    return centred / np.linalg.norm(centred, axis=0).clip(1e-3)
+
+
+def rank_test(values: np.ndarray, groups: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+    """Each column's p-value in Kruskal and Wallis's test, with ranks taken within blocks."""
+    from scipy.stats import rankdata
+
+    ranks = np.empty(values.shape, np.float32)
+    for block in np.unique(blocks):
+        cells = blocks == block
+        ranks[cells] = rankdata(np.ascontiguousarray(values[cells].T), axis=1).T / cells.sum()
+    sizes = np.bincount(groups)
+    usable = sizes >= MIN_GROUP
+    explained = ((membership(groups) @ standardised(ranks, blocks))[usable] ** 2 / sizes[usable, None]).sum(axis=0)
+    freedom, spare = max(usable.sum() - usable.all(), 1), max(len(values) - len(np.unique(blocks)), 1)
+    return chdtrc(freedom, spare * explained)

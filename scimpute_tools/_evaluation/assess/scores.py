@@ -1,0 +1,176 @@
+"""Scoring one method's answer to a trial."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from ..._numerics.sparse import membership, non_zeros
+from ..._numerics.workers import Workers
+from ..recovery import HiddenValues
+from ..trial import Trial
+from .blurring import EqualGroups, low_markers
+from .groups import rank_test, standardised
+
+#: A zero counts as kept while it stays under this share of the marker's level in the group that it marks.
+FAINT = 0.2
+#: Among thousands of genes, a few look like markers by chance.
+MIN_MARKERS = 5
+#: The least signal, filled or hidden, from which a ratio of the two is reported.
+MIN_SIGNAL = 50
+#: The fewest molecules per zero that a leak is measured against. Several times next to nothing is still no leak.
+ABSENT = 0.01
+
+
+@dataclass(frozen=True)
+class Scores:
+    recovery: float
+    bias: float
+    false_markers: float
+    false_correlations: float
+    marker_zeros_kept: float
+    zeros_filled: float
+    fill_bias: float
+    invented_markers: float
+    false_differences: float
+    false_fold: float
+    marker_leak: float
+    pattern: float  # the recovery within genes and bands of depth, which only knowledge of the cells can earn
+    certainty: float  # of that, in standard errors
+    gene_recovery: np.ndarray  # NaN where the gain could be chance
+    false_changes: float = np.nan  # takes a run of its own
+
+
+@dataclass(frozen=True)
+class Markers:
+    """Genes that are on in one group of cells and off in another."""
+
+    genes: np.ndarray
+    limits: np.ndarray  # groups × `genes`: where the gene is off, the signal per size that is no longer faint; or NaN
+    highest: np.ndarray  # for every real gene, the group in which it is highest
+    low: np.ndarray  # groups × real genes: where a marker is low, if not always off
+
+    @classmethod
+    def find(cls, trial: Trial, groups: np.ndarray, are_real: bool) -> Markers:
+        """Clusters that are not real have no markers, only the genes whose chance zeros they were drawn around."""
+        whole, member, n_cells = trial.seen + trial.hidden, membership(groups), np.bincount(groups)[:, None]
+        detected = (member @ non_zeros(whole)).toarray() / n_cells.clip(1)
+        exposure = (member @ trial.size)[:, None] * (2 if trial.molecules else 1)
+        level = (member @ whole).toarray() / exposure.clip(1e-9)
+        on = (detected >= 0.2) & (n_cells >= 10)
+        peak, peak_detected = (level * on).max(axis=0), (detected * on).max(axis=0)
+        # A small or shallow group can lack a gene by chance.
+        would_show = (peak_detected * n_cells >= 15) & (peak * exposure >= 15)
+        off = (detected <= 0.01) & (level <= 0.05 * peak) & would_show
+        genes = np.flatnonzero(off.any(axis=0))
+        genes = genes if are_real and len(genes) >= MIN_MARKERS else genes[:0]
+        at_least = level * (1 - 2 / np.sqrt((detected * n_cells).clip(4)))  # so that a few cells cannot win by chance
+        low = low_markers(detected, level, n_cells) & are_real & trial.molecules
+        return cls(genes, np.where(off, FAINT * peak, np.nan)[:, genes], at_least.argmax(axis=0), low)
+
+
+class Examiner:
+    """Holds what the scores of all methods have in common."""
+
+    def __init__(self, trial: Trial, groups: np.ndarray, markers: Markers, workers: Workers) -> None:
+        self.trial, self.groups, self.markers, self.workers = trial, groups, markers, workers
+        self.hidden = hidden = HiddenValues(trial)
+        self.possible = np.bincount(hidden.gene, hidden.possible, trial.n_real)
+
+        self.leaky = np.flatnonzero(markers.low.any(axis=0))
+        self.low = markers.low[:, self.leaky]
+        n_zeros = np.bincount(groups)[:, None] - (membership(groups) @ hidden.measured).toarray()
+        self.n_off_zeros = n_zeros[:, markers.genes][np.isfinite(markers.limits)].sum()
+        n_low_zeros = n_zeros[markers.low].sum()
+        self.hidden_where_low = max(
+            hidden.values[markers.low[groups[hidden.cell], hidden.gene]].sum(), ABSENT * n_low_zeros
+        )
+
+        self.decoys = trial.signal(trial.given[:, trial.n_real :].toarray(), slice(None))
+        self.p_overall, self.p_at_depth = self._marker_tests(self._as_tested(self.decoys[:, : trial.n_noise]))
+        self.equal = EqualGroups(trial, groups, self.decoys[:, trial.n_noise :])
+
+    def score(self, answer: np.ndarray | sp.csr_matrix | None) -> Scores:
+        """`answer` is on the user's scale, in the shape of `Trial.given`. None is doing nothing."""
+        trial, hidden = self.trial, self.hidden
+        fills, totals, decoys = np.zeros_like(hidden.values), np.zeros_like(hidden.exposure), self.decoys.copy()
+        n_filled = n_spoilt = leaked = 0
+        if answer is not None:
+            read = list(zip(*self.workers.map(partial(self._read, answer), hidden.blocks), strict=True))
+            fills, totals = hidden.joined(read[0])
+            decoys[np.concatenate(hidden.blocks)] = np.vstack(read[1])
+            n_filled, n_spoilt, leaked = map(sum, read[2:])
+        gains = hidden.pattern_gains(fills, totals)
+        gain, square = (np.bincount(hidden.gene, gains**power, trial.n_real) for power in (1, 2))
+        # A hidden entry is a detection, so the many zeros with nothing behind them say nothing about its level.
+        filled, found = totals.sum() if trial.molecules else fills.sum(), hidden.values[fills > 0].sum()
+        pattern, fill_bias = gain.sum() / max(self.possible.sum(), 1e-9), _ratio(filled, found)
+        recovery, bias = hidden.baseline.score(fills, totals.sum(axis=0)) if hidden.baseline else (pattern, fill_bias)
+        noise, markers = np.hsplit(self._as_tested(decoys), [trial.n_noise])
+        changed = ~np.isclose(decoys, self.decoys).all(axis=0)[: trial.n_noise]
+        false_markers, invented_markers = self._marker_shares(noise, changed)
+        return Scores(
+            recovery=recovery,
+            bias=bias,
+            fill_bias=fill_bias,
+            pattern=pattern,
+            false_markers=false_markers,
+            invented_markers=invented_markers,
+            false_correlations=_correlated_share(standardised(noise, trial.batch)),
+            false_differences=self.equal.share_called(markers),
+            false_fold=self.equal.fold(decoys[:, trial.n_noise :]),
+            marker_leak=_ratio(leaked, self.hidden_where_low),
+            marker_zeros_kept=1 - n_spoilt / self.n_off_zeros if self.n_off_zeros else np.nan,
+            zeros_filled=n_filled / max(len(trial.rows) * trial.n_real - trial.seen.nnz, 1),
+            certainty=gain.sum() / np.sqrt(square.sum() + 1),
+            gene_recovery=np.where(gain > 4 * np.sqrt(square + 1), gain / self.possible.clip(1e-9), np.nan),
+        )
+
+    def _read(self, answer: np.ndarray | sp.csr_matrix, cells: np.ndarray) -> tuple[Any, ...]:
+        """In some cells: `HiddenValues.summed`, the decoys, the zeros filled and spoilt, and the leak."""
+        trial = self.trial
+        fills, decoys = np.hsplit(self.hidden.fills_in(answer, cells), [trial.n_real])
+        limits = self.markers.limits[self.groups[cells]] * trial.size[cells, None]
+        return (
+            self.hidden.summed(fills, cells),
+            decoys.copy(),
+            int(np.count_nonzero(fills > 0)),
+            int(np.count_nonzero(fills[:, self.markers.genes] > limits)),
+            float(fills[:, self.leaky].sum(where=self.low[self.groups[cells]])),
+        )
+
+    def _as_tested(self, decoys: np.ndarray) -> np.ndarray:
+        """Log-normalised, and without variation too slight to see, which ranks and correlations would magnify."""
+        logged = self.trial.logged(decoys).round(3)
+        for batch in np.unique(self.trial.batch):
+            own = logged[self.trial.batch == batch]
+            logged[self.trial.batch == batch] = own * (own.std(axis=0) > 0.02 * own.mean(axis=0))
+        return logged
+
+    def _marker_tests(self, tested: np.ndarray) -> np.ndarray:
+        """Two p-values for each decoy: from ranks within each batch, and among cells of similar depth."""
+        blocks = self.trial.batch, self.trial.depth_bands(40, 25)
+        return np.array([rank_test(tested, self.groups, own) for own in blocks])
+
+    def _marker_shares(self, tested: np.ndarray, changed: np.ndarray) -> tuple[float, float]:
+        """All false markers, and the method's own. Groups that differ in depth make markers of untouched decoys."""
+        overall, at_depth = p = np.array([self.p_overall, self.p_at_depth])
+        if changed.any():
+            p[:, changed] = self._marker_tests(tested[:, changed])
+        limit = 0.05 / len(changed)
+        invented = (at_depth < limit) | ((overall < limit) & (self.p_overall > 0.01))
+        return float(np.mean(overall < limit)), float(np.mean(invented))
+
+
+def _ratio(filled: float, hidden: float) -> float:
+    return filled / max(hidden, 1) if max(filled, hidden) >= MIN_SIGNAL else np.nan
+
+
+def _correlated_share(columns: np.ndarray) -> float:
+    """Of the pairs of standardised columns. With few cells, it takes more than 0.2 to stand out from chance."""
+    correlations = (columns.T @ columns)[np.triu_indices(columns.shape[1], 1)]
+    return float(np.mean(np.abs(correlations) > max(0.2, 4.5 / np.sqrt(len(columns)))))

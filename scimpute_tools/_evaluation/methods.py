@@ -1,0 +1,202 @@
+"""The methods under assessment, ours or the user's: what they are given, and where their answer is found."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from anndata import AnnData
+
+from .._anndata import keys
+from .._anndata.arguments import layer_names
+from .._anndata.network.attached import attached_weights
+from .._anndata.prepared import Input
+from .._engine.cells import Cells
+from .._engine.scales.scale import Scale
+from .._problems import ImputationWarning, check_choice, listing
+from .._table import METHODS
+from .trial import Trial
+
+Candidate: TypeAlias = str | Callable[..., Any]
+Candidates: TypeAlias = Candidate | Sequence[Candidate] | Mapping[str, Candidate]
+
+Functions: TypeAlias = Mapping[str, Callable[..., Any]]
+
+ANSWER = "answer"
+#: What our own functions are told of the data that they are given, and where to put their answer.
+_GIVEN = {"layer": None, "use_raw": False, "output_scale": "input", "key_added": ANSWER}
+_CELLS_PER_BATCH = 1000
+#: The methods whose values `get` gives from the stored model.
+_VIEWS = {"impute": "imputed", "denoise": "denoised"}
+
+
+def named(methods: Candidates, ours: Mapping[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
+    """Each method's function, under its name in the results. `ours` are the functions of `pp`."""
+    if isinstance(methods, Mapping):
+        pairs = [(str(name), method) for name, method in methods.items()]
+    else:
+        listed: Any = methods if pd.api.types.is_list_like(methods) else [methods]
+        pairs = [(_name_of(method), method) for method in listed]
+    names = [name for name, _ in pairs]
+    if not names:
+        raise ValueError(f"methods is empty. Available: {listing(ours)}.")
+    if len({*names, keys.NOTHING}) <= len(names):
+        raise ValueError(
+            f"Methods need different names, other than {keys.NOTHING!r}, not {listing(names)}. Name them in a dict."
+        )
+    for _, method in pairs:
+        if not callable(method):
+            check_choice("method", method, ours)
+    return {name: method if callable(method) else ours[method] for name, method in pairs}
+
+
+def _name_of(method: Any) -> str:
+    if isinstance(method, partial):
+        return _name_of(method.func)
+    return method if isinstance(method, str) else getattr(method, "__name__", type(method).__name__)
+
+
+def how_to_call(name: str, function: Callable[..., Any]) -> str:
+    """The method, in words for its user."""
+    if not is_ours(function):
+        return name
+    own = _name_of(function)
+    if isinstance(function, partial):
+        return f"pp.{own} with the options of {name!r}"
+    return f"pp.{own}(adata)" + (
+        f", or tl.fit_factors(adata) and get.{_VIEWS[own]}(adata, genes)" if own in _VIEWS else ""
+    )
+
+
+def sample_of(data: Input, n_cells: int) -> Cells:
+    """Of many batches, some are taken at a fair size, since a sliver of each would leave a method nothing to learn."""
+    datasets = [dataset for dataset in data.datasets() if len(dataset)]
+    if not datasets:
+        raise ValueError("There is nothing to assess a method on: all cells are empty.")
+    _check_one_kind(data)
+    total, room, rows = sum(map(len, datasets)), n_cells, []
+    for number in np.random.default_rng(data.seed).permutation(len(datasets)):
+        dataset = datasets[number]
+        size = min(len(dataset), n_cells, max(_CELLS_PER_BATCH, n_cells * len(dataset) // total))
+        if room > 0:
+            rows.append(dataset.sample(size).rows)
+            room -= size
+    return dataset.sample(size) if len(datasets) == 1 else dataset.take(np.sort(np.concatenate(rows)))
+
+
+def _check_one_kind(data: Input) -> None:
+    """Molecules can be split and reads cannot, so their scores have no common scale."""
+    if len(data.protocols) > 1:
+        umis, reads = (
+            listing([name for name, own in zip(data.group_names, data.readers, strict=True) if own.scale.umi == umi])
+            for umi in (True, False)
+        )
+        raise ValueError(
+            f"obs[{data.options.batch_key!r}] joins UMIs ({umis}) to reads or TPM ({reads}), which are tested in "
+            "different ways. Take the cells of each kind as data of their own, and assess each."
+        )
+
+
+def split_data(data: Input, given: AnnData, treated: np.ndarray) -> AnnData:
+    """`given` with two conditions in place of its batches. They bear names that a user's function may expect."""
+    key = data.options.batch_key
+    names = data.adata.obs[key].drop_duplicates().iloc[:2]
+    with warnings.catch_warnings(action="ignore"):
+        split = given.copy()
+    split.obs[key] = names.iloc[treated.astype(int)].set_axis(split.obs.index)
+    return split
+
+
+def trial_data(data: Input, trial: Trial) -> AnnData:
+    """The trial as an AnnData. It has no layers and no `obsm`, which would give the hidden values away."""
+    return as_data(data, trial.scale, trial.given, trial.rows, trial.columns, trial.n_real)
+
+
+def as_data(
+    data: Input, scale: Scale, values: sp.csr_matrix, rows: np.ndarray, columns: np.ndarray, n_real: int
+) -> AnnData:
+    """`values` with the annotation of the user's `rows` and `columns`. Columns from `n_real` on are decoys."""
+    adata, n_decoys = data.adata, len(columns) - n_real
+    obs, var = adata.obs.iloc[rows].copy(), adata.var.iloc[columns].copy()
+    var.index = pd.Index([*var.index[:n_real], *(f"decoy-{number}" for number in range(n_decoys))])
+    with warnings.catch_warnings(action="ignore"):  # about duplicate names, which the user has heard of
+        given = AnnData(values, obs=obs, var=var)
+    if scale.kind == "log":
+        given.uns["log1p"] = {"base": None if scale.base == np.e else scale.base}
+    if (weights := attached_weights(adata)) is not None:
+        # A decoy gets the predictors of the gene it is modelled on, or a network method could never touch it.
+        predictors = weights[columns][:, columns[:n_real]]
+        given.varp[keys.NETWORK] = sp.hstack([predictors, sp.csr_matrix((len(var), n_decoys))], "csr", np.float32)
+    return given
+
+
+def answer_of(
+    name: str, function: Callable[..., Any], given: AnnData, common: Mapping[str, Any]
+) -> tuple[np.ndarray | sp.csr_matrix, list[ImputationWarning]]:
+    """Run a method on a copy of `given`. Returns its matrix and its warnings. `common` is from `common_options`."""
+    with warnings.catch_warnings(action="ignore"):
+        own = given.copy()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ImputationWarning)
+        try:
+            result = function(own, **options_for(function, common))
+        except Exception as error:
+            error.add_note(f"tl.assess ran {name!r} on a sample with decoy genes, and without layers, obsm or obsp.")
+            raise
+    notes = [warning.message for warning in caught if isinstance(warning.message, ImputationWarning)]
+    for other in (warning for warning in caught if not isinstance(warning.message, ImputationWarning)):
+        warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
+    result = own if result is None else result
+    answer = _changed_matrix(name, result, given) if isinstance(result, AnnData) else result
+    answer = sp.csr_matrix(answer) if sp.issparse(answer) else np.asarray(answer)
+    if answer.shape != given.shape:
+        raise ValueError(
+            f"{name!r} must keep all cells and genes: it was given {given.shape}, and gave {answer.shape}."
+        )
+    if not np.isfinite(answer.data if sp.issparse(answer) else answer).all():
+        raise ValueError(f"{name!r} gave NaN or infinity, which cannot be scored.")
+    return answer, notes
+
+
+def is_ours(function: Callable[..., Any]) -> bool:
+    inner = function.func if isinstance(function, partial) else function
+    return str(getattr(inner, "__module__", "")).startswith("scimpute_tools.pp.") and _name_of(inner) in METHODS
+
+
+def common_options(data: Input, scale: Scale) -> dict[str, Any]:
+    """What our own functions are told of the data that they are given."""
+    return {
+        "scale": scale.kind,
+        "umi": scale.umi,
+        "batch_key": data.options.batch_key,
+        "n_jobs": data.workers.count,
+        "rng": data.seed,
+    }
+
+
+def options_for(function: Callable[..., Any], common: Mapping[str, Any]) -> dict[str, Any]:
+    """For one of our functions, or a `partial` of one, the `common` arguments that the user has not fixed."""
+    if not is_ours(function):
+        return {}
+    fixed = function.keywords if isinstance(function, partial) else {}
+    return {name: value for name, value in common.items() if name not in fixed} | _GIVEN
+
+
+def _changed_matrix(name: str, result: AnnData, given: AnnData) -> Any:
+    layers = layer_names(result)
+    if len(recorded := [layer for layer in layers if layer in result.uns]) == 1:
+        return result.layers[recorded[0]]
+    matrices = {"X": result.X} | {f"layers[{layer!r}]": result.layers[layer] for layer in layers}
+    changed = [
+        slot
+        for slot, matrix in matrices.items()
+        if matrix is not None and (matrix.shape != given.shape or (sp.csr_matrix(matrix) != given.X).nnz)
+    ]
+    if len(changed) > 1:
+        raise ValueError(f"{name!r} changed {' and '.join(changed)}. Have it return the matrix that is its answer.")
+    return matrices[changed[0]] if changed else given.X

@@ -1,0 +1,128 @@
+"""Working from zarr to zarr on a `dask.distributed` cluster whose workers see the same file system."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from distributed import Client
+
+from .._engine.layer import Fill, Filled, Layer
+from .._engine.matrix import Matrix, Result
+from .._numerics.workers import Item, Workers, slices, with_progress
+from .sinks import FileSink
+from .writing import SparseWriter, create_dense
+
+
+@dataclass(frozen=True)
+class ClusterSink(FileSink):
+    """The cluster's workers read the input, and write the layer."""
+
+    workers: ClusterWorkers
+
+    def open(self, array: Any) -> Matrix:
+        return ClusterMatrix(super().open(array), self.workers)
+
+    def _write(self, parent: Any, name: str, layer: Layer, nnz: int | None, tallies: Counter[str]) -> None:
+        if nnz is None:
+            array = create_dense(parent, name, layer.shape, layer.dtype, self.compression)
+            list(layer.map(partial(_write_rows, layer.fill, array), tallies))
+            return
+        # A block's place in a sparse matrix is known only once all earlier ones are counted, so they wait in files.
+        lengths = list(layer.map(partial(_set_aside, layer.fill, self.scratch), tallies))
+        offsets = np.r_[0, np.cumsum(np.concatenate(lengths), dtype=np.int64)]
+        writer = SparseWriter(parent, name, layer.shape[1], layer.dtype, int(offsets[-1]), self.compression)
+        writer.finish(offsets)
+        first_rows = np.r_[0, np.cumsum([len(part) for part in lengths])]
+        for field, array in [("data", writer.data), ("indices", writer.indices)]:
+            files = [self.scratch / f"{field}{row}.npy" for row in first_rows[:-1]]
+            self._join(files, offsets[first_rows], array)
+
+    def _join(self, files: list[Path], bounds: np.ndarray, array: Any) -> None:
+        array.resize((int(bounds[-1]),))
+        spans = slices(int(bounds[-1]), 8 * array.chunks[0])  # whole chunks, so that no two workers touch one
+        n_removed = 0
+        for end in self.workers.stream(partial(_write_span, files, bounds, array), spans, "Joining"):
+            while n_removed < len(files) and bounds[n_removed + 1] <= end:
+                files[n_removed].unlink()
+                n_removed += 1
+
+
+class ClusterWorkers(Workers):
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self.count = max(1, sum(client.nthreads().values()))
+
+    def stream(self, function: Callable[[Item], Result], items: Sequence[Item], label: str = "") -> Iterator[Result]:
+        return with_progress(self._submitted(function, items), len(items), label)
+
+    def _submitted(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+        # The function holds the model. As a task's result it reaches each worker once and, unlike scattered data,
+        # outlives a worker's death.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            shared = self.client.submit(partial(_identity, function), pure=False)
+        pending: deque[Any] = deque()
+        for item in items:
+            pending.append(self.client.submit(_call, shared, item, pure=False))
+            if len(pending) > 4 * self.count:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+class ClusterMatrix(Matrix):
+    """A matrix on disk, each block of which is read and worked on by the cluster."""
+
+    def __init__(self, matrix: Matrix, workers: ClusterWorkers) -> None:
+        self.shape, self.dtype, self.is_sparse = matrix.shape, matrix.dtype, matrix.is_sparse
+        self.matrix, self.workers = matrix, workers
+
+    def take(self, rows: np.ndarray) -> sp.csr_matrix:
+        return self.matrix.take(rows)
+
+    def map(
+        self,
+        function: Callable[[sp.csr_matrix, np.ndarray], Result],
+        rows: np.ndarray,
+        workers: Workers,
+        label: str,
+        stretch: int = 1,
+    ) -> Iterator[Result]:
+        return self.matrix.map(function, rows, self.workers, label, stretch)
+
+
+def _identity(value: Item) -> Item:
+    return value
+
+
+def _call(function: Callable[[Item], Result], item: Item) -> Result:
+    return function(item)
+
+
+def _write_rows(fill: Fill, array: Any, given: sp.csr_matrix, rows: np.ndarray) -> Filled:
+    block = fill(given, rows)
+    array[int(rows[0]) : int(rows[-1]) + 1] = block.values
+    return replace(block, values=np.empty(0))
+
+
+def _set_aside(fill: Fill, scratch: Path, given: sp.csr_matrix, rows: np.ndarray) -> Filled:
+    block = fill(given, rows)
+    values: sp.csr_matrix = block.values
+    for field in ("data", "indices"):
+        np.save(scratch / f"{field}{rows[0]}.npy", getattr(values, field))
+    return replace(block, values=np.diff(values.indptr))
+
+
+def _write_span(files: list[Path], bounds: np.ndarray, array: Any, span: slice) -> int:
+    parts = range(np.searchsorted(bounds, span.start, side="right") - 1, np.searchsorted(bounds, span.stop))
+    pieces = [np.load(files[part])[max(span.start - bounds[part], 0) : span.stop - bounds[part]] for part in parts]
+    array[span] = np.concatenate(pieces).astype(array.dtype)
+    return span.stop

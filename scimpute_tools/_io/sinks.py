@@ -1,0 +1,86 @@
+"""Sinks for data whose matrices stay in their file."""
+
+from __future__ import annotations
+
+import shutil
+import uuid
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import joblib
+import numpy as np
+
+from .._anndata.sinks import Sink, Written
+from .._engine.cells import Cells
+from .._engine.disk import StripedMatrix
+from .._engine.layer import Layer
+from .._engine.matrix import Matrix
+from .._engine.model import Estimate, Fit
+from .copy import Copy
+from .writing import write_blocks
+
+#: With more groups than this, their models wait on disk.
+MODELS_IN_MEMORY = 8
+
+
+@dataclass(frozen=True)
+class ScratchSink(Sink):
+    """Keeps results in memory, but has a folder in which to sort a file's CSC matrix by cells."""
+
+    scratch: Path  # removed afterwards
+
+    def open(self, array: Any) -> Matrix:
+        is_by_gene = hasattr(array, "group") and array.format == "csc"
+        return StripedMatrix(array.group, str(self.scratch)) if is_by_gene else super().open(array)
+
+
+@dataclass(frozen=True)
+class FileSink(ScratchSink):
+    """Writes layers block by block into the output file, on whose disk `scratch` lies."""
+
+    output: Copy
+    compression: str  # as `write_blocks` takes it
+
+    def check_room(self, n_bytes: int) -> None:
+        needed, free = self.output.n_bytes + n_bytes, shutil.disk_usage(self.scratch).free
+        if needed > free:
+            raise OSError(
+                f"The output would take about {needed / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} GB free. "
+                "Write to another disk, or impute fewer genes with --genes."
+            )
+
+    def set_aside(self, fit: Fit, n_groups: int) -> Fit:
+        if n_groups <= MODELS_IN_MEMORY:
+            return fit
+        path = self.scratch / f"model-{uuid.uuid4().hex}"
+        joblib.dump((fit.model, fit.layers), path)
+        on_disk = _FitOnDisk(path, fit.model.genes)
+        return replace(fit, model=on_disk, layers={name: partial(on_disk.layer, name) for name in fit.layers})
+
+    def write(self, name: str, layer: Layer) -> Written:
+        nnz, tallies = layer.expected_nnz(), Counter[str]()
+        self.check_room(layer.n_bytes(nnz, wide_index=8))
+        self._write(self.output.open_layers(name), name, layer, nnz, tallies)
+        return Written(None, tallies)
+
+    def _write(self, parent: Any, name: str, layer: Layer, nnz: int | None, tallies: Counter[str]) -> None:
+        write_blocks(parent, name, layer.map(layer.fill, tallies), layer.shape, layer.dtype, nnz, self.compression)
+
+
+@dataclass(frozen=True)
+class _FitOnDisk:
+    path: Path
+    genes: np.ndarray
+
+    def predict(self, cells: Cells) -> Estimate:
+        return self._load()[0].predict(cells)
+
+    def layer(self, name: str, cells: Cells) -> np.ndarray:
+        return self._load()[1][name](cells)
+
+    def _load(self) -> Any:
+        # Copy-on-write maps count as writable arrays, which the kernels are compiled for.
+        return joblib.load(self.path, mmap_mode="c")

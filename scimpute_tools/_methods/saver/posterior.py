@@ -1,0 +1,127 @@
+"""SAVER (Huang et al. 2018): the posterior of a Poisson count under a gamma prior that other genes predict."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sp
+
+from ..._engine.cells import Cells
+from ..._engine.dataset import Dataset
+from ..._engine.model import Estimate, Fit, status_of
+from ..._jit import kernel
+from ..._numerics.sparse import per_entry, row_minima, with_data
+from ..._numerics.workers import slices
+from .lasso import N_FOLDS
+from .prior import Design, fit_lassos
+from .variance import fit_variance
+
+#: Cells that the priors are learned from.
+SAMPLE_SIZE = 3000
+
+
+@dataclass(frozen=True)
+class Posterior:
+    genes: np.ndarray
+    mean_depth: float
+    flat_means: np.ndarray  # per gene: the prior mean without a lasso
+    powers: np.ndarray
+    dispersions: np.ndarray
+    predicted: np.ndarray  # the places among `genes` of those with a lasso
+    predictor_genes: np.ndarray
+    coefficients: sp.csr_matrix  # predicted × (log1p of the predictors' counts, log size factor, 1)
+    log_range: np.ndarray  # 2 × predicted: of the sample's prior means, beyond which none is extrapolated
+
+    def predict(self, cells: Cells) -> Estimate:
+        return Estimate(self._moments(cells, errors=False))
+
+    def standard_errors(self, cells: Cells) -> np.ndarray:
+        """Cells × all genes, on the scale of the input; 0 for a gene without a model."""
+        unit = cells.unit[:, None].astype(np.float32)
+        errors = self._moments(cells, errors=True) * unit
+        if cells.scale.kind == "log":  # to first order
+            errors /= (1 + self._moments(cells, errors=False) * unit) * np.float32(np.log(cells.scale.base))
+        result = np.zeros(cells.counts.shape, np.float32)
+        result[:, self.genes] = errors
+        return result
+
+    def _moments(self, cells: Cells, errors: bool) -> np.ndarray:
+        counts, one_count = _as_counts(cells)
+        sizes = (cells.depth / one_count / self.mean_depth).astype(np.float32)
+        inputs = np.vstack([np.log1p(counts[:, self.predictor_genes].T.toarray()), np.log(sizes), np.ones_like(sizes)])
+        means = np.tile(self.flat_means, (len(cells), 1))
+        means[:, self.predicted] = np.exp(np.clip((self.coefficients @ inputs).T, *self.log_range))
+        values = counts[:, self.genes].toarray()
+        _update(values, means, sizes, one_count, self.powers, self.dispersions, errors)
+        return values
+
+
+@kernel
+def _update(
+    counts: np.ndarray,
+    means: np.ndarray,
+    sizes: np.ndarray,
+    one_count: np.ndarray,
+    powers: np.ndarray,
+    dispersions: np.ndarray,
+    errors: bool,
+) -> None:
+    """Replace each count by its posterior mean or standard deviation, at the cell's own depth."""
+    for cell in range(len(counts)):
+        size, worth = sizes[cell], np.float32(sizes[cell] * one_count[cell])
+        for gene in range(counts.shape[1]):
+            mean, power = means[cell, gene], powers[gene]
+            rate = (mean if power == 0 else np.float32(1)) / (
+                dispersions[gene] * (mean if power == 2 else np.float32(1))
+            )
+            shape = counts[cell, gene] + mean * rate
+            counts[cell, gene] = worth * (np.sqrt(shape) if errors else shape) / (size + rate)
+
+
+def fit_saver(dataset: Dataset) -> Fit:
+    dataset.require(2 * N_FOLDS, 2)
+    sample, workers = dataset.sample(SAMPLE_SIZE), dataset.workers
+    counts, one_count = _as_counts(sample)
+    depths = sample.depth / one_count
+    sizes = depths / depths.mean()
+    design = Design.of(counts, sizes)
+    genes = np.flatnonzero(dataset.wanted & (counts.getnnz(axis=0) > 0))
+    lassos, chosen = fit_lassos(design, dataset.wanted, dataset.rng(), workers)
+    flat_means, powers, dispersions = np.empty((3, len(genes)), np.float32)
+    log_range = np.empty((2, len(genes)), np.float32)
+
+    def fit_variances(part: slice) -> None:
+        for place, observed in enumerate(design.counts[genes[part]].toarray().astype(np.float64), part.start):
+            flat_means[place] = (observed / sizes).mean()
+            means = np.full(len(sizes), flat_means[place], np.float64)
+            if (row := lassos.get(genes[place])) is not None:
+                log_means = np.clip(row.data @ design.predictors[row.indices], -25, 25)
+                log_range[:, place], means = (log_means.min(), log_means.max()), np.exp(log_means, dtype=np.float64)
+            powers[place], dispersions[place] = fit_variance(observed, sizes, means)
+
+    workers.map(fit_variances, slices(len(genes), 256), "Fitting variances")
+    predicted = np.flatnonzero(np.isin(genes, list(lassos)))
+    coefficients = _unstandardised([lassos[gene] for gene in genes[predicted]], design)
+    prior = flat_means, powers, dispersions, predicted, design.predictor_genes, coefficients, log_range[:, predicted]
+    status = status_of(genes, dataset.wanted, "too rare")
+    model = Posterior(genes, depths.mean(), *prior)
+    return Fit(model, status, chosen={**chosen, "n_predicted": len(predicted)}, layers={"se": model.standard_errors})
+
+
+def _unstandardised(rows: list[sp.csr_matrix], design: Design) -> sp.csr_matrix:
+    fitted = sp.vstack([sp.csr_matrix((0, len(design.predictors))), *rows], format="csr")
+    slopes = fitted[:, :-1].multiply(1 / design.deviations).tocsr() if len(design.deviations) else fitted[:, :-1]
+    intercepts = fitted[:, -1].toarray().ravel() - slopes @ design.centres
+    rest = sp.csr_matrix(np.column_stack([-(slopes @ np.ones(slopes.shape[1])), intercepts]))
+    return sp.hstack([slopes, rest], format="csr", dtype=np.float32)
+
+
+def _as_counts(cells: Cells) -> tuple[sp.csr_matrix, np.ndarray]:
+    """Counts, and what one is worth. Read as Poisson counts, TPM would make every zero look certain, so where the
+    counts cannot be had back, a cell's smallest value stands for one.
+    """
+    if cells.scale.kind == "counts" or cells.scale.recovered:
+        return cells.counts, np.ones(len(cells), np.float32)
+    smallest = row_minima(cells.counts)
+    return with_data(cells.counts, cells.counts.data / per_entry(cells.counts, smallest)), smallest

@@ -1,0 +1,60 @@
+"""Pooling single cells into profiles that are deep enough to learn from."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+import scipy.sparse as sp
+
+from .._engine.cells import Cells
+from .._engine.dataset import Dataset
+
+POOL_CELLS = 20
+MAX_POOLS = 1000
+_GENES = 2000
+_COMPONENTS = 20
+
+
+def looks_like_cells(cells_per_gene: np.ndarray, n_cells: int) -> bool:
+    """In bulk data, the best detected quarter of the genes has next to no zeros."""
+    detected = cells_per_gene[cells_per_gene > 0]
+    return len(detected) > 0 and bool(np.quantile(detected, 0.75) < 0.9 * n_cells)
+
+
+def similar_cells(dataset: Dataset, size: int) -> np.ndarray:
+    """A pool number for each cell. Pools hold about `size` similar cells, and never overlap.
+
+    Overlapping pools would put the same noise into both halves of a pair, and make chance edges look stable.
+    """
+    from sklearn.utils.extmath import randomized_svd
+
+    pool_of = np.zeros(len(dataset), np.int64)
+    if len(dataset) < 2 * size:
+        return pool_of
+    genes = np.sort(np.argsort(-dataset.cells_per_gene, kind="stable")[:_GENES])
+    sample = _normalized(dataset.sample(), genes).toarray()
+    axes = randomized_svd(sample - sample.mean(axis=0), _COMPONENTS, n_iter=3, random_state=dataset.seed)[2].T
+    points = np.vstack(list(dataset.map(partial(_embed, genes, axes), "Pooling")))
+    for number, members in enumerate(_split(points, np.arange(len(points)), len(points) // size)):
+        pool_of[members] = number
+    return pool_of
+
+
+def _normalized(cells: Cells, genes: np.ndarray) -> sp.csr_matrix:
+    return cells.logged(1e4 / cells.depth)[:, genes]
+
+
+def _embed(genes: np.ndarray, axes: np.ndarray, cells: Cells) -> np.ndarray:
+    return _normalized(cells, genes) @ axes
+
+
+def _split(points: np.ndarray, members: np.ndarray, n_pools: int) -> list[np.ndarray]:
+    """Equal parts, by cutting across the longest axis again and again."""
+    if n_pools == 1:
+        return [members]
+    centred = points[members] - points[members].mean(axis=0)
+    ordered = members[np.argsort(centred @ np.linalg.eigh(centred.T @ centred)[1][:, -1], kind="stable")]
+    fewer = n_pools // 2
+    cut = len(members) * fewer // n_pools
+    return _split(points, ordered[:cut], fewer) + _split(points, ordered[cut:], n_pools - fewer)

@@ -1,0 +1,68 @@
+"""The default method's model, at every entry."""
+
+from __future__ import annotations
+
+from anndata import AnnData
+
+from .._anndata.factors.placing import with_reference_defaults
+from .._anndata.factors.views import run_view
+from .._anndata.options import GeneMask, Options, Seed
+from .._anndata.output import start
+from .._anndata.sinks import Sink
+from .._docs import documented
+
+
+@documented
+def denoise(
+    adata: AnnData,
+    *,
+    layer: str | None = None,
+    use_raw: bool = False,
+    scale: str = "auto",
+    batch_key: str | None = None,
+    mask_var: GeneMask = None,
+    gene_symbols: str | None = None,
+    key_added: str = "denoised",
+    output_scale: str = "input",
+    n_jobs: int | None = None,
+    rng: Seed = 0,
+    copy: bool = False,
+    umi: bool | None = None,
+    reference: AnnData | None = None,
+    use_rep: str | None = None,
+    subspaces: bool = False,
+    sink: Sink | None = None,
+) -> AnnData | None:
+    """Estimate every entry, measured ones too, with the model of :func:`impute`.
+
+    A gene that does not vary with the other genes borrows nothing from similar cells. It keeps what it shows beyond
+    counting noise, and in reads or TPM it stays as it was measured.
+
+    Parameters
+    ----------
+    {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale}
+    {n_jobs, rng, copy, umi, reference, use_rep, subspaces}
+    {sink}
+
+    Returns
+    -------
+    None, or a copy if `copy`. Sets what :func:`impute` sets. The layer is dense, unless `mask_var` chooses few genes.
+    """
+    options = Options(
+        layer,
+        use_raw,
+        scale,
+        batch_key,
+        mask_var,
+        gene_symbols,
+        key_added,
+        output_scale,
+        n_jobs,
+        rng,
+        copy,
+        umi,
+        use_rep,
+    )
+    options = with_reference_defaults(adata, options, reference, subspaces)
+    data, output = start(adata, "denoise", options, {"reference": reference, "subspaces": subspaces}, sink)
+    return run_view(data, output, reference, subspaces, dropouts=None)
