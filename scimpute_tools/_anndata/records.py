@@ -22,6 +22,8 @@ def record_in(adata: AnnData, key: str) -> Mapping[str, Any]:
 
 def record(method: str, params: Mapping[str, Any], **details: Any) -> dict[str, Any]:
     """The `uns` entry of a result."""
+    if not isinstance(params.get("dropouts"), str | None):
+        params = {**params, "dropouts": "<mask>"}  # which is as large as the data
     return storable({"method": method, "params": params, "version": __version__, "format": keys.FORMAT, **details})
 
 
@@ -39,8 +41,7 @@ def storable(value: Any) -> Any:
         return str(value)
     if value is None or isinstance(value, bool | int | float | str | pd.DataFrame | np.recarray):
         return value
-    # A cells × genes mask is only named.
-    if isinstance(value, list | tuple | range | np.ndarray | pd.Series | pd.Index) and getattr(value, "ndim", 1) == 1:
+    if isinstance(value, list | tuple | range | np.ndarray | pd.Series | pd.Index):
         array = np.array(value, dtype=object if any(isinstance(item, str) for item in value) else None)
         if array.dtype.kind in "biuf":
             return array
