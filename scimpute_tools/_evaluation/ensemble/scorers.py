@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 import scipy.sparse as sp
 
-from ..._numerics.sparse import column_sums, row_sums, with_data
+from ..._numerics.sparse import column_sums, membership, row_sums, with_data
 from ..._numerics.workers import Workers
 from ..recovery import HiddenValues
 from ..trial import Trial
@@ -28,6 +28,9 @@ class RecoveryScorer:
         self.hidden, self.genes, self.workers = HiddenValues(trial), genes, workers
         self.place = part_of[self.hidden.cell] * trial.n_real + self.hidden.gene
         self.n_hidden, values = self._by_part(None), self.hidden.values
+        # Every zero is compared, whether or not something is hidden there.
+        detections = (membership(part_of, N_PARTS) @ self.hidden.measured)[:, genes].toarray()
+        self.n_zeros = np.bincount(part_of, minlength=N_PARTS)[:, None] - detections
         if (baseline := self.hidden.baseline) is None:
             self.possible = self._by_part(self.hidden.possible)
         else:
@@ -38,17 +41,17 @@ class RecoveryScorer:
         hidden = self.hidden
         blocks = self.workers.map(lambda cells: hidden.summed(hidden.fills_in(values, cells), cells), hidden.blocks)
         fills, totals = hidden.joined(blocks)
+        filled = totals.sum(axis=0)
         if (baseline := hidden.baseline) is None:
             gain = self._by_part(hidden.pattern_gains(fills, totals))
         else:
-            filled = totals.sum(axis=0)
             bias = np.clip(np.nan_to_num(baseline.bias(filled), nan=1), 1 / MAX_BIAS, MAX_BIAS)
             gain = self._likelihood_gain(*baseline.prediction(fills / bias, filled / bias))
-        return np.array([self.n_hidden, self.n_hidden, self._by_part(fills > 0), gain, self.possible])
+        return np.array([self.n_hidden, self.n_zeros, self.n_zeros * (filled[self.genes] > 0), gain, self.possible])
 
     def control(self) -> np.ndarray:
         """Recovery is what is gained beyond a gene's mean and a cell's depth, so those gain nothing."""
-        return np.array([self.n_hidden, self.n_hidden, self.n_hidden, np.zeros_like(self.possible), self.possible])
+        return np.array([self.n_hidden, self.n_zeros, self.n_zeros, np.zeros_like(self.possible), self.possible])
 
     def _likelihood_gain(self, predicted: np.ndarray, totals: np.ndarray) -> np.ndarray:
         """Of a Poisson prediction over the baseline's. `totals` are its sums over each gene's zeros."""

@@ -41,9 +41,10 @@ def scores_of(
         noise = (N_PARTS - 1) * (left_out[:, own] - left_out[:, own, leader, None]).var(axis=0) / unit[own, None] ** 2
         paired, sure = (flags[own] & flags[own, leader, None] for flags in (scored, scored & trusted))
         merits[own] += unit[own, None] * _shifts(gaps, noise, total[0, own], paired, sure, shrink)
-        open_to = fillable & (band_of == band) & (total[1, :, leader] > 0)
-        if 2 * scored[open_to, leader].sum() > open_to.sum():  # unlike a member that has its own few genes
-            scored[open_to & ~decided, leader] = True
+        if 2 * scored[own, leader].sum() > own.sum():  # unlike a member that has its own few genes
+            scored[fillable & (band_of == band) & ~decided & (total[1, :, leader] > 0), leader] = True
+    if criterion == "recovery":
+        merits[:, -1] = 0  # by definition, so there is no noise to shrink
     return np.where(scored, np.maximum(-merits, 0) if criterion == "error" else merits.clip(-1, 1), np.nan)
 
 
