@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import anndata as ad
 import h5py
 import psutil
 
@@ -79,6 +80,11 @@ def drafting(path: Path, force: bool) -> Iterator[Path]:
     finally:
         with uninterrupted():
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def write_h5ad(adata: ad.AnnData, path: Path, force: bool) -> None:
+    with drafting(path, force) as draft, ad.settings.override(allow_write_nullable_strings=True):
+        adata.write_h5ad(draft)
 
 
 def open_unbuffered(path: Path) -> h5py.File:

@@ -7,9 +7,7 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from anndata import AnnData
@@ -21,10 +19,9 @@ from .._io.editing import editing
 from .._io.formats import Source, recognise
 from .._io.genes import chosen_genes
 from .._io.marker_table import marker_csv
-from .._io.opening import opened
-from .._io.output import Target, check_output, drafting, is_zarr
-from .._io.sinks import ScratchSink
-from .._io.skeleton import find_basis, skeleton, without_values
+from .._io.output import Target, is_zarr
+from .._io.reporting import read_model, reporting
+from .._io.skeleton import find_basis
 from .._numerics.workers import PROGRESS_DELAY
 from .._problems import check_choice
 from .._table import METHODS
@@ -109,38 +106,24 @@ def _assess(arguments: Namespace) -> None:
     if (arguments.genes or arguments.basis) and not arguments.report:
         raise ValueError("--genes and --basis choose what the report draws. Add --report report.html.")
     options = _options(arguments, tl.assess)
-    source = _source(arguments)
-    with ExitStack() as stack:
-        if arguments.report:
-            check_output(arguments.report, (".html", ".htm"), arguments.force, arguments.input)
-            draft = stack.enter_context(drafting(arguments.report, arguments.force))
-        scratch = draft.parent if arguments.report else Path(stack.enter_context(TemporaryDirectory()))
-        file = stack.enter_context(opened(source, scratch, "none"))
-        adata, symbols, sink = skeleton(file, options), arguments.gene_symbols, ScratchSink(scratch)
+    with reporting(_source(arguments), options, arguments.report, (".html", ".htm"), arguments.force) as job:
+        adata, symbols = job.adata, arguments.gene_symbols
         _attach_network(adata, arguments)
         genes = own_genes(adata, arguments.genes, symbols, options.get("use_raw", False)) if arguments.genes else None
-        basis = find_basis(file, arguments.basis) if arguments.report else None
-        table = tl.assess(adata, **options, sink=sink)
+        basis = find_basis(job.file, arguments.basis) if arguments.report else None
+        table = tl.assess(adata, **options, sink=job.sink)
         if arguments.report:
-            examples = examples_of(adata, file, genes, basis, symbols, arguments.n_jobs, sink)
-            draft.write_text(report_html(adata, arguments.input.name, examples), encoding="utf-8")
+            examples = examples_of(adata, job.file, genes, basis, symbols, arguments.n_jobs, job.sink)
+            job.write(report_html(adata, arguments.input.name, examples))
     print(table.T.to_string(na_rep=""), adata.uns[keys.ASSESSMENT]["verdict"], sep="\n\n")
 
 
 def _markers(arguments: Namespace) -> None:
     options, source = _options(arguments, tl.markers), _source(arguments)
-    key = options.get("key_added", keys.MARKERS)
-    with ExitStack() as stack:
-        if arguments.output:
-            check_output(arguments.output, (".csv",), arguments.force, arguments.input)
-            draft = stack.enter_context(drafting(arguments.output, arguments.force))
-        scratch = draft.parent if arguments.output else Path(stack.enter_context(TemporaryDirectory()))
-        adata = skeleton(stack.enter_context(opened(source, scratch, "none")), options, keys.FACTORS)
-        tl.markers(adata, **options, sink=ScratchSink(scratch))
-        if arguments.output:
-            draft.write_text(marker_csv(adata.uns[key]), encoding="utf-8")
-        else:
-            sys.stdout.write(marker_csv(adata.uns[key]))
+    with reporting(source, options, arguments.output, (".csv",), arguments.force, keys.FACTORS) as job:
+        tl.markers(job.adata, **options, sink=job.sink)
+        write = job.write if arguments.output else sys.stdout.write
+        write(marker_csv(job.adata.uns[options.get("key_added", keys.MARKERS)]))
 
 
 def _demo(arguments: Namespace) -> None:
@@ -171,14 +154,8 @@ def _options(arguments: Namespace, function: Callable[..., Any]) -> dict[str, An
     if arguments.gene_symbols is not None and "gene_symbols" in available:
         options["gene_symbols"] = arguments.gene_symbols
     if "reference" in options and function is not tl.markers:  # where it is a group
-        options["reference"] = _reference(Path(options["reference"]))
+        options["reference"] = read_model(Path(options["reference"]))
     return options
-
-
-def _reference(path: Path) -> AnnData:
-    """Only its model is read."""
-    with TemporaryDirectory() as scratch, opened(recognise(path, False), Path(scratch), "none") as file:
-        return without_values(skeleton(file, {}, keys.FACTORS))
 
 
 def _own_model(adata: AnnData, arguments: Namespace) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import anndata as ad
 import matplotlib
 
 from .. import datasets, pl, pp
-from .._io.output import check_output, drafting
+from .._io.output import check_output, drafting, write_h5ad
 
 GENES = ["CD79B", "CD3D", "GNLY", "FCGR3A"]  # of B cells, T cells, NK cells and some monocytes
 
@@ -21,8 +21,7 @@ def demo(folder: Path, force: bool) -> ad.AnnData:
     matplotlib.use("agg")
     adata = datasets.pbmc68k_counts()
     pp.impute(adata)
-    with drafting(data, force) as draft, ad.settings.override(allow_write_nullable_strings=True):
-        adata.write_h5ad(draft)
+    write_h5ad(adata, data, force)
     with drafting(picture, force) as draft:
         panels = pl.genes(adata, GENES, show=False)
         assert panels is not None

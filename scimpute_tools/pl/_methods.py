@@ -9,7 +9,11 @@ from .._anndata import keys
 from .._docs import documented
 from ._canvas import AS_TEXT, GREY, Palette, Panels, colors, finish, panels, stored
 
-_CRITERIA = {"recovery": "recovery (higher is better)", "correlation": "correlation (higher is better)", "error": "error (lower is better)"}
+_CRITERIA = {
+    "recovery": "recovery (higher is better)",
+    "correlation": "correlation (higher is better)",
+    "error": "error (lower is better)",
+}
 
 
 @documented

@@ -8,6 +8,7 @@ import pytest
 import scipy.sparse as sp
 from helpers import as_adata, cell_types, command, dense, read, write
 from network_helpers import attach_ring
+from scipy.special import kl_div
 
 import scimpute_tools as sit
 from scimpute_tools._evaluation.ensemble.scores import N_PARTS, best_of, scores_of, top_performers
@@ -16,6 +17,8 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 FAST = {"impute", "baseline", "drimpute", "knn_smoothing"}
 EVEN = np.arange(60) % 2 == 0
+#: Tells from a few hidden entries whether a method knows their values.
+BY_ERROR = {"criterion": "error", "masking": "uniform"}
 
 
 def planted(umi=True, n_cells=300):
@@ -45,8 +48,15 @@ def evaluated():
     return sit.tl.evaluate_methods(cell_types(), copy=True)
 
 
-@pytest.mark.parametrize("criterion", ["error", "correlation"])
-@pytest.mark.parametrize(("umi", "masking"), [(True, "molecules"), (False, "uniform"), (False, "expression")])
+@pytest.mark.parametrize(
+    ("umi", "masking", "criterion"),
+    [(True, "molecules", "recovery")]
+    + [
+        (*masking, criterion)
+        for masking in [(True, "molecules"), (False, "uniform"), (False, "expression")]
+        for criterion in ("error", "correlation")
+    ],
+)
 def test_each_gene_gets_the_method_that_is_right_for_it(umi, masking, criterion):
     adata, truth, methods = planted(umi, 1500)
     sit.tl.evaluate_methods(adata, methods, masking=masking, criterion=criterion)
@@ -60,7 +70,7 @@ def test_a_few_planted_genes_stand_out_from_the_rest():
     adata, _, methods = planted(umi=False)
     rare = np.arange(len(EVEN)) < 2
     knowing = methods["even"].func
-    sit.tl.evaluate_methods(adata, {"most": partial(knowing, ~rare), "few": partial(knowing, rare)})
+    sit.tl.evaluate_methods(adata, {"most": partial(knowing, ~rare), "few": partial(knowing, rare)}, **BY_ERROR)
     assert list(adata.var["best_method"]) == list(np.where(rare, "few", "most"))
 
 
@@ -75,7 +85,7 @@ def spy_on(adata, **options):
 @pytest.mark.parametrize("umi", [True, False])
 def test_plain_scores_and_the_control_match_numpy(umi, criterion):
     adata = planted(umi)[0]
-    seen, answer = spy_on(adata, criterion=criterion, shrink=0, min_entries=3)
+    seen, answer = spy_on(adata, criterion=criterion, masking="auto" if umi else "uniform", shrink=0, min_entries=3)
     hidden, depth = dense(adata.X) - seen, seen.sum(axis=1, keepdims=True)
     assert adata.uns["best_method"]["params"]["masking"] == ("molecules" if umi else "uniform")
     if umi:
@@ -91,6 +101,54 @@ def test_plain_scores_and_the_control_match_numpy(umi, criterion):
         pairs = [(guess[own, gene], hidden[own, gene]) for gene, own in enumerate(compared.T)]
         expected = [np.square(x - y).mean() if criterion == "error" else np.corrcoef(x, y)[0, 1] for x, y in pairs]
         np.testing.assert_allclose(adata.varm["best_method_scores"][name], expected, rtol=1e-3, atol=1e-4)
+
+
+def test_recovery_of_molecules_matches_the_poisson_deviance():
+    adata = planted()[0]
+    seen, answer = spy_on(adata, shrink=0, min_entries=3)
+    zeros, hidden = seen == 0, 4 * (dense(adata.X) - seen)
+    flat = seen.sum(axis=1, keepdims=True) * seen.sum(axis=0) / seen.sum()
+    guess = 0.95 * answer / np.clip(answer[zeros].sum() / hidden[zeros].sum(), 1 / 1.5, 1.5) + 0.05 * flat
+    left, whole = (kl_div(hidden, expected).sum(axis=0, where=zeros) for expected in (guess, flat))
+    np.testing.assert_allclose(adata.varm["best_method_scores"]["spy"], (1 - left / whole).clip(-1), atol=1e-4)
+
+
+def test_on_reads_knowing_where_a_gene_is_on_beats_its_mean_when_detected():
+    rng = np.random.default_rng(0)
+    is_on = rng.random((400, len(EVEN))) < 0.4
+    values = np.ceil(rng.lognormal(5, 0.3, is_on.shape)) * is_on * (rng.random(is_on.shape) < 0.7)
+    methods = {"where": lambda data: 100.0 * is_on, "mean": lambda data: np.full(data.shape, 150.0)}
+    for options, winner in [({}, "where"), (BY_ERROR, "mean")]:
+        assert set(sit.tl.evaluate_methods(as_adata(values), methods, copy=True, **options).var["best_method"]) == {
+            winner
+        }
+
+
+def test_a_member_that_fills_umis_far_too_high_loses():
+    adata, truth, _ = planted()
+    sit.tl.evaluate_methods(adata, {"high": lambda data: 20 * truth, "fair": lambda data: 0.4 * (truth + 1)})
+    assert set(adata.var["best_method"]) == {"fair"}
+
+
+def test_published_is_the_authors_recipe():
+    attach_ring(adata := cell_types())
+    switched = sit.pp.ensemble(adata, published=True, copy=True)
+    recipe = {"dropouts": "all", "calibrate": False}
+    members, n_cells = ["network", "baseline", "drimpute"], int(0.7 * adata.n_obs)
+    sit.tl.evaluate_methods(adata, members, n_cells=n_cells, share=0.1, shrink=0, **BY_ERROR, **recipe)
+    sit.pp.ensemble(adata, undecided="baseline", **recipe)
+    np.testing.assert_array_equal(dense(switched.layers["ensemble"]), dense(adata.layers["ensemble"]))
+    assert switched.uns["best_method"]["params"]["published"]
+    for data, published in [(switched, False), (adata, True)]:
+        with pytest.raises(ValueError, match="was chosen with published"):
+            sit.pp.ensemble(data, published=published)
+
+
+@pytest.mark.parametrize("name", ["goolam", "yan", "pollen", "ipsc_cardio", "pbmc3k", "paul15"])
+def test_it_recovers_as_much_as_its_best_member(shared, name):
+    adata = read(shared / "data" / f"{name}.h5ad")
+    recovery = sit.tl.assess(adata, [*sorted(FAST), "ensemble"], n_cells=1000)["recovery"]
+    assert recovery["ensemble"] >= 0.97 * recovery[sorted(FAST)].max()
 
 
 def test_masking_by_expression_follows_the_share_of_zeros():
@@ -122,8 +180,8 @@ def test_what_is_stored(evaluated):
     scores, best = evaluated.varm["best_method_scores"], evaluated.var["best_method"]
     assert set(best.cat.categories) == FAST == set(scores.columns[:-1])
     assert scores["control"][best.notna()].notna().all()
-    assert list(best.dropna()) == list(scores.drop(columns="control").dropna(how="all").idxmin(axis=1))
-    assert evaluated.uns["best_method"]["params"]["criterion"] == "error"
+    assert list(best.dropna()) == list(scores.drop(columns="control").dropna(how="all").idxmax(axis=1))
+    assert evaluated.uns["best_method"]["params"]["criterion"] == "recovery"
     assert best[evaluated.var["marker_of"] >= 0].notna().all()
     assert best[evaluated.var["marker_of"] < 0].isna().mean() > 0.9
 
@@ -183,7 +241,7 @@ def test_a_member_runs_only_for_the_genes_that_it_won():
         return methods["even"](data)
 
     members = methods | {"even": even, "loser": lambda data: asked.append("loser") or np.ones(data.shape)}
-    sit.tl.evaluate_methods(adata, members)
+    sit.tl.evaluate_methods(adata, members, **BY_ERROR)
     asked.clear()
     sit.pp.ensemble(adata, methods=members, dropouts="all")
     np.testing.assert_array_equal(asked, [EVEN])
@@ -268,7 +326,7 @@ def test_groups_are_scored_apart_and_follow_one_choice():
         return lambda data: methods[first if data.obs["batch"].iloc[0] == "c" else second](data)
 
     members = {"one": by_batch("even", "odd"), "two": by_batch("odd", "even")}
-    sit.tl.evaluate_methods(adata, members, batch_key="batch")
+    sit.tl.evaluate_methods(adata, members, batch_key="batch", **BY_ERROR)
     assert list(adata.var["best_method_1"]) == list(np.where(EVEN, "one", "two"))
     assert list(adata.var["best_method_0"]) == list(np.where(EVEN, "two", "one"))
     turned = sit.pp.ensemble(adata[::-1], methods=members, batch_key="batch", dropouts="all", copy=True)
@@ -328,7 +386,7 @@ def test_options_bound_the_work():
         ({"shrink": -1}, "shrink"),
         ({"n_rounds": 0}, "n_rounds"),
         ({"dropouts": "nope"}, "'nope'.*'neighbors'"),
-        ({"key_added": "marker_of"}, "not an evaluation"),
+        ({"key_added": "marker_of"}, "not a result of"),
     ],
 )
 def test_bad_arguments(options, message):

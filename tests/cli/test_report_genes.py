@@ -86,7 +86,7 @@ def test_noise_has_no_best_genes(tmp_path):
     ],
 )
 def test_mistakes_are_refused_before_the_work(words, message, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("scimpute_tools.tl._assess.Call", None)
+    monkeypatch.setattr("scimpute_tools.tl._assess.start", None)
     source = write(typed(), tmp_path / "in.h5ad")
     assert command("assess", source, "--report", tmp_path / "r.html", *words) == 1
     assert message in capsys.readouterr().err

@@ -24,7 +24,7 @@ from scimpute_tools._engine.disk import DiskMatrix
 from scimpute_tools._io import writing
 from scimpute_tools._table import METHODS
 
-STREAMING = [name for name in ("impute", "denoise", "scisr", "network", "baseline") if name in METHODS]
+STREAMING = [name for name, method in METHODS.items() if not method.whole_matrix]
 
 
 def full_of_things(form):

@@ -87,6 +87,20 @@ def test_signature(run):
     assert [name for name in parameters if name not in documentation] == []
 
 
+def test_every_argument_is_recorded_under_its_name(run):
+    adata = run.data(layers={"counts": COUNTS})
+    adata.obs["batch"], adata.var["symbol"], adata.var["chosen"] = "one", adata.var_names, True
+    given = {"layer": "counts", "use_raw": False, "scale": "counts", "batch_key": "batch", "mask_var": "chosen"}
+    given |= {"gene_symbols": "symbol", "key_added": "mine", "output_scale": "log1p", "rng": 7, "umi": True}
+    run(adata, **given)
+    recorded, parameters = adata.uns["mine"]["params"], inspect.signature(getattr(sit.pp, run.name)).parameters
+    defaults = {name: own.default for name, own in parameters.items() if name not in ("adata", "copy")}
+    expected = {
+        name: value for name, value in (defaults | OPTIONS.get(run.name, {}) | given).items() if value is not None
+    }
+    np.testing.assert_equal({name: value for name, value in recorded.items() if name != "methods"}, expected)
+
+
 def test_nothing_else_changes(run):
     adata = run.data(layers={"other": COUNTS * 2})
     adata.raw = adata.copy()
@@ -265,13 +279,17 @@ def test_status_tells_which_genes_changed(run):
     status = adata.var[f"{run.key}_status"]
     assert set(status[changed]) <= ({"imputed"} if run.keeps_measured else {"imputed", "no evidence"})
     assert not status.isna().any()
+    if run.keeps_measured:  # a gene whose few zeros are all true ones may have been tried in vain
+        assert changed[status == "imputed"].mean() > 0.9 if run.name != "scisr" else changed[status == "imputed"].any()
+        assert 0 < (status == "imputed").sum() < 0.9 * adata.n_vars
 
 
 def test_defaults_make_no_markers_of_noise(run):
+    if run.name == "scisr":
+        pytest.skip("scISR declines data this shallow, and has such a test of its own")
     planted = cell_types((150, 150, 100), n_genes=200)
     adata = run.data(planted.X)
-    with warnings.catch_warnings(action="ignore", category=sit.ImputationWarning):  # scISR declines
-        getattr(sit.pp, run.name)(adata)
+    run(adata)
     noise = (dense(adata.layers[run.key]) / dense(adata.X).sum(1, keepdims=True))[:, planted.var["marker_of"] < 0]
     noise = noise[:, noise.std(0) > 0.01 * noise.mean(0)]
     pvalues = stats.kruskal(*(noise[planted.obs["label"] == label] for label in "012")).pvalue

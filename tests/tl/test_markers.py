@@ -113,7 +113,7 @@ def test_odd_labels_and_a_file(planted, suffix, tmp_path):
         ({"groups": ["9"]}, "'9'.*'0'"),
         ({"reference": "9"}, "'rest'"),
         ({"groups": "0", "reference": "0"}, "other than the reference"),
-        ({"key_added": "truth"}, "not a result of"),
+        ({"key_added": "a/b"}, "without slashes"),
     ],
 )
 def test_bad_arguments_change_nothing(planted, options, message):

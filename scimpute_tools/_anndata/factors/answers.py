@@ -18,9 +18,9 @@ from ..._factors.signal import exposure_of
 from ..._numerics.workers import Workers, serial_libraries, spaced
 from ..._problems import check_choice, listing, warn
 from ..arguments import groups_of
-from .stored import Stored
+from .stored import StoredModel
 from .units import KnownUnits
-from .values import Source
+from .values import ModelWithValues
 
 CellMask: TypeAlias = str | Sequence[bool] | np.ndarray | pd.Series | None
 
@@ -46,7 +46,7 @@ def cell_mask(adata: AnnData, mask_obs: CellMask) -> np.ndarray:
 
 def rates_of(adata: AnnData, genes: pd.Index, columns: np.ndarray, mask: np.ndarray, workers: Workers) -> Rates:
     """Of these columns of `genes`, which are those of the object or of its `raw`."""
-    stored = Stored.of(adata)
+    stored = StoredModel.of(adata)
     known, group, usable = stored.cells()
     if (mask & usable).sum() < MIN_CORRELATED:
         raise ValueError("Too few of the chosen cells are explained by the model. Fit one to them with tl.fit_factors.")
@@ -94,7 +94,9 @@ class Comparisons:
         return stratum, found
 
 
-def find_markers(source: Source, comparisons: Comparisons, names: pd.Index, seed: int) -> dict[str, np.ndarray]:
+def find_markers(
+    source: ModelWithValues, comparisons: Comparisons, names: pd.Index, seed: int
+) -> dict[str, np.ndarray]:
     """scanpy's tables: each has a field for each group, with the genes by falling score."""
     model, known = source.placed.model, source.placed.model.known
     assert known is not None

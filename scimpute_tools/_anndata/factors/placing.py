@@ -25,7 +25,7 @@ from ..arguments import check_adata, gene_names
 from ..network.attached import attached_weights
 from ..options import Options
 from ..prepared import Input
-from .stored import ModelWithCells, Stored
+from .stored import ModelWithCells, StoredModel
 
 #: The least share of a reference's map that the shared genes must carry.
 MIN_MAP_SHARE = 0.25
@@ -38,7 +38,7 @@ def with_reference_defaults(adata: AnnData, options: Options, reference: AnnData
     check_adata(adata)
     if subspaces:
         raise ValueError("subspaces shapes a new model, so it cannot go with reference.")
-    theirs = Stored.of(reference, "The reference").params
+    theirs = StoredModel.of(reference, "The reference").params
     if options.batch_key is None and theirs.get("batch_key") in adata.obs:
         options = replace(options, batch_key=theirs["batch_key"])
     if reference is adata:
@@ -63,7 +63,7 @@ def in_new_model(data: Input, subspaces: bool) -> ModelWithCells:
 
 def in_stored_model(adata: AnnData, genes: AnnData) -> ModelWithCells:
     """The cells as they are stored, over the genes of another view of the same object."""
-    stored = Stored.of(adata)
+    stored = StoredModel.of(adata)
     known, group_of, usable = stored.cells()
     return ModelWithCells(
         replace(stored.model(genes.var_names), known=known), stored.overlaps, group_of, stored.group_names, usable
@@ -71,7 +71,7 @@ def in_stored_model(adata: AnnData, genes: AnnData) -> ModelWithCells:
 
 
 def in_reference(data: Input, reference: AnnData, key: str) -> ModelWithCells:
-    stored, dataset = Stored.of(reference, "The reference"), _one_kind(data)
+    stored, dataset = StoredModel.of(reference, "The reference"), _one_kind(data)
     if not len(dataset):
         raise ValueError("There is nothing to place in the reference: all cells are empty.")
     if data.scale.umi != stored.scale.umi:
@@ -102,7 +102,7 @@ def _one_kind(data: Input) -> Dataset:
     return dataset
 
 
-def _over_shared_genes(stored: Stored, data: Input) -> FactorModel:
+def _over_shared_genes(stored: StoredModel, data: Input) -> FactorModel:
     symbols, var = data.options.gene_symbols, stored.tables()[0]
     ours = gene_names(data.adata, symbols).where(data.is_expression, "")
     spellings = [var.index, *([pd.Index(var[symbols].astype(str))] if symbols in var else [])]

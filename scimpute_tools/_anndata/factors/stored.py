@@ -79,14 +79,14 @@ def _gene_tables(model: FactorModel) -> tuple[dict[str, Any], dict[str, np.ndarr
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredModel:
     """The model of an AnnData, which may since have been cut, reordered, joined or written to a file."""
 
     adata: AnnData
     record: Mapping[str, Any]
 
     @classmethod
-    def of(cls, adata: AnnData, name: str = "adata") -> Stored:
+    def of(cls, adata: AnnData, name: str = "adata") -> StoredModel:
         check_adata(adata)
         record = adata.uns.get(keys.FACTORS)
         if not isinstance(record, Mapping) or not {"model", "encoder", "groups", "params"} <= record.keys():

@@ -16,7 +16,7 @@ from ..._engine.scales.scale import Scale
 from ..._numerics.sparse import keep_columns, per_entry, row_minima, row_sums, with_data
 from ..._numerics.workers import spaced
 from ..prepared import Input
-from .stored import Stored
+from .stored import StoredModel
 
 PROBE_CELLS = 500
 #: With fewer genes in a cell, its values no longer tell what one count is worth.
@@ -46,7 +46,9 @@ class KnownUnits:
         return Cells(with_data(linear, counts.astype(np.float32)), self.unit[rows], self.depth[rows], rows, self.scale)
 
 
-def known_units(stored: Stored, matrix: Matrix, is_expression: np.ndarray, inspect: Callable[[], Input]) -> KnownUnits:
+def known_units(
+    stored: StoredModel, matrix: Matrix, is_expression: np.ndarray, inspect: Callable[[], Input]
+) -> KnownUnits:
     """A few cells settle the usual cases. Otherwise all are looked at, through `inspect`."""
     placement, _, usable = stored.cells()
     depth = np.maximum(placement.size / stored.record["size_factor"], 1e-9)
@@ -62,7 +64,7 @@ def known_units(stored: Stored, matrix: Matrix, is_expression: np.ndarray, inspe
 
 
 def _guesses(
-    stored: Stored, probe: sp.csr_matrix, depth: np.ndarray, rows: np.ndarray
+    stored: StoredModel, probe: sp.csr_matrix, depth: np.ndarray, rows: np.ndarray
 ) -> Iterator[tuple[Scale, np.ndarray, bool]]:
     """Scales, each with the cells' units and whether the counts must be whole."""
     fitted, ones = stored.scale, np.ones(len(depth))
@@ -84,7 +86,7 @@ def _guesses(
             yield scale, total / depth, True
 
 
-def _fits(cells: Cells, stored: Stored, whole: bool) -> bool:
+def _fits(cells: Cells, stored: StoredModel, whole: bool) -> bool:
     counts, share = cells.counts.data, row_sums(cells.counts) / cells.depth
     if whole:
         return bool(
@@ -96,7 +98,7 @@ def _fits(cells: Cells, stored: Stored, whole: bool) -> bool:
     return bool(share.max() < 1.001 and (share.min() > 0.999 or not has_all))
 
 
-def _measured_units(stored: Stored, data: Input, depth: np.ndarray, usable: np.ndarray) -> KnownUnits:
+def _measured_units(stored: StoredModel, data: Input, depth: np.ndarray, usable: np.ndarray) -> KnownUnits:
     scale, measured = data.scale, data.blocks(partial(_unit_and_depth, data.reader), "Reading")
     unit, total, whole = np.hstack(list(measured))
     has_all, share = data.adata.n_vars >= stored.record["n_genes"], (total / depth)[usable]

@@ -26,12 +26,12 @@ from ..prepared import prepare
 from ..raw import raw_data
 from ..sinks import Sink
 from .placing import in_stored_model
-from .stored import ModelWithCells, Stored
+from .stored import ModelWithCells, StoredModel
 from .units import KnownUnits, known_units
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelWithValues:
     """A stored model, with the measured values of its cells."""
 
     data: AnnData  # the object, or its `raw`
@@ -50,12 +50,12 @@ def source_of(
     gene_symbols: str | None = None,
     prefer_raw: bool = False,
     sink: Sink | None = None,
-) -> Source:
+) -> ModelWithValues:
     """By default what the model was fitted on; or `raw`, if that has since been scaled or has lost the `genes`.
 
     With `prefer_raw`, also if `raw` has more of the model's genes.
     """
-    stored, workers = Stored.of(adata), Workers(n_jobs)
+    stored, workers = StoredModel.of(adata), Workers(n_jobs)
     if layer is not None and use_raw:
         raise ValueError("Give layer or use_raw, not both.")
     if layer is None and not use_raw and (fitted := stored.params.get("layer")) in layer_names(adata):
@@ -73,21 +73,21 @@ def source_of(
     matrix, placed = open_matrix(data, layer, sink), in_stored_model(adata, data)
     options = Options(layer, n_jobs=n_jobs, umi=stored.scale.umi)
     reader = known_units(stored, matrix, expression_columns(data), lambda: prepare(data, options, sink))
-    return Source(data, matrix, reader, placed, workers)
+    return ModelWithValues(data, matrix, reader, placed, workers)
 
 
 @dataclass(frozen=True)
 class Columns:
-    """A few genes of a `Source`."""
+    """A few genes of a `ModelWithValues`."""
 
     measured: sp.csr_matrix
     var: pd.DataFrame
     reader: KnownUnits
     model: FactorModel
-    source: Source
+    source: ModelWithValues
 
     @classmethod
-    def of(cls, source: Source, genes: Sequence[str], gene_symbols: str | None) -> Columns:
+    def of(cls, source: ModelWithValues, genes: Sequence[str], gene_symbols: str | None) -> Columns:
         columns = gene_columns(gene_names(source.data, gene_symbols), genes)
         require_memory(12 * source.data.n_obs * len(columns), f"{len(columns):,} genes", "Ask for fewer at a time.")
         measured = read_columns(source.matrix, columns, source.workers)
@@ -100,7 +100,7 @@ class Columns:
     def estimated(self, denoise: bool | None, output_scale: str) -> tuple[np.ndarray, np.ndarray]:
         """Cells × genes, and each gene's status. With `denoise` None, the measured values on that scale."""
         check_choice("output_scale", output_scale, OUTPUT_SCALES)
-        check_output_scale(output_scale, Stored.of(self.source.data).scale)
+        check_output_scale(output_scale, StoredModel.of(self.source.data).scale)
         placed, wanted = self.source.placed, self.reader.is_expression
         fit = view_of(self.model, wanted, placed.group_of, bool(denoise), keep_off=not denoise)
         one_group, dtype = np.zeros(len(placed.usable), np.int32), self.measured.dtype

@@ -21,7 +21,7 @@ from ..network.attached import attached_weights
 from ..output import Output
 from ..prepared import Input
 from .placing import in_reference, in_stored_model
-from .stored import Stored
+from .stored import StoredModel
 from .units import known_units
 
 _ADVICE = "Only zeros of genes that the other genes predict are filled. More cells or more genes may help."
@@ -47,7 +47,7 @@ def run_view(
             return replace(view(model, dataset.wanted, data.group_of), chosen=chosen)
     else:
         if reference is output.adata:
-            placed, stored = in_stored_model(reference, data.adata), Stored.of(reference)
+            placed, stored = in_stored_model(reference, data.adata), StoredModel.of(reference)
             # As in `get`: a subset of the genes or the cells changes neither a depth nor which genes are filled.
             reader = known_units(stored, data.matrix, data.is_expression, lambda: data)
             joined = replace(joined, wanted=(data.selected & placed.model.genes.group_levels.any(axis=1))[None])

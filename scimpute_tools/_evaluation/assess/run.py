@@ -20,7 +20,7 @@ from ..methods import Functions, answer_of, common_options, how_to_call, sample_
 from ..trial import Trial, split_cells
 from .blurring import RandomSplit
 from .groups import MIN_GROUP, Clusters
-from .scores import Examiner, Markers, Scores
+from .scores import Markers, Scores, TrialScorer
 from .verdict import SCORES, Verdict, advise, conclude, judge, limits
 
 logger = logging.getLogger(__name__)
@@ -35,24 +35,24 @@ def run_assessment(data: Input, functions: Functions, groupby: str | None, n_cel
     """The entries of the record."""
     labels, label_names = groups_of(data.adata, groupby, "groupby")
     with serial_libraries():
-        examiner, clusters = _examiner(data, groupby, labels, n_cells)
-    trial = examiner.trial
+        scorer, clusters = _set_trial(data, groupby, labels, n_cells)
+    trial = scorer.trial
     if groupby is None:
-        label_names = [f"cluster {number + 1}" for number in range(examiner.groups.max() + 1)]
+        label_names = [f"cluster {number + 1}" for number in range(scorer.groups.max() + 1)]
 
     def has_structure() -> bool:
         with serial_libraries():
             return clusters.are_real
 
     given = trial_data(data, trial)
-    nothing, scores, notes = _examine(data, functions, examiner, given)
+    nothing, scores, notes = _score_methods(data, functions, scorer, given)
     verdicts = {name: judge(found, nothing, trial.molecules, has_structure) for name, found in scores.items()}
     table = _table({keys.NOTHING: nothing, **scores}, verdicts)
     calls = {name: how_to_call(name, function) for name, function in functions.items()}
     advice = advise(verdicts, scores, nothing, calls)
     conclusion = "\n".join([conclude(verdicts, scores, has_structure), *advice.values()])
     logger.info("assess: %s", conclusion)
-    highest = np.array(label_names, object)[examiner.markers.highest]
+    highest = np.array(label_names, object)[scorer.markers.highest]
     details = {
         "verdict": conclusion,
         "advice": advice,
@@ -65,7 +65,7 @@ def run_assessment(data: Input, functions: Functions, groupby: str | None, n_cel
     return details | _described(trial)
 
 
-def _examiner(data: Input, groupby: str | None, labels: np.ndarray, n_cells: int) -> tuple[Examiner, Clusters]:
+def _set_trial(data: Input, groupby: str | None, labels: np.ndarray, n_cells: int) -> tuple[TrialScorer, Clusters]:
     """Sets the trial, with the user's groups or else with clusters."""
     rng, cells = np.random.default_rng([data.seed, 1]), sample_of(data, n_cells)
     split = split_cells(cells, data.group_of[cells.rows], Masking.of(data.scale, HIDDEN_MOLECULES), rng)
@@ -81,25 +81,25 @@ def _examiner(data: Input, groupby: str | None, labels: np.ndarray, n_cells: int
     are_real = groupby is not None or clusters.are_real
     # Markers of clusters that chance has drawn would give structure to data that have none.
     trial = split.with_decoys(groups if are_real else np.zeros_like(groups), rng)
-    return Examiner(trial, groups, Markers.find(trial, groups, are_real), data.workers), clusters
+    return TrialScorer(trial, groups, Markers.find(trial, groups, are_real), data.workers), clusters
 
 
-def _examine(
-    data: Input, functions: Functions, examiner: Examiner, given: AnnData
+def _score_methods(
+    data: Input, functions: Functions, scorer: TrialScorer, given: AnnData
 ) -> tuple[Scores, dict[str, Scores], list[str]]:
     """The scores of doing nothing, and each method's scores and warnings."""
     with serial_libraries():
-        nothing = examiner.score(None)
+        nothing = scorer.score(None)
     scores, notes, common = {}, [], common_options(data, data.scale)
     for name, function in functions.items():
         answer, warned = answer_of(name, function, given, common)
         with serial_libraries():
-            scores[name] = examiner.score(answer)
+            scores[name] = scorer.score(answer)
         notes.append(" ".join(map(str, warned)))
         del answer
     if len(data.group_names) > 1:
-        split = RandomSplit.draw(examiner.trial, examiner.groups, np.random.default_rng([data.seed, 2]))
-        nothing = replace(nothing, false_changes=split.false_changes(examiner.trial.given))
+        split = RandomSplit.draw(scorer.trial, scorer.groups, np.random.default_rng([data.seed, 2]))
+        nothing = replace(nothing, false_changes=split.false_changes(scorer.trial.given))
         if not np.isnan(nothing.false_changes):
             given = split_data(data, given, split.treated)
             for name, function in functions.items():

@@ -73,7 +73,7 @@ class Markers:
         return cls(genes, np.where(off, FAINT * peak, np.nan)[:, genes], at_least.argmax(axis=0), low)
 
 
-class Examiner:
+class TrialScorer:
     """Holds what the scores of all methods have in common."""
 
     def __init__(self, trial: Trial, groups: np.ndarray, markers: Markers, workers: Workers) -> None:

@@ -4,33 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
 from ..._engine.cells import Cells
+from ..._engine.matrix import Matrix
 from ..._engine.model import Estimate, Model
+from ..._numerics.sparse import scale_rows, with_data
 
 
 @dataclass(frozen=True)
 class Answer:
     genes: np.ndarray
     rows: np.ndarray  # positions in the whole matrix, rising
-    values: np.ndarray | sp.csr_matrix  # `rows` × `genes`, on the user's scale
+    values: Matrix  # of `rows`, on the user's scale
+    columns: np.ndarray  # of `genes` in it
 
     def predict(self, cells: Cells) -> Estimate:
-        block: Any = self.values[np.searchsorted(self.rows, cells.rows)]
-        block = np.asarray(block.toarray() if sp.issparse(block) else block, np.float32)
-        return Estimate(cells.scale.undo_log(block) / cells.unit[:, None].astype(np.float32))
+        block = self.values.take(np.searchsorted(self.rows, cells.rows))[:, self.columns]
+        block = with_data(block, cells.scale.undo_log(block.data.astype(np.float32)))
+        return Estimate(scale_rows(block, 1 / cells.unit).toarray())
 
 
 class Joined:
     """Models of different genes, as one."""
 
     def __init__(self, parts: Sequence[Model]) -> None:
-        genes = np.concatenate([np.empty(0, np.int64), *(part.genes for part in parts)])
-        self.parts, self.order, self.genes = parts, np.argsort(genes), np.sort(genes)
+        self.parts, self.genes = parts, np.sort(np.concatenate([np.empty(0, np.int64), *(own.genes for own in parts)]))
 
     def predict(self, cells: Cells) -> Estimate:
-        return Estimate(np.hstack([part.predict(cells).values for part in self.parts]).take(self.order, axis=1))
+        values = np.empty((len(cells), len(self.genes)), np.float32)
+        for part in self.parts:
+            values[:, np.searchsorted(self.genes, part.genes)] = part.predict(cells).values
+        return Estimate(values)

@@ -16,6 +16,7 @@ from ..._anndata.imputation import run_method
 from ..._anndata.output import Output
 from ..._dropouts.rule import FillRule
 from ..._engine.dataset import Dataset
+from ..._engine.matrix import Matrix
 from ..._engine.model import Fit, Model, status_of
 from ..._problems import Declined, listing
 from ..methods import Candidates, Functions, as_data
@@ -114,15 +115,16 @@ def _fit(joint: Dataset, members: Members, choice: Choice, otherwise: str | None
         if (answer := members.answer(name, given, joint.scale, own, shared)) is None:
             choice, otherwise = choice.without(name), None if otherwise == name else otherwise
             continue
-        estimator = partial(_as_fit, genes, answer[:, own], values[:, own])
-        del answer
+        estimator = partial(_as_fit, Answer(genes, joint.rows, Matrix(answer), own), values)
         fit = FillRule(members.detector_for(name, real)).fit(estimator, joint)(joint)
         source[genes], status[genes] = name, fit.status[genes]
         parts.append(fit.model)
 
 
-def _as_fit(genes: np.ndarray, answer: np.ndarray | sp.csr_matrix, given: sp.csr_matrix, dataset: Dataset) -> Fit:
-    positive = answer > 0
-    n_filled = np.asarray(positive.sum(axis=0) - (given > 0).multiply(positive).sum(axis=0)).ravel()
-    status = status_of(genes[n_filled > 0], dataset.wanted, "no evidence")
-    return Fit(Answer(genes, dataset.rows, answer), status)
+def _as_fit(answer: Answer, given: sp.csr_matrix, dataset: Dataset) -> Fit:
+    def count_fills(block: sp.csr_matrix, rows: np.ndarray) -> np.ndarray:
+        positive = block > 0
+        return positive.getnnz(axis=0) - positive.multiply(given[rows]).getnnz(axis=0)
+
+    n_filled = np.sum(list(answer.values.map(count_fills, np.arange(len(answer.rows)), dataset.workers, "")), axis=0)
+    return Fit(answer, status_of(answer.genes[n_filled[answer.columns] > 0], dataset.wanted, "no evidence"))

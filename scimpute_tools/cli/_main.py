@@ -1,0 +1,37 @@
+"""The entry point. Heavy imports wait until the arguments are read, so that --help answers at once."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Sequence
+
+from .._interrupts import interruptible
+from .._problems import ImputationWarning
+from ._arguments import build_parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    try:
+        with interruptible(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the libraries' remarks are addressed to programmers
+            warnings.simplefilter("default", ImputationWarning)
+            warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
+            from . import _commands
+
+            _commands.run(arguments)
+        return 0
+    except KeyboardInterrupt:
+        status, message = 130, "Interrupted."
+    except (ValueError, TypeError, OSError, MemoryError, ImportError) as error:
+        status, message = 1, str(error) or type(error).__name__
+    except Exception as error:  # from a library: a cluster that lost its workers, a codec
+        status, message = 1, f"{type(error).__name__}: {error}"
+    _tell("error", message)  # not sooner, since a progress bar stays on the line for as long as the exception lives
+    return status
+
+
+def _tell(kind: str, message: object) -> None:
+    line = "".join(letter if letter.isprintable() else " " for letter in str(message))
+    print(f"scimpute-tools: {kind}: {line}", file=sys.stderr)
