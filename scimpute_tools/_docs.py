@@ -21,38 +21,38 @@ _PARAGRAPHS = {
     "layer": "The layer to read, or None for `X`.",
     "use_raw": "Read `adata.raw`. All its genes inform the result, which is stored for the genes of `adata`.",
     "output_scale": """
-        The scale of the result, measured values included: that of the `"input"`, `"counts"`, or `"log1p"` of counts
-        per 10,000.""",
+        The scale of the whole result: `"input"` for that of your data, `"counts"`, or `"log1p"` for
+        log(1 + counts per 10,000).""",
     "reference": """
-        An AnnData with a model from :func:`~scimpute_tools.tl.fit_factors`, or `adata` itself. The cells are placed in
-        that model, and genes are matched by name. Cells that it explains badly are marked, and left as they are.""",
+        An AnnData with a model from :func:`~scimpute_tools.tl.fit_factors`, or `adata` itself. Its model is used
+        instead of a new one, and genes are matched by name. Cells that it explains badly are flagged, not filled.""",
     "scale": """
         What the values are: `"counts"`, `"linear"` (normalised counts, CPM, TPM, expected counts), `"log"`, or
         `"auto"` to tell from the values. Imputed values are on the same scale by default.""",
-    "umi": "Whether the counts are independent molecules, rather than reads. By default the values decide.",
+    "umi": "Whether the counts are UMIs rather than reads. By default this is told from the values.",
     "batch_key": """
-        A column of `obs`, such as the condition or the sample. Each of its groups keeps its own level of every gene,
-        and the choice of which zeros to fill is made for all groups alike.""",
+        A column of `obs`, such as the condition or the sample. Each group keeps its own level of every gene, so
+        that real differences survive. Which zeros to fill is decided once for all groups.""",
     "mask_var": """
         The genes to impute: a boolean column of `var`, a boolean array, or a list of names. All genes still inform
-        the model, and the others pass through.""",
+        the model, and those not chosen stay as they are.""",
     "key_added": "The name of the result.",
     "n_jobs": "The number of threads. By default, all cores. It does not change the result.",
     "rng": "A seed or a NumPy generator.",
     "copy": "Return a copy of `adata` with the result, and leave `adata` as it is.",
-    "sink": "Where the result is written. The command line passes one that streams into its file; leave it out.",
+    "sink": "Leave this out. The command line uses it to write the result straight into a file.",
     "published": """
         Give the authors' behaviour, without this package's safeguards. It sets
-        $settings.""",
+        $settings. An argument that contradicts these is an error.""",
     "use_rep": "A key of `obsm`: your own embedding (Harmony, scVI), in which to look for similar cells.",
     "subspaces": "Add scISR's gene subspaces as further factors. It takes longer, and seldom adds anything.",
     "dropouts": """
         Which zeros to fill: `"neighbors"` (those of genes that are on among similar cells), `"hypergeometric"`
         (scISR's test), `"mixture"` (a probability of at least 0.5 by scImpute's model; `"mixture:0.2"` sets another
-        threshold), `"all"`, or a boolean cells × genes mask.""",
+        threshold), `"all"`, or a boolean cells × genes mask, which may be dense, sparse or dask.""",
     "calibrate": """
-        Multiply the estimate by the gene's detection rate among similar cells. Without this it is 10 to 25 times too
-        high on UMI data, which is where `"auto"` applies it.""",
+        Scale each estimate down by the gene's detection rate among similar cells. `"auto"` does so for UMI data,
+        where the estimate would otherwise be 10 to 25 times too high.""",
     "keep_measured": "Keep the non-zero values as they are.",
     "gene_symbols": "A column of `var` to name genes by, instead of `var_names`.",
     "batch": "If the result was made with `batch_key`, the group to show.",

@@ -27,9 +27,10 @@ def coexpression(
     gene_symbols: str | None = None,
     n_jobs: int | None = None,
 ) -> pd.DataFrame:
-    """The correlations of some genes' true rates, neither diluted by counting noise nor inflated by smoothing.
+    """Estimate how strongly genes go together, neither weakened by counting noise nor inflated by smoothing.
 
-    They rest on what the factors carry, so a gene that does not vary with the other genes correlates with none.
+    These are correlations of the cells' true expression, on a linear scale. They come from the stored model, so a gene
+    that the model cannot predict from other genes correlates with none.
 
     Parameters
     ----------

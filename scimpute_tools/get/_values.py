@@ -23,7 +23,9 @@ def imputed(
     output_scale: str = "input",
     n_jobs: int | None = None,
 ) -> AnnData:
-    """Some genes with their zeros filled, as :func:`~scimpute_tools.pp.impute` would give them.
+    """Get some genes with their zeros filled, to see where they are on.
+
+    The values are those of :func:`~scimpute_tools.pp.impute`, but no layer is needed.
 
     Parameters
     ----------
@@ -31,7 +33,7 @@ def imputed(
 
     Returns
     -------
-    An AnnData of these genes, with the cells' `obs` and `obsm`, which scanpy's plots take as it is. `var["status"]`
+    An AnnData of these genes, with the cells' `obs` and `obsm`, ready for scanpy's plots. `var["status"]`
     says whether each gene was imputed, or why not.
     """
     return _values(adata, gene_list(genes), layer, use_raw, gene_symbols, output_scale, n_jobs, denoise=False)
@@ -48,7 +50,9 @@ def denoised(
     output_scale: str = "input",
     n_jobs: int | None = None,
 ) -> AnnData:
-    """Some genes with every value estimated, as :func:`~scimpute_tools.pp.denoise` would give them.
+    """Get some genes with every value estimated, for scatter plots and trends.
+
+    The values are those of :func:`~scimpute_tools.pp.denoise`, but no layer is needed.
 
     Parameters
     ----------

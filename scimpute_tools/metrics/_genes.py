@@ -20,7 +20,7 @@ _QUARTILES = ["Q1", "Q2", "Q3", "Q4"]
 
 @documented
 def dispersion(adata: AnnData, groupby: str, *, layer: str | None = None, n_jobs: int | None = None) -> pd.Series:
-    """Per gene, its standard deviation within cell types, pooled, over its standard deviation in all cells.
+    """Each gene's pooled standard deviation within cell types, divided by its standard deviation in all cells.
 
     It runs from 0, where the types explain everything, to 1. Smoothing lowers it whether or not it is right.
 

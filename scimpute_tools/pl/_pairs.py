@@ -36,7 +36,7 @@ def scatter(
 ) -> np.ndarray | None:
     """Draw one gene against another, as measured and as estimated.
 
-    Estimates lie closer to a line than the true values do. Take the number from
+    Denoised values look more correlated than the true ones are. For the correlation itself, use
     :func:`~scimpute_tools.get.coexpression`.
 
     Parameters
@@ -88,8 +88,8 @@ def trends(
 ) -> np.ndarray | None:
     """Draw genes along pseudotime: a column for each, with the measured values above the estimated ones.
 
-    The line is the running mean. Its band is a 95% interval from the scatter of the measured values, in both rows,
-    since estimates that agree with each other are no surer for it.
+    The line is the running mean. Its band is a 95% interval, which comes from the measured values in both rows, because
+    smoothing adds no certainty.
 
     Parameters
     ----------

@@ -29,7 +29,7 @@ def dropout_test(
 ) -> Axes | None:
     """Draw the result of :func:`~scimpute_tools.tl.dropout_test`: genes by their share of zeros, and cells by theirs.
 
-    A zero is imputable where its gene lies well to the right of its cell.
+    A zero counts as a dropout if its gene has a clearly larger share of zeros than its cell.
 
     Parameters
     ----------
