@@ -7,6 +7,13 @@ import pytest
 SHARED = Path(os.environ.get("SCIMPUTE_TOOLS_DATA", Path(__file__).parents[2] / "shared"))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "shared" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of real data sets and reference outputs, which are not part of the repository."""

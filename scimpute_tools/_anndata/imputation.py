@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse as sp
 from anndata import AnnData
 
-from .._dropouts.detectors import Detector, Dropouts, MaskDetector
+from .._dropouts.detectors import Detector, Dropouts, MaskDetector, is_named
 from .._engine.dataset import Dataset
 from .._engine.fill import Filler, Reads
 from .._engine.model import IMPUTED, NOT_SELECTED, Estimator, Fit, Method
@@ -26,7 +26,7 @@ from .sinks import Sink
 
 logger = logging.getLogger(__name__)
 
-ALL_ZEROS_ADVICE = "With dropouts='all', every zero is a candidate."
+_ALL_ZEROS_ADVICE = "With dropouts='all', every zero is a candidate."
 
 
 def detector_of(data: Input, dropouts: Dropouts) -> str | Detector:
@@ -50,7 +50,7 @@ def run_method(
     reader: Reads | None = None,
     obs: Mapping[str, np.ndarray] | None = None,
     details: Callable[[], Mapping[str, Any]] = dict,
-    advice: str = ALL_ZEROS_ADVICE,
+    advice: str = _ALL_ZEROS_ADVICE,
 ) -> AnnData | None:
     """Fit, fill and store. `advice` says what to try if nothing is filled.
 
@@ -78,6 +78,7 @@ def run_method(
 
     status = _status(data, fits, keep_measured)
     if fitted and (tallies["n_filled"] == 0 or (keep_measured and IMPUTED not in status)):
+        advice = "" if is_named(output.params.get("dropouts"), "all") and advice == _ALL_ZEROS_ADVICE else advice
         warn(f"{name} filled nothing: {_why_nothing(data, status)}. {advice}".strip())
     logger.info("%s: %s genes imputed", name, np.count_nonzero(status == IMPUTED))
 

@@ -32,32 +32,34 @@ class Rates:
     umi: bool
     workers: Workers
 
-    def correlations(self) -> np.ndarray:
-        mean, deviation = self._moments()
+    def correlations(self, residual: sp.csr_matrix) -> np.ndarray:
+        """`residual` is added to what the model carries."""
+        mean, deviation = self.moments()
 
         def products(values: np.ndarray, exposure: np.ndarray, weight: np.ndarray) -> np.ndarray:
             standard = _centred(values, exposure, weight, mean) / deviation
             return standard.T @ standard
 
-        result = np.zeros((len(mean), len(mean)))
+        result = residual.toarray().astype(np.float64)
         for part in self._blocks(products):
             result += part
         np.fill_diagonal(result, 1)
         return result.clip(-1, 1)
 
-    def partners(self, count: int, least: float, rng: np.random.Generator) -> sp.csr_matrix:
+    def partners(self, residual: sp.csr_matrix, count: int, least: float, rng: np.random.Generator) -> sp.csr_matrix:
         """Genes × genes: in each row, the `count` strongest correlations with other genes that reach `least`."""
         n_all = len(self.genes.level)
-        varying = np.flatnonzero(
-            self.genes.evidence | (np.ptp(self.genes.group_levels[:, np.unique(self.group)], axis=1) > 0)
-        )
+        by_group = np.ptp(self.genes.group_levels[:, np.unique(self.group)], axis=1) > 0
+        varying = np.flatnonzero(self.genes.evidence | by_group | (residual.getnnz(axis=1) > 0))
         if not len(varying):
             return sp.csr_matrix((n_all, n_all), dtype=np.float32)
         roots, n_genes = replace(self, genes=self.genes[varying])._roots(rng), len(varying)
-        count = min(count, n_genes)
+        count, residual = min(count, n_genes), residual[varying][:, varying]
 
         def strongest(part: slice) -> sp.csr_matrix:
             block = roots[part] @ roots.T
+            added = residual[part].tocoo()
+            block[added.row, added.col] += added.data
             np.fill_diagonal(block[:, part], 0)
             chosen = np.sort(np.argpartition(np.abs(block), -count, axis=1)[:, -count:], axis=1)
             values = np.take_along_axis(block, chosen, axis=1).clip(-1, 1)
@@ -71,7 +73,7 @@ class Rates:
 
     def _roots(self, rng: np.random.Generator) -> np.ndarray:
         """Genes × directions, whose product with itself is the correlations (Nyström's approximation)."""
-        mean, deviation = self._moments()
+        mean, deviation = self.moments()
         probe = np.linalg.qr(rng.standard_normal((len(mean), min(SKETCH, len(mean))), np.float32))[0]
 
         def pull(values: np.ndarray, exposure: np.ndarray, weight: np.ndarray) -> np.ndarray:
@@ -85,9 +87,9 @@ class Rates:
         real = squares > max(1e-5 * squares[-1], 1e-12)
         return (pulled @ (rotation[:, real] / np.sqrt(squares[real]))).astype(np.float32)
 
-    def _moments(self) -> tuple[np.ndarray, np.ndarray]:
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
         """Each gene's mean rate, and the length of its true deviations."""
-        exposure, weight = self._weights()
+        exposure, weight = self.weights()
 
         def sums(values: np.ndarray, exposure: np.ndarray, weight: np.ndarray) -> np.ndarray:
             linear = np.array([np.ones_like(weight), weight**2, weight**2 * exposure]) @ values
@@ -100,13 +102,13 @@ class Rates:
         variance = modelled + (phi + DOUBT * (USUAL_DISPERSION - phi) * self.umi) * noise
         return mean.astype(np.float32), np.sqrt(variance + 1e-30).astype(np.float32)
 
-    def _weights(self) -> tuple[np.ndarray, np.ndarray]:
+    def weights(self) -> tuple[np.ndarray, np.ndarray]:
         """A shallow cell says less than a deep one, but beyond the usual depth, cells count alike."""
         exposure = exposure_of(self.size, self.umi)
         return exposure, np.median(exposure) / (exposure + np.median(exposure))
 
     def _blocks(self, function: Callable[[np.ndarray, np.ndarray, np.ndarray], Result]) -> Iterator[Result]:
-        exposure, weight = self._weights()
+        exposure, weight = self.weights()
 
         def of_block(part: slice) -> Result:
             values = self.genes.expected(self.factors[part], self.group[part], exposure[part], self.umi)

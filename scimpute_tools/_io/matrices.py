@@ -23,6 +23,8 @@ def on_disk(element: Any, is_needed: bool) -> Any:
     if is_needed:
         check_filters(element)
     if hasattr(element, "dtype"):
+        if is_needed and isinstance(element, zarr.Array):
+            _warn_of_gaps(element)
         return element
     if isinstance(element, zarr.Group) and element["data"].size > 1 and min(element.attrs["shape"]) > 1:
         _check_chunks(element, is_needed)
@@ -71,6 +73,18 @@ def _check_chunks(matrix: zarr.Group, is_needed: bool) -> None:
         if is_needed:
             raise OSError(message)
         warn(message)
+    elif is_needed:
+        _warn_of_gaps(data)
+
+
+def _warn_of_gaps(values: zarr.Array) -> None:
+    """For values of which nothing else tells whether they were meant to be zeros."""
+    if _has_gaps(values):
+        warn(
+            f"{values.nchunks - values.nchunks_initialized:,} of the {values.nchunks:,} chunks of {values.name} are "
+            "not in the store, and are read as zeros. Zarr leaves out chunks that hold only zeros. If these did not, "
+            "the store was not copied completely."
+        )
 
 
 def _has_gaps(array: zarr.Array) -> bool:

@@ -8,7 +8,7 @@ import pandas as pd
 from anndata import AnnData
 
 from .._anndata.arguments import check_adata, gene_columns, gene_names
-from .._anndata.factors.answers import CellMask, cell_mask, rates_of
+from .._anndata.factors.coexpression import CellMask, cell_mask, rates_of
 from .._anndata.factors.values import gene_list
 from .._anndata.raw import raw_data
 from .._docs import documented
@@ -29,8 +29,8 @@ def coexpression(
 ) -> pd.DataFrame:
     """Estimate how strongly genes go together, neither weakened by counting noise nor inflated by smoothing.
 
-    These are correlations of the cells' true expression, on a linear scale. They come from the stored model, so a gene
-    that the model cannot predict from other genes correlates with none.
+    These are correlations of the cells' true expression, on a linear scale. They come from the stored model, and from
+    the measured values where two genes agree far beyond it.
 
     Parameters
     ----------
@@ -49,6 +49,6 @@ def coexpression(
     in_raw = adata.raw is not None and not pd.Index(names).isin(gene_names(adata, gene_symbols)).all()
     data = raw_data(adata) if in_raw else adata
     columns = gene_columns(gene_names(data, gene_symbols), names)
-    rates = rates_of(adata, data.var_names, columns, cell_mask(adata, mask_obs), Workers(n_jobs))
+    rates, residual = rates_of(adata, data.var_names, columns, cell_mask(adata, mask_obs), Workers(n_jobs))
     with serial_libraries():
-        return pd.DataFrame(rates.correlations(), names, names)
+        return pd.DataFrame(rates.correlations(residual), names, names)

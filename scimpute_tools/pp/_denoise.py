@@ -35,8 +35,7 @@ def denoise(
 ) -> AnnData | None:
     """Estimate every entry, measured ones too, with the model of :func:`impute`.
 
-    A gene that does not vary with the other genes borrows nothing from similar cells. It keeps what it shows beyond
-    counting noise, and in reads or TPM it stays as it was measured.
+    A gene that other genes cannot predict only loses its counting noise. In reads or TPM, it stays as it was measured.
 
     Parameters
     ----------

@@ -11,7 +11,8 @@ from anndata import AnnData
 
 from .._anndata import keys
 from .._anndata.arguments import gene_names, seed_of
-from .._anndata.factors.answers import CellMask, Comparisons, cell_mask, find_markers, rates_of
+from .._anndata.factors.answers import Comparisons, find_markers
+from .._anndata.factors.coexpression import CellMask, cell_mask, rates_of
 from .._anndata.factors.values import source_of
 from .._anndata.options import Seed
 from .._anndata.output import reserve
@@ -41,7 +42,7 @@ def markers(
 ) -> AnnData | None:
     """Find each group's markers, ranked by the factor model and tested on the measured values.
 
-    The error rate covers cells and not donors, and groups that were not found by clustering these same genes.
+    P-values treat cells as replicates, and do not hold for clusters that were found from these same genes.
 
     Parameters
     ----------
@@ -120,9 +121,9 @@ def coexpression(
     output = reserve(adata, "coexpression", key_added, params, copy)
     mask, workers = cell_mask(adata, mask_obs), Workers(n_jobs)
     fitted = _with_model(adata, copy, layer, use_raw, n_jobs=n_jobs, rng=rng)
-    rates = rates_of(fitted, adata.var_names, np.arange(adata.n_vars), mask, workers)
+    rates, residual = rates_of(fitted, adata.var_names, np.arange(adata.n_vars), mask, workers)
     with serial_libraries():
-        partners = rates.partners(n_partners, min_correlation, np.random.default_rng(seed_of(rng)))
+        partners = rates.partners(residual, n_partners, min_correlation, np.random.default_rng(seed_of(rng)))
     return output.store_in(fitted, {}, varp={key_added: partners})
 
 

@@ -90,11 +90,11 @@ def evaluate_methods(
     share
         The share to hide. By default 0.2 of the molecules, or 0.1 of the entries.
     min_entries
-        A gene detected in fewer cells is undecided. A score that rests on fewer hidden or filled values leans
-        further on similar genes, or with `shrink=0` is dropped.
+        Genes that are detected in fewer cells get no best method. A score that rests on fewer values is taken mostly
+        from similar genes, or with `shrink=0` is dropped.
     shrink
-        Against lucky winners, a member's score moves by up to this many standard errors towards its usual standing
-        among genes of similar expression. 0 gives the plain scores, as published.
+        One gene's scores are noisy, so each is moved by up to this many standard errors towards the method's usual
+        score in similar genes. 0 gives the plain scores.
     n_cells
         Larger groups are sampled down to this many cells.
     n_rounds

@@ -76,6 +76,7 @@ def is_everyday(recipes):
     return readable and {each["transform"] for each in recipes} in ({"none"}, {"e"}, {"2"}, {"10"})
 
 
+@pytest.mark.slow
 def test_right_or_refused():
     outcomes = {seed: outcome(seed) for seed in range(200)}
     assert not {seed: recipes for seed, (what, recipes) in outcomes.items() if what == "wrong"}

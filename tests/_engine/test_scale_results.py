@@ -26,6 +26,7 @@ def fills(answer, given):
     return answer[dense(given) == 0].sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", JOINED)
 @pytest.mark.parametrize("function", ["impute", "denoise", "baseline", "ensemble"])
 def test_umis_and_reads_get_the_fills_that_they_get_alone(function, form):

@@ -145,6 +145,7 @@ def test_the_advice_for_several_genomes(formats, tmp_path, capsys, monkeypatch):
     assert after_advice(tmp_path / "mixed.h5", tmp_path, capsys, monkeypatch).shape == (100, 100)
 
 
+@pytest.mark.slow
 def test_zstd(tmp_path):
     plugin, clean = pytest.importorskip("hdf5plugin"), cell_types()
     clean.write_h5ad(tmp_path / "in.h5ad", compression=plugin.FILTERS["zstd"])
@@ -207,6 +208,22 @@ def test_a_zarr_matrix_that_stores_zeros(tmp_path):
     assert_result_of(adata, imputed(source, tmp_path))
 
 
+def test_a_missing_chunk_of_a_dense_matrix_is_reported(tmp_path, capsys):
+    adata = cell_types()
+    adata.X = adata.X.toarray()
+    source = write(adata, tmp_path / "in.zarr")
+    assert command("impute", source, tmp_path / "whole.h5ad") == 0
+    assert "chunks" not in capsys.readouterr().err
+    group = zarr.open_group(source, use_consolidated=False)
+    attributes = dict(group["X"].attrs)
+    group.create_array("X", data=adata.X, chunks=(50, adata.n_vars), attributes=attributes, overwrite=True)
+    zarr.consolidate_metadata(source)
+    sorted(path for path in (source / "X").rglob("*") if path.is_file() and path.name[0].isdigit())[1].unlink()
+    assert command("impute", source, tmp_path / "out.h5ad") == 0
+    assert "1 of the 3 chunks of /X" in capsys.readouterr().err
+
+
+@pytest.mark.slow
 def test_zeros_that_look_like_a_lost_chunk(tmp_path, capsys):
     adata = cell_types()
     adata.X.data[500:1000] = 0

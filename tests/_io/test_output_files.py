@@ -51,6 +51,7 @@ def change(adata):
     assert adata.varp["mine_kept"].has_canonical_format  # only fills a cache
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
 @pytest.mark.parametrize("compat", [None, "0.14"])
 def test_changes_of_every_slot_reach_the_file(suffix, compat, tmp_path):
@@ -100,6 +101,7 @@ def test_use_raw(in_memory, tmp_path):
     assert stored(tmp_path / "out.h5ad") == stored(source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["impute", "ensemble"])
 def test_only_encodings_that_old_readers_know(method, tmp_path):
     (source := tmp_path / "in.csv").write_text(cell_types().to_df().T.to_csv())
@@ -146,6 +148,7 @@ def test_indices_widen_with_the_offsets(opener, expected, tmp_path, monkeypatch)
         (None, "gzip", "gzip"),
     ],
 )
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["baseline", "denoise", "scrabble"])
 def test_compression_in_h5ad(given, choice, expected, method, tmp_path, small_blocks):
     adata = cell_types()
@@ -157,6 +160,7 @@ def test_compression_in_h5ad(given, choice, expected, method, tmp_path, small_bl
         assert file.get("layers/new/data", file["layers/new"]).compression == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", ["h5ad", "zarr"])
 @pytest.mark.parametrize("choice", ["none", "gzip", "zstd"])
 def test_compression_in_zarr(given, choice, tmp_path, capsys):

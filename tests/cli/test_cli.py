@@ -147,6 +147,7 @@ def test_the_output_is_checked_first(name, force, message, source, capsys):
     assert contents(folder) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
 def test_force_adds_to_the_input_itself(suffix, tmp_path):
     path = write(cell_types(), tmp_path / f"data.{suffix}")

@@ -48,6 +48,7 @@ def assert_interrupted(run):
     assert run.stderr.endswith("error: Interrupted.\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_while_writing(number, earlier, tmp_path):
     before = contents(tmp_path)
@@ -63,6 +64,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sending", LOSSES.values(), ids=LOSSES)
 def test_an_interrupt_that_is_lost_still_stops_the_run(sending, earlier, tmp_path):
     before = contents(tmp_path)
@@ -72,6 +74,7 @@ def test_an_interrupt_that_is_lost_still_stops_the_run(sending, earlier, tmp_pat
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_an_interrupt_that_is_lost_after_the_last_block(earlier, tmp_path):
     before = contents(tmp_path)
     run = run_signalled("pass", *earlier, preparation="os.fsync = lambda file: weakref.finalize(set(), send)")
@@ -79,6 +82,7 @@ def test_an_interrupt_that_is_lost_after_the_last_block(earlier, tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_second_interrupt_lets_the_draft_be_removed(earlier, tmp_path):
     before = contents(tmp_path)
     preparation = "import shutil; remove = shutil.rmtree; shutil.rmtree = lambda *a, **k: (send(), remove(*a, **k))"
@@ -86,6 +90,7 @@ def test_a_second_interrupt_lets_the_draft_be_removed(earlier, tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_the_message_has_its_own_line_after_a_progress_bar(earlier):
     preparation = """
 import h5py, itertools, time
@@ -100,6 +105,7 @@ h5py.Dataset.resize = resize_slowly
     assert run.stderr.splitlines()[-1] == "scimpute-tools: error: Interrupted."
 
 
+@pytest.mark.slow
 def test_a_background_job_ignores_ctrl_c(earlier):
     run = run_signalled("send()", *earlier, preparation="signal.signal(signal.SIGINT, signal.SIG_IGN)")
     assert run.returncode == 0
@@ -118,6 +124,7 @@ def test_an_interrupt_does_not_outlast_its_run(earlier, monkeypatch):
     assert command("impute", *earlier, "--force") == 0
 
 
+@pytest.mark.slow
 def test_a_kill_while_writing(earlier, tmp_path):
     before = contents(tmp_path)
     run_signalled("send()", *earlier, number=signal.SIGKILL)
@@ -127,6 +134,7 @@ def test_a_kill_while_writing(earlier, tmp_path):
     assert set(tmp_path.iterdir()) == set(earlier)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", [-10_000, 100_000])
 def test_the_disk_fills_up(room, earlier, tmp_path):
     before, limit = contents(tmp_path), earlier[0].stat().st_size + room

@@ -40,6 +40,7 @@ def full_of_things(form):
     return adata
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [sp.csr_matrix, sp.csc_matrix, np.array])
 @pytest.mark.parametrize(("source", "target"), [(a, b) for a in ("h5ad", "zarr") for b in ("h5ad", "zarr")])
 def test_the_output_holds_the_input_and_the_result(form, source, target, tmp_path, small_blocks):
@@ -90,7 +91,9 @@ def cluster():
         yield made
 
 
-@pytest.mark.parametrize("name", STREAMING)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "impute")) for name in STREAMING]
+)
 def test_every_route_gives_the_same_result(name, cluster, tmp_path, small_blocks):
     adata, key, options = cell_types((200, 150, 100)), METHODS[name].key, OPTIONS.get(name, {})
     PREPARE.get(name, lambda adata: None)(adata)
@@ -109,6 +112,7 @@ def test_every_route_gives_the_same_result(name, cluster, tmp_path, small_blocks
         np.testing.assert_allclose(result, dense(expected.layers[key]), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_worker_may_die(cluster, tmp_path, small_blocks):
     adata = cell_types((3000, 2000, 1000))
     source = write(adata, tmp_path / "in.zarr")
@@ -130,6 +134,7 @@ def test_a_worker_may_die(cluster, tmp_path, small_blocks):
     np.testing.assert_array_equal(dense(read(tmp_path / "out.zarr").layers["imputed"]), dense(adata.layers["imputed"]))
 
 
+@pytest.mark.slow
 def test_dask_threads_and_a_fork_under_numbas_workqueue():
     script = """
 import os, dask.array as da, numpy as np, scimpute_tools as sit
@@ -163,6 +168,7 @@ def test_offsets_and_counts_past_32_bits(tmp_path, monkeypatch):
         assert (ad.io.sparse_dataset(file["X"])[shape[0] - 5 :] != last).nnz == 0
 
 
+@pytest.mark.slow
 def test_a_rare_type_at_the_end_of_200_000_cells():
     rng = np.random.default_rng(0)
     n_cells, n_rare, n_markers = 200_000, 200, 20

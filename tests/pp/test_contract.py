@@ -215,7 +215,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [pytest.param(form, marks=[pytest.mark.slow] * (form != "dense")) for form in FORMS])
 def test_every_format_gives_the_same_answer(run, form):
     given = FORMS[form](COUNTS)
     adata = run.data(given)
@@ -256,7 +256,7 @@ def test_global_state_is_left_alone(run):
     assert state() == before
 
 
-@pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
+@pytest.mark.parametrize("suffix", ["h5ad", pytest.param("zarr", marks=pytest.mark.slow)])
 def test_the_record_survives_a_file(run, suffix, tmp_path):
     adata = run.data(sp.csr_matrix(np.vstack([COUNTS, COUNTS])))
     adata.obs["batch"] = np.repeat(["a/b", "ü"], len(COUNTS))
@@ -379,6 +379,7 @@ def test_a_call_that_fills_nothing_warns(run):
     assert adata.uns[run.key]["n_filled"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("note", [None, {}, {"base": None}, {"base": 10}])
 def test_values_decide_over_the_log1p_note(run, note):
     for values, scale in [(COUNTS, "counts"), (np.log2(normalised(COUNTS) + 1), "log")]:

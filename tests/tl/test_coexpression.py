@@ -39,6 +39,24 @@ def test_correlations_are_those_of_the_true_rates(fitted, mask):
     assert np.mean((found - truth) ** 2) < 0.15 * np.mean((of_counts - truth) ** 2)
 
 
+@pytest.mark.parametrize("shared_part", [1.0, 0.5])
+def test_a_pair_that_no_other_gene_follows_is_found(fitted, shared_part):
+    rng, counts = np.random.default_rng(1), dense(fitted.X)
+    rates = rng.gamma(2 * shared_part, 1, (len(counts), 1)) + rng.gamma(2 - 2 * shared_part, 1, (len(counts), 2))
+    pair = rng.poisson(rates * counts.sum(1, keepdims=True) / counts.sum(1).mean())
+    sit.tl.coexpression(adata := as_adata(np.c_[pair, counts]))
+    assert sit.get.coexpression(adata, ["gene0", "gene1"]).iloc[0, 1] == pytest.approx(shared_part, abs=0.15)
+    assert adata.varp["coexpression"][0].argmax() == 1
+    assert adata.varp["coexpression"][0, 1] == pytest.approx(shared_part, abs=0.15)
+
+
+def test_without_the_measured_values_the_model_still_answers(fitted):
+    scaled, genes = fitted.copy(), fitted.var_names[:50]
+    scaled.X = dense(scaled.X) - 0.5
+    with pytest.warns(sit.ImputationWarning, match="cannot be read"):
+        np.testing.assert_allclose(sit.get.coexpression(scaled, genes), sit.get.coexpression(fitted, genes), atol=0.05)
+
+
 def test_independent_genes_do_not_correlate():
     rng = np.random.default_rng(0)
     adata = as_adata(rng.poisson(rng.gamma(2, 0.5, (500, 300)) * rng.lognormal(0, 0.5, (500, 1))))

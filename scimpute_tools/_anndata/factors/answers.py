@@ -1,10 +1,9 @@
-"""Markers and co-expression, from the model of an AnnData."""
+"""Markers, from the model of an AnnData."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,45 +12,14 @@ from anndata import AnnData
 
 from ..._engine.memory import require_memory
 from ..._factors import markers
-from ..._factors.coexpression import Rates
 from ..._factors.signal import exposure_of
-from ..._numerics.workers import Workers, serial_libraries, spaced
+from ..._numerics.workers import serial_libraries
 from ..._problems import check_choice, listing, warn
 from ..arguments import groups_of
-from .stored import StoredModel
 from .units import KnownUnits
 from .values import ModelWithValues
 
-CellMask: TypeAlias = str | Sequence[bool] | np.ndarray | pd.Series | None
-
-#: Correlations are taken over this many of the chosen cells at most. More would change only the third decimal.
-CORRELATED_CELLS = 20_000
-MIN_CORRELATED = 10
 MIN_GROUP = 2
-
-
-def cell_mask(adata: AnnData, mask_obs: CellMask) -> np.ndarray:
-    if isinstance(mask_obs, str):
-        check_choice("obs column for mask_obs", mask_obs, adata.obs.columns)
-        mask_obs = adata.obs[mask_obs]
-    if isinstance(mask_obs, pd.Series) and mask_obs.index.is_unique and adata.obs_names.isin(mask_obs.index).all():
-        mask_obs = mask_obs.loc[adata.obs_names]
-    mask = np.ones(adata.n_obs, bool) if mask_obs is None else np.asarray(mask_obs)
-    if mask.dtype != bool or mask.shape != (adata.n_obs,):
-        raise ValueError(f"mask_obs must be True or False for each of the {adata.n_obs:,} cells.")
-    if mask.sum() < MIN_CORRELATED:
-        raise ValueError(f"Correlations need {MIN_CORRELATED} cells or more, not {mask.sum()}.")
-    return mask
-
-
-def rates_of(adata: AnnData, genes: pd.Index, columns: np.ndarray, mask: np.ndarray, workers: Workers) -> Rates:
-    """Of these columns of `genes`, which are those of the object or of its `raw`."""
-    stored = StoredModel.of(adata)
-    known, group, usable = stored.cells()
-    if (mask & usable).sum() < MIN_CORRELATED:
-        raise ValueError("Too few of the chosen cells are explained by the model. Fit one to them with tl.fit_factors.")
-    rows, model = spaced(np.flatnonzero(mask & usable), CORRELATED_CELLS), stored.model(genes)
-    return Rates(model.genes[columns], known.factors[rows], known.size[rows], group[rows], model.umi, workers)
 
 
 class Comparisons:
