@@ -286,3 +286,13 @@ def test_logarithms_of_fractions_and_joined_subsets_are_not_refused(name, shared
     halves = np.array_split(values[rng.permutation(len(values))], 2)
     joined = np.vstack([normalised(half, np.median(half.sum(1))) for half in halves])
     assert scale_of(joined[:, np.random.default_rng(0).permutation(values.shape[1])[:200]]).kind == "linear"
+
+
+def test_rounded_logarithms_of_a_shallow_panel_are_refused():
+    rng = np.random.default_rng(0)
+    counts = rng.poisson(rng.gamma(0.3, 1, (500, 300)) * rng.lognormal(0, 0.8, (500, 1)))
+    counts = counts[counts.sum(axis=1) > 0]
+    rounded = np.rint(np.log1p(counts * (160 / counts.sum(axis=1, keepdims=True))))
+    with pytest.raises(ValueError, match="rounded"):
+        inspected(rounded)
+    assert inspected(counts).scale.kind == "counts"

@@ -102,6 +102,11 @@ def detect_scale(values: Values, claims: Claims) -> Scale:
         return _counts(values, claims)
     if whole:
         _refuse_bent(values, cells)
+        if sketch.highest.max() <= _HIGHEST_LOG:  # normalised expression has a longer tail
+            raise ValueError(
+                "These whole numbers start above 1 in many cells, and yet are all small. They may be logarithms that "
+                f"were rounded. {START_OVER} {OVERRULE}"
+            )
     scale = _describe(values, claims, transform, cells)
     if claims.kind == "auto" and scale.kind == "log" and scale.umi:
         _refuse_coarse(cells)
