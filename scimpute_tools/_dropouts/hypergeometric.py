@@ -14,7 +14,7 @@ from .._engine.cells import Cells
 from .._engine.dataset import Dataset
 from .._engine.model import IMPUTED
 from .._jit import kernel
-from .._numerics.sparse import column_sums
+from .._numerics.products import rows_of
 from .._problems import check_number
 from .hypergeometric_tails import p_values, thresholds
 
@@ -125,18 +125,19 @@ def _add_up(blocks: Iterable[tuple[Any, ...]]) -> tuple[Any, ...]:
 
 
 def _gene_totals(cells: Cells) -> tuple[int, np.ndarray, np.ndarray]:
-    logged = cells.logged(cells.unit)
-    return len(cells), logged.getnnz(axis=0), column_sums(logged)
+    detections, totals = np.zeros(cells.counts.shape[1], np.int64), np.zeros(cells.counts.shape[1])
+    _tally(*rows_of(cells.logged(cells.unit))[:2], detections, totals)
+    return len(cells), detections, totals
 
 
 def _cell_zeros(compared: np.ndarray, cells: Cells) -> np.ndarray:
-    return compared.sum() - _detected_among(compared, cells.counts.indices, cells.counts.indptr)
+    return compared.sum() - _detected_among(compared, *rows_of(cells.counts)[1:])
 
 
 def _count_zeros_up_to(compared: np.ndarray, limits: tuple[np.ndarray, ...], cells: Cells) -> tuple[np.ndarray, ...]:
     """For each of `limits`, per gene: its zeros in cells that have at most so many zeros."""
     cell_zeros = _cell_zeros(compared, cells)
-    ordered, entries = np.sort(cell_zeros), (cells.counts.indices, cells.counts.indptr)
+    ordered, entries = np.sort(cell_zeros), rows_of(cells.counts)[1:]
     return tuple(
         np.searchsorted(ordered, limit, side="right") - _detections_up_to(limit, cell_zeros, *entries)
         for limit in limits
@@ -144,12 +145,19 @@ def _count_zeros_up_to(compared: np.ndarray, limits: tuple[np.ndarray, ...], cel
 
 
 @kernel
+def _tally(data: np.ndarray, indices: np.ndarray, detections: np.ndarray, totals: np.ndarray) -> None:
+    for entry in range(len(data)):
+        detections[indices[entry]] += 1
+        totals[indices[entry]] += data[entry]
+
+
+@kernel
 def _detected_among(genes: np.ndarray, indices: np.ndarray, indptr: np.ndarray) -> np.ndarray:
     counts = np.zeros(len(indptr) - 1, np.int64)
     for cell in range(len(counts)):
         count = 0
-        for entry in range(indptr[cell], indptr[cell + 1]):
-            count += genes[indices[entry]]
+        for gene in indices[indptr[cell] : indptr[cell + 1]]:
+            count += genes[gene]
         counts[cell] = count
     return counts
 
@@ -158,6 +166,6 @@ def _detected_among(genes: np.ndarray, indices: np.ndarray, indptr: np.ndarray) 
 def _detections_up_to(limit: np.ndarray, cell_zeros: np.ndarray, indices: np.ndarray, indptr: np.ndarray) -> np.ndarray:
     counts = np.zeros(len(limit), np.int64)
     for cell in range(len(cell_zeros)):
-        for entry in range(indptr[cell], indptr[cell + 1]):
-            counts[indices[entry]] += cell_zeros[cell] <= limit[indices[entry]]
+        for gene in indices[indptr[cell] : indptr[cell + 1]]:
+            counts[gene] += cell_zeros[cell] <= limit[gene]
     return counts

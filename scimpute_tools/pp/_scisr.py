@@ -12,8 +12,9 @@ from .._anndata.options import GeneMask, Options, Seed
 from .._anndata.output import start
 from .._anndata.sinks import Sink
 from .._docs import documented
-from .._dropouts.calibration import Calibrate
+from .._dropouts.calibration import Calibrate, is_calibrated
 from .._dropouts.detectors import Dropouts, is_named
+from .._dropouts.evidence import restricted
 from .._dropouts.hypergeometric import check_alpha, fit_hypergeometric_detector
 from .._dropouts.rule import FillRule
 from .._engine.dataset import Dataset
@@ -52,9 +53,12 @@ def scisr(
 ) -> AnnData | None:
     """Impute by subspace regression (scISR, Tran et al. 2022).
 
-    A hypergeometric test finds the dropouts, and the training genes, which have none. Each gene with dropouts is then
-    regressed on the training genes of its subspace that correlate best with it. Data with few training genes, as most
-    small droplet data sets are, pass through with a warning.
+    A hypergeometric test finds the genes with dropouts, and the training genes, which have none. Each gene with
+    dropouts is then regressed on the training genes of its subspace that correlate best with it. Data with few training
+    genes, as most small droplet data sets are, pass through with a warning.
+
+    By default, such a gene is filled wherever similar cells express it, provided that it varies between cells by more
+    than chance. With `published=True`, `calibrate=False` or `force=True`, the test alone decides which zeros to fill.
 
     Parameters
     ----------
@@ -67,8 +71,8 @@ def scisr(
     k_range
         The smallest and the largest number of subspaces to try.
     force
-        Run however few training genes there are, and also impute genes that are faint, that are dropouts in most
-        cells, or whose UMI counts show nothing but depth and chance.
+        Run however few training genes there are, and fill every zero that the test takes for a dropout, even in genes
+        that are faint or are dropouts in most cells. This can blur cell types and make false markers.
     {sink}
 
     Returns
@@ -92,10 +96,16 @@ def scisr(
         joint = bounded(joint)
         test = fit_hypergeometric_detector(joint, alpha, force)
         check_applicable(test, force)
-        own, n_dropouts = rule, len(joint) - joint.cells_per_gene
-        if is_named(dropouts, "hypergeometric"):
-            own = replace(rule, dropouts=test, needs_evidence=joint.scale.umi and bool(calibrate) and not force)
-            n_dropouts = n_dropouts if test.by_gene else test.n_imputable
-        return own.fit(partial(fit_scisr, test=test, n_dropouts=n_dropouts, n_predictors=n_predictors, ks=ks), joint)
+        fit = partial(fit_scisr, n_predictors=n_predictors, ks=ks, calibrated=is_calibrated(calibrate, joint.scale.umi))
+        n_zeros = len(joint) - joint.cells_per_gene
+        if not is_named(dropouts, "hypergeometric"):
+            return rule.fit(partial(fit, test=test, n_dropouts=n_zeros), joint)
+        if force or not calibrate:
+            n_dropouts = n_zeros if test.by_gene else test.n_imputable
+            return replace(rule, dropouts=test).fit(partial(fit, test=test, n_dropouts=n_dropouts), joint)
+        # The test knows nothing of cell types, and picks its zeros by the cell's depth. So it only chooses the genes.
+        test = replace(test, by_gene=True)
+        estimator = restricted(partial(fit, test=test, n_dropouts=n_zeros), test.status)
+        return replace(rule, dropouts="neighbors").fit(estimator, joint)
 
-    return run_method(data, method, output, advice="Try pp.impute, or another `dropouts`.")
+    return run_method(data, method, output, advice="Try pp.impute, or published=True for the authors' behaviour.")

@@ -70,7 +70,7 @@ def gene_subspaces(
             chosen = fit_hypergeometric_detector(dataset, alpha).classes == TRAINING
         if len(genes := np.flatnonzero(chosen)) < ks[0]:
             raise Declined(f"too few genes to cluster ({len(genes)}). Choose others with mask_var.")
-        values = logged_columns(bounded(dataset).sample(LARGE), genes).toarray()
+        values = logged_columns(bounded(dataset).sample(LARGE), genes)
         return genes, find_subspaces(values, ks, dataset.rng(), dataset.workers, n_perturbations)
 
     if not (found := fit_each(data, output.method, cluster)):

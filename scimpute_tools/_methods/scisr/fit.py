@@ -9,19 +9,14 @@ from functools import partial
 import numpy as np
 import scipy.sparse as sp
 
-from ..._dropouts.hypergeometric import (
-    LARGE,
-    TRAINING,
-    ZeroTest,
-    working_size,
-)
+from ..._dropouts.hypergeometric import LARGE, TRAINING, ZeroTest, working_size
 from ..._engine.cells import Cells, unlogged
 from ..._engine.dataset import Dataset, Groups
 from ..._engine.model import IMPUTED, NOT_SELECTED, Estimate, Fit
 from ..._numerics.sparse import row_maxima
 from ..._numerics.workers import Workers, slices
 from ..._problems import Declined
-from .regression import least_squares, top_predictors
+from .regression import dense_columns, least_squares, predictions, top_predictors
 from .subspaces import Subspaces, find_subspaces
 
 MAX_PREDICTORS = 100
@@ -37,17 +32,20 @@ class SubspaceRegression:
     weights: sp.csr_matrix  # genes × predictors, on log2(x + 1)
     intercepts: np.ndarray
     ceilings: np.ndarray  # each gene's largest measured value: a fit on few cells can extrapolate without bound
+    #: If set, estimates are multiplied by the cell's depth over this one.
+    typical_depth: float | None
 
     def predict(self, cells: Cells) -> Estimate:
-        known = logged_columns(cells, self.predictors).T.toarray(order="C")
-        values = np.ascontiguousarray((self.weights @ known).T)
-        values += self.intercepts
-        return Estimate(unlogged(np.minimum(values, self.ceilings, out=values), cells.unit))
+        values = predictions(logged_columns(cells, self.predictors), self.weights, self.intercepts, self.ceilings)
+        per_count = cells.unit if self.typical_depth is None else cells.unit * self.typical_depth / cells.depth
+        return Estimate(unlogged(values, per_count))
 
 
-def logged_columns(cells: Cells, genes: np.ndarray) -> sp.csr_matrix:
-    """The scale that scISR works on: log2(x + 1) of the input as it is, with no normalisation."""
-    return replace(cells, counts=cells.counts[:, genes]).logged(cells.unit)
+def logged_columns(cells: Cells, genes: np.ndarray) -> np.ndarray:
+    """Cells × `genes`, on the scale that scISR works on: log2(x + 1) of the input as it is, with no normalisation."""
+    values = dense_columns(cells.counts, genes)
+    values *= cells.unit[:, None].astype(np.float32)
+    return np.divide(np.log1p(values, out=values), np.float32(np.log(2)), out=values)
 
 
 def subspace_names(n_genes: int, *labelled: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
@@ -63,11 +61,13 @@ def bounded(dataset: Dataset) -> Dataset:
     return replace(dataset, max_sample=working_size(len(dataset)))
 
 
-def fit_scisr(dataset: Dataset, test: ZeroTest, n_dropouts: np.ndarray, n_predictors: int, ks: Sequence[int]) -> Fit:
+def fit_scisr(
+    dataset: Dataset, test: ZeroTest, n_dropouts: np.ndarray, n_predictors: int, ks: Sequence[int], calibrated: bool
+) -> Fit:
     """`test` is that of all groups, and gives the training genes. `n_dropouts` are each gene's zeros to fill."""
     dataset = bounded(dataset)
     cells, training = dataset.sample(LARGE), np.flatnonzero(test.classes == TRAINING)
-    candidates = logged_columns(cells, training).toarray()
+    candidates = logged_columns(cells, training)
     subspaces = find_subspaces(candidates, ks, dataset.rng(), dataset.workers)
     eligible = test.tested & (test.classes != TRAINING)
     status = np.select(
@@ -84,8 +84,8 @@ def fit_scisr(dataset: Dataset, test: ZeroTest, n_dropouts: np.ndarray, n_predic
     homes = subspaces.assign(targets)
     weights, intercepts = _regress(candidates, subspaces, targets, homes, n_predictors, dataset.workers)
     used = np.unique(weights.indices)
-    ceilings = row_maxima(targets)
-    model = SubspaceRegression(genes, training[used], weights[:, used], intercepts, ceilings)
+    typical_depth = _typical_depth(dataset.joint) if calibrated and dataset.scale.umi else None
+    model = SubspaceRegression(genes, training[used], weights[:, used], intercepts, row_maxima(targets), typical_depth)
 
     n_genes, entries = len(status), weights.tocoo()
     var = {
@@ -97,6 +97,14 @@ def fit_scisr(dataset: Dataset, test: ZeroTest, n_dropouts: np.ndarray, n_predic
     square = sp.csr_matrix((entries.data, (genes[entries.row], training[entries.col])), shape=(n_genes, n_genes))
     chosen = {"n_cells_tested": test.n_cells, "by_gene": test.by_gene, **subspaces.summary()}
     return Fit(model, status, var, {"weights": square}, chosen=chosen)
+
+
+def _typical_depth(joint: Dataset) -> float:
+    """Calibration multiplies by the detection rate at this depth, and leaves the cell's own depth to the estimate.
+
+    The regression does not supply it: at any depth, a detected gene of droplet data reads about one molecule.
+    """
+    return float(np.median(bounded(joint).sample(LARGE).depth))
 
 
 def _scarce_in_a_group(groups: Groups) -> np.ndarray:
@@ -128,7 +136,7 @@ def check_applicable(test: ZeroTest, force: bool) -> None:
 
 def _cells_to_fit_on(cells: Cells, genes: np.ndarray, test: ZeroTest) -> sp.csc_matrix:
     """The measured values of `genes`, with their trustworthy zeros stored too, unless those are to be filled."""
-    measured = logged_columns(cells, genes).tocsc()
+    measured = replace(cells, counts=cells.counts[:, genes]).logged(cells.unit).tocsc()
     if test.by_gene:
         return measured
     trusted = sp.csr_matrix(test.trustworthy_from[genes, None] <= test.cell_zeros(cells)).T

@@ -10,7 +10,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from ..._jit import kernel
-from ..._numerics.products import rows_of
+from ..._numerics.products import STRIP, product, rows_of
+from ..._numerics.workers import slices
 
 #: Directions with less than this share of the largest variance are rounding errors of float32 values.
 _NEGLIGIBLE = 1e-11
@@ -37,6 +38,34 @@ def least_squares(candidates: np.ndarray, targets: sp.csc_matrix, chosen: np.nda
     variances[variances <= _NEGLIGIBLE * variances[:, -1:]] = np.inf
     weights = np.einsum("tij,tj->ti", axes, np.einsum("tij,ti->tj", axes, products[:, -1, :-1]) / variances)
     return weights, means[:, -1] - (weights * means[:, :-1]).sum(axis=1)
+
+
+def predictions(known: np.ndarray, weights: sp.csr_matrix, intercepts: np.ndarray, ceilings: np.ndarray) -> np.ndarray:
+    """Cells × targets, from cells × predictors. No value exceeds its target's ceiling."""
+    out = np.empty((len(known), weights.shape[0]), np.float32)
+    for part in slices(len(known), STRIP):  # few enough cells for both transpositions to stay in the cache
+        np.add(product(weights, known[part].T).T, intercepts, out=out[part])
+    return np.minimum(out, ceilings, out=out)
+
+
+def dense_columns(values: sp.csr_matrix, columns: np.ndarray) -> np.ndarray:
+    """`values[:, columns].toarray()` in float32, in one pass."""
+    place = np.full(values.shape[1], len(columns), np.uint32)
+    place[columns] = np.arange(len(columns))
+    out = np.empty((values.shape[0], len(columns)), np.float32)
+    _spread(*rows_of(values), place, out)
+    return out
+
+
+@kernel
+def _spread(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, place: np.ndarray, out: np.ndarray) -> None:
+    row = np.empty(out.shape[1] + 1, np.float32)  # all other columns land in its last place, which spares a branch
+    for cell in range(len(out)):
+        row[:] = 0
+        for entry in range(np.uint64(indptr[cell]), np.uint64(indptr[cell + 1])):
+            row[place[indices[entry]]] = data[entry]
+        for column in range(out.shape[1]):
+            out[cell, column] = row[column]
 
 
 @kernel
