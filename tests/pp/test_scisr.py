@@ -2,15 +2,17 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import anndata as ad
 import numpy as np
 import pytest
 import scipy.sparse as sp
 from helpers import as_adata, cell_types, dense
+from scipy import stats
 
 import scimpute_tools as sit
-from scimpute_tools._methods.scisr.regression import least_squares, top_predictors
+from scimpute_tools._methods.scisr.regression import dense_columns, least_squares, predictions, top_predictors
 
 
 def random_problem(seed, n_cells=60):
@@ -47,6 +49,16 @@ def test_regression_agrees_with_lstsq(case, seed):
         design = np.c_[x, np.ones(len(x))]
         best_fit = design @ np.linalg.lstsq(design, y, rcond=1e-7)[0]
         np.testing.assert_allclose(x @ weights[target] + intercepts[target], best_fit, atol=1e-4)
+
+
+@pytest.mark.parametrize("n_cells", [1, 32, 75])
+def test_predictions_agree_with_numpy(n_cells):
+    rng = np.random.default_rng(n_cells)
+    values, weights = (sp.random(*shape, 0.3, "csr", np.float32, rng) for shape in ((n_cells, 50), (9, 20)))
+    columns, intercepts, ceilings = rng.permutation(50)[:20], rng.normal(size=9), rng.random(9)
+    expected = np.minimum(values.toarray()[:, columns] @ weights.toarray().T + intercepts, ceilings)
+    found = predictions(dense_columns(values, columns), weights, intercepts, ceilings)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("dropout", [0.3, 0.6, 0.9])
@@ -135,6 +147,73 @@ def test_umi_genes_that_show_only_depth_and_chance_are_left_alone(monkeypatch):
     assert cautious[500:].sum() <= 2
 
 
+@pytest.fixture(scope="module")
+def plate():
+    """Reads of three types, with enough genes that have no zeros for scISR to run without `force`.
+
+    300 genes are off in one type, 300 are noise, and 900 are lost far more often in type 2, whose cells are poorer.
+    """
+    rng = np.random.default_rng(0)
+    label, kind = np.arange(180) % 3, np.repeat(["marker", "noise", "fragile", "steady"], [300, 300, 900, 2100])
+    effects = rng.normal(0, 0.7, (3, len(kind))) * (kind != "noise")
+    logged = rng.uniform(6, 9, len(kind)) + effects[label] + rng.normal(0, 0.7, (180, len(kind)))
+    reads = np.ceil(2**logged * rng.lognormal(0, 0.3, (180, 1)))
+    loss = np.select([kind == "steady", kind == "fragile"], [0, np.where(label == 2, 0.7, 0.1)[:, None]], 0.15)
+    loss[:, kind == "noise"] = rng.uniform(0.15, 0.45, 300)
+    off = (kind == "marker") & (label[:, None] == np.arange(len(kind)) % 3)
+    lost = (rng.random(reads.shape) < loss) & ~off
+    adata = as_adata(sp.csr_matrix(reads * ~(lost | off), dtype=np.float32), layers={"off": off, "lost": lost})
+    adata.obs["label"], adata.var["kind"] = label, kind
+    return adata
+
+
+def plate_result(plate, logged, **options):
+    """As reads, whichever form scISR was given."""
+    adata = plate.copy()
+    if logged:
+        adata.X, adata.uns["log1p"] = adata.X.log1p(), {"base": None}
+    sit.pp.scisr(adata, **options)
+    return dense(adata.layers["scisr"].expm1() if logged else adata.layers["scisr"])
+
+
+@pytest.mark.parametrize("logged", [False, True])
+def test_defaults_fill_lost_reads_and_keep_a_gene_off_where_it_is_off(plate, logged):
+    default, published = (plate_result(plate, logged, published=published) > 0 for published in (False, True))
+    off, lost = plate.layers["off"], plate.layers["lost"] & (plate.var["kind"] == "marker").to_numpy()
+    assert default[lost].mean() > 0.8
+    assert default[off].mean() < 0.02
+    assert published[off].mean() > 0.2
+
+
+@pytest.mark.parametrize("logged", [False, True])
+def test_defaults_make_no_markers_of_noise(plate, logged):
+    def n_markers(**options):
+        noise = (
+            plate_result(plate, logged, **options)[:, plate.var["kind"] == "noise"] / dense(plate.X).mean(1)[:, None]
+        )
+        return np.sum(stats.f_oneway(*(noise[plate.obs["label"] == label] for label in range(3))).pvalue < 1e-4)
+
+    assert n_markers() <= 1
+    assert n_markers(published=True) > 10
+
+
+def test_without_calibration_the_result_is_the_published_one(plate):
+    np.testing.assert_array_equal(
+        plate_result(plate, False, calibrate=False), plate_result(plate, False, published=True)
+    )
+
+
+def test_umi_fills_follow_the_depth_of_the_cell():
+    adata = cell_types(sizes=(400, 300, 300), n_genes=400)
+    deep, counts = np.arange(1000) % 2 == 0, dense(adata.X).astype(int)
+    kept = np.where(deep, 0.4, 0.12)[:, None]  # most detections are then a single molecule, as in droplets
+    adata.X = sp.csr_matrix(np.random.default_rng(0).binomial(counts, kept), dtype=np.float32)
+    fills = filled(adata, dropouts="neighbors")
+    hidden = adata.layers["truth"] * kept * (fills > 0)
+    in_deep, in_shallow = (fills[cells].sum() / hidden[cells].sum() for cells in (deep, ~deep))
+    assert 2 / 3 < in_deep / in_shallow < 3 / 2
+
+
 def test_small_droplet_data_are_declined_with_advice():
     adata = cell_types()
     with pytest.warns(sit.ImputationWarning, match=r"over 2,000 training genes.*pp\.impute.*force=True"):
@@ -155,12 +234,28 @@ def test_bad_arguments(options):
 def test_agreement_with_the_authors_package(shared, name):
     adata = ad.read_h5ad(shared / "data" / f"{name}.h5ad")
     reference = np.load(shared / "reference" / f"scisr_{name}.npz")
-    sit.pp.scisr(adata)
+    sit.pp.scisr(adata, published=True)
     np.testing.assert_array_equal(np.flatnonzero(adata.var["scisr_class"] != "not tested"), reference["tested"])
     assert adata.layers["scisr"].min() >= 0
     ours = np.log2(dense(adata.layers["scisr"])[reference["cell"], reference["gene"]] + 1)
     assert (ours > 0).mean() >= 0.85
     assert np.corrcoef(ours[ours > 0], reference["value"][ours > 0])[0, 1] >= 0.9
+
+
+@pytest.mark.parametrize("unlogged", [False, True])
+def test_defaults_do_not_blur_the_cell_types_of_plate_data(shared, yardstick, unlogged):
+    def imputer(adata, seed):
+        return sit.pp.scisr(adata, rng=seed, copy=True).layers["scisr"]
+
+    gains = []
+    for name in ("goolam", "yan", "pollen", "ipsc_cardio"):
+        adata = ad.read_h5ad(shared / "data" / f"{name}.h5ad")
+        for seed in range(3):
+            scores = yardstick.score_whole(adata, partial(imputer, seed=seed), seed, unlogged)
+            assert scores["zeros_filled"] > 0.03
+            assert scores["false_markers"] <= 0.01
+            gains.append(scores["ari"] - scores["ari_before"])
+    assert np.mean(gains) >= 0
 
 
 def test_many_droplet_cells_get_no_bias_and_no_false_markers(shared, yardstick, tmp_path):
@@ -170,7 +265,7 @@ def test_many_droplet_cells_get_no_bias_and_no_false_markers(shared, yardstick, 
     trial = yardstick.deal(adata[:, adata.X.getnnz(axis=0) > 105])
     seen, answer = dense(trial.seen.X), dense(yardstick.product("scisr")(trial.seen))
     claimed = (seen == 0) & (answer != seen).any(0) & ~trial.decoy
-    assert 0.5 < answer[claimed].sum() / trial.hidden[claimed].sum() < 2
+    assert 0.85 < answer[claimed].sum() / trial.hidden[claimed].sum() < 1.15
     before, after = (
         yardstick.false_signal(np.log1p(values[:, trial.decoy] * 1e4 / seen.sum(1, keepdims=True)), trial.labels)
         for values in (seen, answer)

@@ -77,7 +77,7 @@ def fit_scisr(
     ).astype(object)
     status[(status == IMPUTED) & _scarce_in_a_group(dataset.joint.groups)] = "too few cells"
     genes = np.flatnonzero(status == IMPUTED)
-    targets = _cells_to_fit_on(cells, genes, test)
+    targets = _cells_to_fit_on(cells, genes, test, calibrated)
     enough = np.diff(targets.indptr) >= MIN_CELLS_TO_FIT
     status[genes[~enough]] = "too few cells"
     genes, targets = genes[enough], targets[:, enough]
@@ -134,10 +134,13 @@ def check_applicable(test: ZeroTest, force: bool) -> None:
         )
 
 
-def _cells_to_fit_on(cells: Cells, genes: np.ndarray, test: ZeroTest) -> sp.csc_matrix:
-    """The measured values of `genes`, with their trustworthy zeros stored too, unless those are to be filled."""
+def _cells_to_fit_on(cells: Cells, genes: np.ndarray, test: ZeroTest, calibrated: bool) -> sp.csc_matrix:
+    """The measured values of `genes`, with their trustworthy zeros stored too.
+
+    Those are left out where they are to be filled, and where calibration would count them a second time.
+    """
     measured = replace(cells, counts=cells.counts[:, genes]).logged(cells.unit).tocsc()
-    if test.by_gene:
+    if test.by_gene or calibrated:
         return measured
     trusted = sp.csr_matrix(test.trustworthy_from[genes, None] <= test.cell_zeros(cells)).T
     # A sum keeps no zeros, so they ride along as a value too small to change any other.
