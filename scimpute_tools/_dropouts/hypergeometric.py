@@ -15,6 +15,7 @@ from .._engine.dataset import Dataset
 from .._engine.model import IMPUTED
 from .._jit import kernel
 from .._numerics.products import rows_of
+from .._numerics.sparse import column_sums, non_zeros
 from .._problems import check_number
 from .hypergeometric_tails import p_values, thresholds
 
@@ -125,9 +126,8 @@ def _add_up(blocks: Iterable[tuple[Any, ...]]) -> tuple[Any, ...]:
 
 
 def _gene_totals(cells: Cells) -> tuple[int, np.ndarray, np.ndarray]:
-    detections, totals = np.zeros(cells.counts.shape[1], np.int64), np.zeros(cells.counts.shape[1])
-    _tally(*rows_of(cells.logged(cells.unit))[:2], detections, totals)
-    return len(cells), detections, totals
+    logged = cells.logged(cells.unit)
+    return len(cells), column_sums(non_zeros(logged)).astype(np.int64), column_sums(logged)
 
 
 def _cell_zeros(compared: np.ndarray, cells: Cells) -> np.ndarray:
@@ -142,13 +142,6 @@ def _count_zeros_up_to(compared: np.ndarray, limits: tuple[np.ndarray, ...], cel
         np.searchsorted(ordered, limit, side="right") - _detections_up_to(limit, cell_zeros, *entries)
         for limit in limits
     )
-
-
-@kernel
-def _tally(data: np.ndarray, indices: np.ndarray, detections: np.ndarray, totals: np.ndarray) -> None:
-    for entry in range(len(data)):
-        detections[indices[entry]] += 1
-        totals[indices[entry]] += data[entry]
 
 
 @kernel
