@@ -148,7 +148,9 @@ def droplets(folder: Folder, grown: Path) -> None:
 
 
 def prepare(path: Path, subset: bool) -> Callable[[], None]:
-    imputed(sit.datasets.simulate_counts(300, 500, dropout_mid=None), force=True, calibrate=True)  # loads the kernels
+    for n_cells, umi in ((300, False), (10_100, True)):  # loads the kernels for plates, and those for many droplets
+        small = sit.datasets.simulate_counts(n_cells, 200, depth=1000, dropout_mid=None)
+        imputed(small, force=True, umi=umi, calibrate=True)
     adata = ad.read_h5ad(path)
     return partial(sit.pp.scisr, common_genes(adata) if subset else adata)
 
