@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._jit import kernel
-from .._numerics.products import aligned_zeros, product
+from .._numerics.components import leading_subspace, principal_rotation
 from .._numerics.sparse import with_data
 from .._numerics.workers import Workers
 from .signal import Signal
@@ -61,30 +61,13 @@ class Features:
         self, weights: np.ndarray, start: np.ndarray, n_rounds: int, workers: Workers | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Axes and uncentred points of the genes times their `weights`, by subspace iteration from points `start`."""
-        used = np.flatnonzero(weights)
-        axes, points, weight = (
-            aligned_zeros((len(weights), N_COMPONENTS)),
-            start,
-            weights[used, None].astype(np.float32),
-        )
-        for _ in range(n_rounds):
-            loadings = product(self.by_gene, orthonormal(points - points.mean(axis=0)), workers, used)
-            axes[used] = orthonormal(loadings * weight) * weight
-            points = product(self.by_cell, axes, workers)
-        return axes, points
+        return leading_subspace(self.by_cell, self.by_gene, start, n_rounds, workers, weights)
 
 
 def principal_axes(axes: np.ndarray, points: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
     """The leading components within a subspace, and the share of each that is above the noise of the weakest."""
-    squares, rotation = np.linalg.eigh(np.cov(points.T))
-    rank = max(1, min(most, int((squares > 1e-6 * squares[-1]).sum())))
-    squares, rotation = squares[::-1][:rank], rotation[:, ::-1][:, :rank]
+    squares, rotation = principal_rotation(points)
+    rank = max(1, min(most, int((squares > 1e-6 * squares[0]).sum())))
+    squares, rotation = squares[:rank], rotation[:, :rank]
     signal = 1 - 0.95 * squares[-1] / squares if rank > 1 else np.ones(1)
     return axes @ rotation.astype(np.float32), signal.astype(np.float32)
-
-
-def orthonormal(vectors: np.ndarray) -> np.ndarray:
-    """Left singular vectors, leading first. Beyond the rank they are zero."""
-    squares, rotation = np.linalg.eigh((vectors.T @ vectors).astype(np.float64))
-    real = squares > max(3e-7 * squares[-1], 1e-9)
-    return vectors @ (rotation * real / np.sqrt(np.where(real, squares, 1)))[:, ::-1].astype(np.float32)

@@ -1,7 +1,7 @@
 """From a cell's counts to its factors.
 
 Principal components are linear in the counts, while genes vary by multiples. So the cell's place on the map gives it a
-smooth profile of the most telling genes, and the factors are the principal components of that profile's logarithm.
+smooth profile of the most informative genes, and the factors are the principal components of that profile's logarithm.
 """
 
 from __future__ import annotations
@@ -12,9 +12,10 @@ from functools import partial
 import numpy as np
 import scipy.sparse as sp
 
+from .._numerics.components import orthonormal
 from .._numerics.products import product, sparse_product
 from .._numerics.workers import Workers, slices
-from .embedding import N_COMPONENTS, orthonormal, principal_axes
+from .embedding import N_COMPONENTS, principal_axes
 from .folds import Folds
 from .landmarks import fit_landmarks, landmark_shares
 from .sample import Sample
@@ -24,13 +25,13 @@ N_FACTORS = 31
 PROFILE_GENES = 2000
 N_LANDMARKS = 384
 #: Landmarks that a cell adds its counts to, and that it reads from.
-POOL_WIDTH, READ_WIDTH = 12, 6
+ADD_WIDTH, READ_WIDTH = 12, 6
 #: The neighbours' share of a profile. The rest is a regression on the map.
 NEIGHBOR_SHARE = 0.55
 #: Added to a profile, as a share of the gene's mean, so that noise near zero does not dominate its logarithm.
 FLOOR = 0.2
 #: The weight on the map of a gene without evidence.
-DOUBTFUL = 0.5
+NO_EVIDENCE_WEIGHT = 0.5
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def encode(projected: np.ndarray, embedding: np.ndarray | None, profiles: Profil
 
 def fit_map(sample: Sample, folds: Folds, workers: Workers) -> tuple[np.ndarray, ...]:
     """The map's axes, each scaled by the root of the share of it that is signal; and those shares."""
-    weights = np.where(folds.evidence, 1, DOUBTFUL) * sample.tested
+    weights = np.where(folds.evidence, 1, NO_EVIDENCE_WEIGHT) * sample.tested
     start = orthonormal(folds.maps - folds.maps.mean(axis=0))[:, :N_COMPONENTS]
     axes, points = sample.features.components(weights, start, n_rounds=2, workers=workers)
     axes, signal = principal_axes(axes, points, min(int((weights > 0).sum()), len(points)) // 3)
@@ -100,29 +101,29 @@ def fit_profiles(
     slopes, explained = _regression(sample, genes, points, signal, workers)
     mean = sample.totals[genes] / exposure.sum(dtype=np.float64)
     # Rare genes have large fold changes by chance.
-    telling = explained / mean * np.minimum(sample.totals[genes] / 30, 1) if umi else explained
-    best = np.sort(np.argsort(-telling, kind="stable")[:PROFILE_GENES])
+    informative = explained / mean * np.minimum(sample.totals[genes] / 30, 1) if umi else explained
+    best = np.sort(np.argsort(-informative, kind="stable")[:PROFILE_GENES])
     unit = mean[best] if umi else np.sqrt(explained.max() / len(points) + 1e-9)
 
-    landmarks = fit_landmarks(points, min(len(points) // 4, N_LANDMARKS), rng, workers)
-    shares = workers.map(lambda part: landmark_shares(points[part], landmarks, POOL_WIDTH), slices(len(points), 1024))
-    pools = sp.vstack(shares, format="csr")
+    landmarks = fit_landmarks(points, min(len(points) // 4, N_LANDMARKS), rng)
+    shares = workers.map(lambda part: landmark_shares(points[part], landmarks, ADD_WIDTH), slices(len(points), 1024))
+    memberships = sp.vstack(shares, format="csr")
     chosen = [genes[best[part]] for part in slices(len(best), 250)]
-    pooled = np.vstack(workers.map(lambda own: sparse_product(sample.by_gene[own], pools), chosen))
-    near = NEIGHBOR_SHARE * pooled.T / (pools.T @ exposure + 1e-9)[:, None] / unit + FLOOR
+    pooled = np.vstack(workers.map(lambda own: sparse_product(sample.by_gene[own], memberships), chosen))
+    near = NEIGHBOR_SHARE * pooled.T / (memberships.T @ exposure + 1e-9)[:, None] / unit + FLOOR
     near, slopes = (
         np.ascontiguousarray(table, np.float32) for table in (near, (1 - NEIGHBOR_SHARE) * slopes[:, best] / unit)
     )
     profiles = Profiles(landmarks, near, slopes, np.empty(0), np.empty(0))
 
-    owner = pools.indices[pools.indptr[:-1]]
-    examples = _some_of_each(owner, rng)
+    assignment = memberships.indices[memberships.indptr[:-1]]
+    examples = _some_of_each(assignment, rng)
     values = np.vstack(
         workers.map(lambda part: profiles.profile(points[examples[part]], umi), slices(len(examples), 128))
     )
     middle = values.mean(axis=0)
     rotation = _leading_axes(values - middle, rng, workers) / np.float32(np.sqrt(len(best)))
-    return replace(profiles, rotation=rotation, centre=middle @ rotation), owner
+    return replace(profiles, rotation=rotation, centre=middle @ rotation), assignment
 
 
 def _regression(
@@ -140,24 +141,22 @@ def _regression(
     return np.vstack([slopes, sample.totals[genes] / exposure.sum() - middle @ slopes]), (scores**2).sum(axis=1)
 
 
-def _some_of_each(owner: np.ndarray, rng: np.random.Generator, count: int = 6) -> np.ndarray:
+def _some_of_each(assignment: np.ndarray, rng: np.random.Generator, count: int = 6) -> np.ndarray:
     """A few cells of every landmark, so that no rare type is missed."""
-    order = rng.permutation(len(owner))
-    order = order[np.argsort(owner[order], kind="stable")]
-    return order[np.arange(len(order)) - np.searchsorted(owner[order], owner[order]) < count]
+    order = rng.permutation(len(assignment))
+    order = order[np.argsort(assignment[order], kind="stable")]
+    return order[np.arange(len(order)) - np.searchsorted(assignment[order], assignment[order]) < count]
 
 
-def _pulled(axes: np.ndarray, values: np.ndarray) -> np.ndarray:
+def _covariance_times(axes: np.ndarray, values: np.ndarray) -> np.ndarray:
     return values.T @ (values @ axes)
 
 
 def _leading_axes(values: np.ndarray, rng: np.random.Generator, workers: Workers) -> np.ndarray:
-    """Right singular vectors, by subspace iteration."""
+    """Right singular vectors. The values are centred already, so a round needs only one of `orthonormal`."""
     parts = [values[part] for part in slices(len(values), 512)]
     axes = rng.standard_normal((values.shape[1], min(N_FACTORS + 17, *values.shape)), np.float32)
     for _ in range(3):
-        wide = np.array(workers.map(partial(_pulled, axes), parts), np.float64).sum(axis=0)
-        squares, rotation = np.linalg.eigh(wide.T @ wide)
-        real = squares >= max(1e-12 * squares[-1], 1e-20)
-        axes = (wide @ (rotation[:, real] / np.sqrt(squares[real]))[:, ::-1]).astype(np.float32)
+        basis = orthonormal(np.array(workers.map(partial(_covariance_times, axes), parts), np.float64).sum(axis=0))
+        axes = basis[:, basis.any(axis=0)].astype(np.float32)
     return np.ascontiguousarray(axes[:, :N_FACTORS])

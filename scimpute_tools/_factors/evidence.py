@@ -7,6 +7,8 @@ variance and skewness follow from the residuals' moments, and a gamma distributi
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 import scipy.sparse as sp
 from scipy.special import gammaincc
@@ -35,29 +37,51 @@ def with_evidence(
 ) -> np.ndarray:
     """Those of `genes` that pass one of the two forms of the test, each at half the level."""
     level = (SIGNIFICANCE if log_depth is None else READ_SIGNIFICANCE) / 2
-    pvalues = structure_pvalues(by_gene, genes, size, points, group, log_depth)
-    near = (pvalues >= level) & (pvalues < 0.2)
-    pvalues[near] = structure_pvalues(by_gene, genes[near], size, points, group, log_depth, leading=True)
+    similarity = Similarity.of(points, size, group, log_depth)
+    pvalues = structure_pvalues(by_gene, genes, similarity)
+    if (near := (pvalues >= level) & (pvalues < 0.2)).any():
+        pvalues[near] = structure_pvalues(by_gene, genes[near], similarity, leading=True)
     return genes[pvalues < level]
 
 
-def structure_pvalues(
-    by_gene: sp.csr_matrix,
-    genes: np.ndarray,
-    size: np.ndarray,
-    points: np.ndarray,
-    group: np.ndarray,
-    log_depth: np.ndarray | None = None,
-    leading: bool = False,
-) -> np.ndarray:
-    """A p-value for the rows `genes` of `by_gene`. Differences between the cells' groups do not count.
+@dataclass(frozen=True)
+class Similarity:
+    """The cells on the map, without what does not count: their groups, and for logarithms their depth."""
 
-    For logarithms, give `log_depth`: what follows it does not count either. With `leading`, components count by their
-    variance, which suits faint genes that follow the main types. Otherwise all count alike, as rare types need.
+    points: np.ndarray
+    squares: np.ndarray  # along the principal axes of the points, rising
+    rotation: np.ndarray  # to those axes
+    size: np.ndarray  # with a mean of one
+    group: np.ndarray
+    umi: bool
+
+    @classmethod
+    def of(cls, points: np.ndarray, size: np.ndarray, group: np.ndarray, log_depth: np.ndarray | None) -> Similarity:
+        """`log_depth` is given for logarithms only."""
+        size = size / size.mean(dtype=np.float64)
+        group = np.unique(group, return_inverse=True)[1].astype(np.uint32)
+        points = _adjusted(points, size, group, log_depth)
+        squares, rotation = np.linalg.eigh(points.T @ points)
+        real = squares > max(1e-8 * squares[-1], 1e-8)
+        return cls(points, squares[real], rotation[:, real], size, group, log_depth is None)
+
+    def factors(self, leading: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Cells × components whose product with itself is the similarity, and that matrix's eigenvalues."""
+        squares = self.squares
+        # The weakest component shows how much of each is noise.
+        strengths = (1 - 0.8 * squares[:1] / squares) ** 2 * (squares / squares[-1:] if leading else 1)
+        return self.points @ (self.rotation * np.sqrt(strengths / squares)), strengths
+
+
+def structure_pvalues(
+    by_gene: sp.csr_matrix, genes: np.ndarray, similarity: Similarity, leading: bool = False
+) -> np.ndarray:
+    """A p-value for the rows `genes` of `by_gene`.
+
+    With `leading`, components count by their variance, which suits faint genes that follow the main types. Otherwise
+    all count alike, as rare types need.
     """
-    size = size / size.mean(dtype=np.float64)
-    group = np.unique(group, return_inverse=True)[1].astype(np.uint32)
-    factors, strengths = _similarity(points, size, group, log_depth, leading)
+    size, group, (factors, strengths) = similarity.size, similarity.group, similarity.factors(leading)
     if len(strengths) == 0:
         return np.ones(len(genes))
     leverage, group_size = (factors**2).sum(axis=1), np.bincount(group, size)
@@ -80,17 +104,14 @@ def structure_pvalues(
     cumulant = np.maximum(triples, 0) + 4 * _mean_cubed_cosine(factors, leverage) * np.maximum(third**2 - sixth, 0)
 
     usable = (variance > 0) & (cumulant > 0) & (second > 1e-8 * means**2 * leverage.sum())
-    if log_depth is None:
+    if similarity.umi:
         usable &= statistic > (MIN_VARIATION * means) ** 2 * len(size)
     variance, cumulant = np.where(usable, variance, 1), np.where(usable, cumulant, 1)
     shape, rate = 4 * variance**3 / cumulant**2, 2 * variance / cumulant
     return np.where(usable, gammaincc(shape, np.maximum(shape + rate * statistic, 0)), 1.0)
 
 
-def _similarity(
-    points: np.ndarray, size: np.ndarray, group: np.ndarray, log_depth: np.ndarray | None, leading: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """Cells × components whose product with itself is the similarity, and that matrix's eigenvalues."""
+def _adjusted(points: np.ndarray, size: np.ndarray, group: np.ndarray, log_depth: np.ndarray | None) -> np.ndarray:
     means = sp.diags(1 / np.bincount(group, size)) @ membership(group) @ sp.diags(size)
     points = points - (means @ points)[group]
     # Far-out cells are drawn in, so that no single pair of cells can decide the test.
@@ -102,12 +123,7 @@ def _similarity(
         nuisance = np.vander(log_depth - log_depth.mean(), 4)[:, :-1]
         nuisance = (nuisance - (means @ nuisance)[group]) * np.sqrt(size)[:, None]
         points -= nuisance @ np.linalg.lstsq(nuisance, points, rcond=1e-6)[0]
-    squares, rotation = np.linalg.eigh(points.T @ points)
-    real = squares > max(1e-8 * squares[-1], 1e-8)
-    squares, rotation = squares[real], rotation[:, real]
-    # The weakest component shows how much of each is noise.
-    strengths = (1 - 0.8 * squares[:1] / squares) ** 2 * (squares / squares[-1:] if leading else 1)
-    return points @ (rotation * np.sqrt(strengths / squares)), strengths
+    return points
 
 
 def _mean_cubed_cosine(factors: np.ndarray, leverage: np.ndarray) -> float:

@@ -8,9 +8,10 @@ import numpy as np
 
 from .._engine.dataset import Dataset
 from .._jit import kernel
+from .._numerics.components import orthonormal
 from .._numerics.products import product, rows_of
 from .._numerics.sparse import row_minima
-from .embedding import N_COMPONENTS, orthonormal
+from .embedding import N_COMPONENTS
 from .evidence import with_evidence
 from .sample import Sample
 
@@ -51,10 +52,10 @@ def cross_validate(sample: Sample, dataset: Dataset) -> Folds:
         directions = orthonormal(points - points.mean(axis=0))
         held_out = (product(sample.features.by_gene, directions, rows=genes) ** 2).sum(axis=0)
         confirmed, fitted = held_out - spread @ directions**2 / N_FOLDS, ((directions.T @ points) ** 2).sum(axis=1)
-        # The user's embedding was made from the very genes that are tested, so it cannot be the only witness.
-        for witness in [points] if cells.embedding is None else [points, cells.embedding]:
+        # The user's embedding was made from the very genes that are tested, so it cannot be the only map.
+        for cell_map in [points] if cells.embedding is None else [points, cells.embedding]:
             for size in sizes:
-                genes = with_evidence(sample.by_gene, genes, size, witness, sample.group, log_depth)
+                genes = with_evidence(sample.by_gene, genes, size, cell_map, sample.group, log_depth)
         return genes, points, confirmed, fitted
 
     genes, maps, confirmed, fitted = zip(*dataset.workers.map(test_fold, range(N_FOLDS), "Mapping"), strict=True)

@@ -9,11 +9,11 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._engine.dataset import Groups
+from .._numerics.kmeans import nearest_centre
 from .._numerics.sparse import membership
 from .._numerics.workers import Workers, slices, spaced
 from .genes import GeneModel, multiples
-from .landmarks import nearest_landmark
-from .loadings import Pools
+from .loadings import Metacells
 from .shrinkage import learned_prior, share_likelihoods, trusted_share
 from .signal import Signal
 
@@ -28,14 +28,16 @@ class GroupTotals:
     """What the levels need to know of some cells."""
 
     observed: sp.coo_matrix  # groups × genes
-    exposure: sp.coo_matrix  # groups × pools
-    shift: np.ndarray  # groups × factors: the cells' offsets from their pools, weighted by exposure and summed
+    exposure: sp.coo_matrix  # groups × metacells
+    shift: np.ndarray  # groups × factors: the cells' offsets from their metacells, weighted by exposure and summed
 
     @classmethod
-    def of(cls, signal: Signal, factors: np.ndarray, group: np.ndarray, n_groups: int, pools: Pools) -> GroupTotals:
-        members, owner = membership(group, n_groups), nearest_landmark(factors, pools.centres, Workers(1))
-        exposure = sp.coo_matrix((signal.exposure, (group, owner)), shape=(n_groups, len(pools.centres)))
-        shift = members @ ((factors - pools.centres[owner]) * signal.exposure[:, None].astype(np.float64))
+    def of(
+        cls, signal: Signal, factors: np.ndarray, group: np.ndarray, n_groups: int, metacells: Metacells
+    ) -> GroupTotals:
+        members, assignment = membership(group, n_groups), nearest_centre(factors, metacells.centres)
+        exposure = sp.coo_matrix((signal.exposure, (group, assignment)), shape=(n_groups, len(metacells.centres)))
+        shift = members @ ((factors - metacells.centres[assignment]) * signal.exposure[:, None].astype(np.float64))
         return cls((members @ signal.values).tocoo(), exposure, shift)
 
 
@@ -47,11 +49,16 @@ def not_measured(groups: Groups) -> np.ndarray:
 
 
 def group_ratios(
-    blocks: Iterable[GroupTotals], genes: GeneModel, pools: Pools, missed: np.ndarray, umi: bool, workers: Workers
+    blocks: Iterable[GroupTotals],
+    genes: GeneModel,
+    metacells: Metacells,
+    missed: np.ndarray,
+    umi: bool,
+    workers: Workers,
 ) -> np.ndarray:
     """Genes × groups: what a group holds over what the factors expect of it, less what chance accounts for."""
-    observed, exposure = np.zeros(missed.shape), np.zeros((len(missed), len(pools.centres)))
-    shift = np.zeros((len(missed), pools.centres.shape[1]))
+    observed, exposure = np.zeros(missed.shape), np.zeros((len(missed), len(metacells.centres)))
+    shift = np.zeros((len(missed), metacells.centres.shape[1]))
     for block in blocks:
         observed[block.observed.row, block.observed.col] += block.observed.data
         np.add.at(exposure, (block.exposure.row, block.exposure.col), block.exposure.data)
@@ -61,7 +68,7 @@ def group_ratios(
 
     def expected_of(own: slice) -> np.ndarray:
         loadings = genes.loadings[own].T
-        totals = exposure @ multiples(pools.centres @ loadings, genes.ceiling[own], umi)
+        totals = exposure @ multiples(metacells.centres @ loadings, genes.ceiling[own], umi)
         totals = (
             totals * np.exp(shift @ loadings) if umi else totals + exposure.sum(axis=1)[:, None] * (shift @ loadings)
         )

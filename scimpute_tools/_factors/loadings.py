@@ -18,24 +18,24 @@ from .shrinkage import posterior
 PRIOR_VARIANCES = np.array([0.005, 0.03, 0.1, 0.25, 0.6, 1.5])
 #: The constant column. It is this large so that the loadings' prior leaves the intercept nearly free.
 CONSTANT = 10.0
-#: A gene is done once a step moves no pool's log rate by more than the first, and no step moves one beyond the second.
+#: A gene is done once a step moves no log rate by more than the first, and no step moves one beyond the second.
 TOLERANCE, MAX_STEP = 0.4, 2.0
 
 
 @dataclass(frozen=True)
-class Pools:
-    """Similar cells, summed. A fit on a few hundred pools is as good as one on the cells."""
+class Metacells:
+    """Similar cells, summed. A fit on a few hundred metacells is as good as one on the cells."""
 
-    owner: np.ndarray  # per cell
-    exposure: np.ndarray  # per pool
-    centres: np.ndarray  # pools × factors
+    assignment: np.ndarray  # per cell
+    exposure: np.ndarray  # per metacell
+    centres: np.ndarray  # metacells × factors
 
     @classmethod
-    def of(cls, owner: np.ndarray, factors: np.ndarray, exposure: np.ndarray) -> Pools:
-        owner = np.unique(owner, return_inverse=True)[1]
-        sizes = np.bincount(owner, exposure)
-        centres = membership(owner) @ (factors * exposure[:, None].astype(np.float64)) / sizes[:, None]
-        return cls(owner, sizes.astype(np.float32), centres.astype(np.float32))
+    def of(cls, assignment: np.ndarray, factors: np.ndarray, exposure: np.ndarray) -> Metacells:
+        assignment = np.unique(assignment, return_inverse=True)[1]
+        sizes = np.bincount(assignment, exposure)
+        centres = membership(assignment) @ (factors * exposure[:, None].astype(np.float64)) / sizes[:, None]
+        return cls(assignment, sizes.astype(np.float32), centres.astype(np.float32))
 
     @cached_property
     def middle(self) -> np.ndarray:
@@ -50,12 +50,12 @@ class Pools:
 
     @cached_property
     def design(self) -> np.ndarray:
-        """Pools × (the constant, then those directions)."""
+        """Metacells × (the constant, then those directions)."""
         return np.c_[np.full(len(self.centres), CONSTANT, np.float32), (self.centres - self.middle) @ self.axes[1]]
 
     @cached_property
     def squares(self) -> np.ndarray:
-        """The lower triangle of each pool's outer product, as a column."""
+        """The lower triangle of each metacell's outer product, as a column."""
         rows, columns = np.tril_indices(self.design.shape[1])
         return np.ascontiguousarray((self.design[:, rows] * self.design[:, columns]).T)
 
@@ -70,19 +70,21 @@ class Loadings:
 def poisson_loadings(
     by_gene: sp.csr_matrix,
     genes: np.ndarray,
-    pools: Pools,
+    metacells: Metacells,
     exposure: np.ndarray | None,
     prior_mean: np.ndarray,
     workers: Workers,
 ) -> Loadings:
-    """`exposure`, genes × pools, replaces the pools' own where some cells did not measure a gene."""
-    information, rotation = pools.axes
-    observed = product(by_gene, pools.design[pools.owner], workers, genes)
-    exposure = np.broadcast_to(pools.exposure, (len(genes), len(pools.exposure))) if exposure is None else exposure
+    """`exposure`, genes × metacells, replaces the metacells' own where some cells did not measure a gene."""
+    information, rotation = metacells.axes
+    observed = product(by_gene, metacells.design[metacells.assignment], workers, genes)
+    exposure = (
+        np.broadcast_to(metacells.exposure, (len(genes), len(metacells.exposure))) if exposure is None else exposure
+    )
     rate = observed[:, 0] / np.float32(CONSTANT) / exposure.sum(axis=1)
     start = np.c_[np.zeros(len(genes), np.float32), prior_mean @ rotation]
     expected = np.outer(rate, information).astype(np.float32)
-    scores = observed[:, 1:] - rate[:, None] * (exposure @ pools.design[:, 1:]) - expected * start[:, 1:]
+    scores = observed[:, 1:] - rate[:, None] * (exposure @ metacells.design[:, 1:]) - expected * start[:, 1:]
     variance, freedom = _prior_variances(scores, expected)
 
     # At a flat rate the directions are independent, so the first step needs no solver.
@@ -90,18 +92,18 @@ def poisson_loadings(
 
     def fit(part: slice) -> np.ndarray:
         return _newton(
-            observed[part], rate[part, None] * exposure[part], start[part], first[part], variance[part], pools
+            observed[part], rate[part, None] * exposure[part], start[part], first[part], variance[part], metacells
         )
 
-    pools.squares  # noqa: B018  (worked out once, before the threads need it)
+    metacells.squares  # noqa: B018  (worked out once, before the threads need it)
     weights = np.vstack(workers.map(fit, slices(len(genes), 512), "Fitting"))
     return Loadings(weights[:, 1:] @ rotation.T, variance, freedom)
 
 
 def normal_loadings(
-    by_gene: sp.csr_matrix, genes: np.ndarray, cells: Pools, measured: np.ndarray | None, prior_mean: np.ndarray
+    by_gene: sp.csr_matrix, genes: np.ndarray, cells: Metacells, measured: np.ndarray | None, prior_mean: np.ndarray
 ) -> Loadings:
-    """For logarithms: ridge regression, as a share of the gene's mean. Each pool is one cell.
+    """For logarithms: ridge regression, as a share of the gene's mean. Each metacell is one cell.
 
     `measured`, genes × cells, is zero where a cell did not measure a gene.
     """
@@ -137,10 +139,15 @@ def _prior_variances(
 
 
 def _newton(
-    observed: np.ndarray, flat: np.ndarray, start: np.ndarray, first: np.ndarray, variance: np.ndarray, pools: Pools
+    observed: np.ndarray,
+    flat: np.ndarray,
+    start: np.ndarray,
+    first: np.ndarray,
+    variance: np.ndarray,
+    metacells: Metacells,
 ) -> np.ndarray:
     """Two or three steps for most genes. Genes are columns here, so that one instruction serves many."""
-    design, flat, weights, moving = pools.design, flat.T, start.T.copy(), np.arange(len(start))
+    design, flat, weights, moving = metacells.design, flat.T, start.T.copy(), np.arange(len(start))
     step, no_ceiling = first.T, np.full(len(design), 30, np.float32)[:, None]
     for _ in range(15):
         reach = np.abs(design @ step).max(axis=0)
@@ -151,7 +158,7 @@ def _newton(
         mean = multiples(design @ own, no_ceiling, umi=True)
         mean *= flat[:, moving]
         step = np.ascontiguousarray(observed[moving].T - design.T @ mean - (own - start[moving].T) / variance[moving])
-        precision = pools.squares @ mean
+        precision = metacells.squares @ mean
         factorize(precision, 1 / variance[moving])
         forward(precision, step)
         _backward(precision, step)

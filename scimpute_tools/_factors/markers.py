@@ -1,4 +1,4 @@
-"""Which genes differ between two sets of cells: what the model foretells, plus what the counts add to it.
+"""Which genes differ between two sets of cells: what the model predicts, plus what the counts add to it.
 
 The model's posterior ranks the genes and shrinks their changes. Where the factors cannot describe a gene, that
 posterior is too sure, so a gene is only as significant as its own counts bear out.
@@ -20,7 +20,7 @@ from .._numerics.sparse import membership, scale_rows, with_data
 from .._numerics.workers import Workers, slices, spaced
 from .genes import GeneModel, multiples
 from .landmarks import fit_landmarks, nearest_landmark
-from .loadings import Pools, factorize, forward
+from .loadings import Metacells, factorize, forward
 from .shrinkage import learned_prior, share_likelihoods, trusted_share
 from .signal import exposure_of
 
@@ -29,8 +29,8 @@ EXTRA_VARIANCES = np.array([1e-4, 0.01, 0.05, 0.25, 1, 4])
 #: The prior of each, at least, so that a change in one gene alone is believed.
 LEAST_PRIOR = 0.005
 #: A score is at most this many times the z-value of the counts.
-BORNE_OUT = 1.5
-N_POOLS = 256
+MAX_OVER_Z = 1.5
+N_METACELLS = 256
 #: Added to a mean of counts per 10,000, so that a change from none is finite.
 TRACE = 0.01
 
@@ -74,14 +74,14 @@ def stratum_weights(sides: np.ndarray, batch: np.ndarray, exposure: np.ndarray) 
 
 
 @dataclass(frozen=True)
-class Foretold:
+class Prediction:
     """Comparisons × genes."""
 
     change: np.ndarray
     variance: np.ndarray
 
 
-def foretell(
+def predict_changes(
     genes: GeneModel,
     factors: np.ndarray,
     exposure: np.ndarray,
@@ -89,35 +89,37 @@ def foretell(
     weights: np.ndarray,
     rng: np.random.Generator,
     workers: Workers,
-) -> Foretold:
+) -> Prediction:
     """The model's change of each gene's log rate, for molecules. `weights` is comparisons × 2 × strata."""
     some = factors[spaced(np.arange(len(factors)), 20_000)]
-    owner = nearest_landmark(factors, fit_landmarks(some, min(N_POOLS, max(1, len(some) // 2)), rng, workers), workers)
-    pools = Pools.of(owner, factors, exposure)
-    # Pools are split between the groups, but not between the batches, of which there can be many.
+    assignment = nearest_landmark(factors, fit_landmarks(some, min(N_METACELLS, max(1, len(some) // 2)), rng), workers)
+    metacells = Metacells.of(assignment, factors, exposure)
+    # Metacells are split between the groups, but not between the batches, of which there can be many.
     kind = np.unique(weights.reshape(-1, weights.shape[2]) > 0, axis=1, return_inverse=True)[1].ravel()[stratum]
-    parts = Pools.of(pools.owner * (kind.max() + 1) + kind, factors, exposure)
-    by_stratum = sp.csr_matrix((exposure, (parts.owner, stratum)), shape=(len(parts.exposure), weights.shape[2]))
+    parts = Metacells.of(metacells.assignment * (kind.max() + 1) + kind, factors, exposure)
+    by_stratum = sp.csr_matrix((exposure, (parts.assignment, stratum)), shape=(len(parts.exposure), weights.shape[2]))
     shares = (by_stratum @ weights.reshape(-1, weights.shape[2]).T).T.astype(np.float32)
-    design = (parts.centres - pools.middle) @ pools.axes[1]
+    design = (parts.centres - metacells.middle) @ metacells.axes[1]
     pulls = (shares[:, None, :] * design.T).reshape(-1, len(design))
     found, with_factors = np.zeros((2, len(weights), len(genes.level)), np.float32), np.flatnonzero(genes.evidence)
 
-    def foretell_some(part: slice) -> None:
+    def predict_some(part: slice) -> None:
         own = genes[with_factors[part]]
         shape = multiples(parts.centres @ own.table, own.ceiling, umi=True)
         rates = (shares @ shape).reshape(len(weights), 2, -1) + 1e-12
         centres = (pulls @ shape).reshape(len(weights), 2, design.shape[1], -1) / rates[:, :, None]
-        expected = multiples(pools.centres @ own.table, own.ceiling, umi=True) * pools.exposure[:, None] * own.level
-        change, precision = np.log(rates[:, 0] / rates[:, 1]), pools.squares @ expected
+        expected = (
+            multiples(metacells.centres @ own.table, own.ceiling, umi=True) * metacells.exposure[:, None] * own.level
+        )
+        change, precision = np.log(rates[:, 0] / rates[:, 1]), metacells.squares @ expected
         factorize(precision, 1 / own.prior_variance)
         for comparison, shift in enumerate(centres[:, 0] - centres[:, 1]):
             shift = np.vstack([np.zeros_like(shift[:1]), shift])
             forward(precision, shift)
             found[:, comparison, with_factors[part]] = change[comparison], (shift**2).sum(axis=0) * (1 + own.dispersion)
 
-    workers.map(foretell_some, slices(len(with_factors), 256), "Markers")
-    return Foretold(*found)
+    workers.map(predict_some, slices(len(with_factors), 256), "Markers")
+    return Prediction(*found)
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,7 @@ class Markers:
 def compare(
     totals: Totals, weights: np.ndarray, change: np.ndarray, variance: np.ndarray, dispersion: np.ndarray, umi: bool
 ) -> Markers:
-    """One comparison, with its `weights` and what the model foretells of it."""
+    """One comparison, with its `weights` and what the model predicts of it."""
     sums, crossed, squares = totals.values
     rate = weights @ sums
     # How the cells of each side really scatter, which includes the chance of which cells were drawn.
@@ -146,17 +148,20 @@ def compare(
     measure = _of_counts if umi else _of_logarithms
     seen, noise, z, freedom = measure(rate, scatter, size, n_cells, change, dispersion)
 
-    extra, telling = seen - change, rate.any(axis=0)
+    extra, detected = seen - change, rate.any(axis=0)
     share = np.ones(len(extra))
-    for kind in (telling & (variance > 0), telling & (variance == 0)):  # genes with factors and without differ in that
+    for kind in (
+        detected & (variance > 0),
+        detected & (variance == 0),
+    ):  # genes with factors and without differ in that
         prior = learned_prior(share_likelihoods(extra[kind], noise[kind], EXTRA_VARIANCES)) + np.float32(LEAST_PRIOR)
         share[kind] = trusted_share(extra[kind], noise[kind], EXTRA_VARIANCES, prior)
-    shrunk, error = (change + share * extra) * telling, np.sqrt(variance * (1 - share) + share * noise)
-    borne_out = np.maximum(np.sign(shrunk) * z, 0)
-    score = np.sign(shrunk) * np.minimum(np.abs(shrunk) / error, BORNE_OUT * borne_out)
-    pvalue = 2 * stats.t.sf(np.minimum(np.abs(score), borne_out), freedom)
+    shrunk, error = (change + share * extra) * detected, np.sqrt(variance * (1 - share) + share * noise)
+    supported = np.maximum(np.sign(shrunk) * z, 0)
+    score = np.sign(shrunk) * np.minimum(np.abs(shrunk) / error, MAX_OVER_Z * supported)
+    pvalue = 2 * stats.t.sf(np.minimum(np.abs(score), supported), freedom)
     adjusted = np.ones(len(pvalue))
-    adjusted[telling] = stats.false_discovery_control(pvalue[telling])
+    adjusted[detected] = stats.false_discovery_control(pvalue[detected])
     return Markers(score, shrunk / np.log(2), error / np.log(2), pvalue, adjusted)
 
 

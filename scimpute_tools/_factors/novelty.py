@@ -1,6 +1,6 @@
 """Cells that a model explains badly, such as those of a type that it never saw.
 
-One cell has too few molecules to tell. So the new cells get a map of their own, and each patch of it is searched for
+One cell has too few molecules to tell. So the new cells get a map of their own, and each cluster on it is searched for
 genes that it clearly expresses and the model does not expect.
 """
 
@@ -14,6 +14,7 @@ import scipy.sparse as sp
 
 from .._engine.cells import Cells
 from .._engine.dataset import Dataset
+from .._numerics.kmeans import nearest_centre
 from .._numerics.products import sparse_product
 from .._numerics.sparse import non_zeros
 from .._numerics.workers import Workers, slices
@@ -26,12 +27,12 @@ from .sample import Sample, draw_sample
 from .signal import Signal, common_size, sizes_of
 
 SAMPLE_CELLS = 5000
-MAX_PATCHES = 100
-#: The fewest cells in a patch, for molecules and for reads.
-PATCH_CELLS = {True: 40, False: 10}
+MAX_CLUSTERS = 100
+#: The fewest cells in a cluster, for molecules and for reads.
+CLUSTER_CELLS = {True: 40, False: 10}
 #: A gene is unexpected from this many times the model's value on.
 FOLD = 4.0
-#: Shares of a patch's detections that may be of unexpected genes: of those that are so in this patch alone, and of all.
+#: Shares of a cluster's detections that may be of unexpected genes: of those that are so in it alone, and of all.
 OWN_LIMIT, ANY_LIMIT = 0.0015, 0.003
 
 
@@ -41,40 +42,42 @@ def unexplained(model: FactorModel, dataset: Dataset, group: int, own_levels: bo
         sample = draw_sample(replace(dataset, max_sample=SAMPLE_CELLS))
     except Declined:
         return np.zeros(len(dataset), bool)
-    rng, n_cells, size = dataset.rng(), len(sample.cells), PATCH_CELLS[model.umi]
+    rng, n_cells, size = dataset.rng(), len(sample.cells), CLUSTER_CELLS[model.umi]
     start = rng.standard_normal((n_cells, N_COMPONENTS), np.float32)
     axes, points = sample.features.components(sample.tested, start, 4, dataset.workers)
     axes, signal = principal_axes(axes, points, N_COMPONENTS)
     projection = Projection(sample.gene_scale, sample.feature_means, axes * np.sqrt(signal))
     points = projection(sample.features.by_cell)
-    centres = fit_landmarks(points, int(np.clip(n_cells // size, 1, MAX_PATCHES)), rng, dataset.workers)
+    centres = fit_landmarks(points, int(np.clip(n_cells // size, 1, MAX_CLUSTERS)), rng)
     distances = (points**2).sum(axis=1) - 2 * centres @ points.T
     near = distances <= np.sort(distances, axis=1)[:, [min(size, n_cells) - 1]]
     near[nearest_landmark(points, centres, dataset.workers), np.arange(n_cells)] = True
-    is_bad = _bad_patches(model, sample, sp.csr_matrix(near, dtype=np.float32), group, own_levels, dataset.workers)
-    if not is_bad.any():
+    is_unexplained = _unexplained_clusters(
+        model, sample, sp.csr_matrix(near, dtype=np.float32), group, own_levels, dataset.workers
+    )
+    if not is_unexplained.any():
         return np.zeros(len(dataset), bool)
-    patch_of = partial(_patch_of, projection, centres, common_size(sample.cells))
-    return is_bad[np.concatenate(list(dataset.map(patch_of)))]
+    cluster_of = partial(_cluster_of, projection, centres, common_size(sample.cells))
+    return is_unexplained[np.concatenate(list(dataset.map(cluster_of)))]
 
 
-def _patch_of(projection: Projection, centres: np.ndarray, common: float | None, cells: Cells) -> np.ndarray:
+def _cluster_of(projection: Projection, centres: np.ndarray, common: float | None, cells: Cells) -> np.ndarray:
     signal = Signal.of(cells, sizes_of(cells, common), cells.scale.umi)
-    return nearest_landmark(projection(features_of(signal, projection.scale)), centres, Workers(1))
+    return nearest_centre(projection(features_of(signal, projection.scale)), centres)
 
 
-def _bad_patches(
-    model: FactorModel, sample: Sample, patches: sp.csr_matrix, group: int, own_levels: bool, workers: Workers
+def _unexplained_clusters(
+    model: FactorModel, sample: Sample, clusters: sp.csr_matrix, group: int, own_levels: bool, workers: Workers
 ) -> np.ndarray:
     def expected_in(part: slice) -> tuple[np.ndarray, sp.csr_matrix]:
         cells = sample.cells[part]
         signal, values = model.expected(cells, np.full(len(cells), group))
-        return patches[:, part] @ values, signal.values
+        return clusters[:, part] @ values, signal.values
 
     parts, values = zip(*workers.stream(expected_in, slices(len(sample.cells), 500)), strict=True)
     measured, known = sp.vstack(values, format="csr"), model.genes.is_known
     expected = np.sum(parts, axis=0)[:, known] + 0.5
-    observed, detected = (sparse_product(patches, matrix)[:, known] for matrix in (measured, non_zeros(measured)))
+    observed, detected = (sparse_product(clusters, matrix)[:, known] for matrix in (measured, non_zeros(measured)))
     sure = np.maximum(detected - 2 * np.sqrt(detected), 0)  # two standard errors under the count
 
     def unexpected(limit: np.ndarray) -> np.ndarray:

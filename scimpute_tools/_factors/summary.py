@@ -26,8 +26,8 @@ FEW_MOLECULES = 0.03
 #: provided that the cells thus called off really hold less than this share.
 OBSERVED_OFF = 0.145
 #: A gene that is high in under the first share of the cells is also off under the second share of that rate, if the
-#: cells thus called off hold fewer molecules each than the third. Its strays would outnumber the cells of its type.
-RARE, STRAY_RATE, STRAY_MOLECULES = 0.05, 0.3, 0.15
+#: cells thus called off hold fewer molecules each than the third. Those with ambient ones would outnumber its type.
+RARE, AMBIENT_RATE, AMBIENT_MOLECULES = 0.05, 0.3, 0.15
 #: Logarithms have no molecules to go by. They are off under this share.
 LOGARITHM_OFF = 1 / 3
 
@@ -44,7 +44,7 @@ def summarize(
     found, slopes = np.zeros((len(ratios), 5)), np.zeros((len(ratios), len(DISPERSIONS)), np.float32)
     arguments: tuple[Any, ...] = ratios, group, exposure, float(np.median(exposure)), umi, found, slopes
 
-    def look_at(own: np.ndarray) -> None:
+    def summarize_some(own: np.ndarray) -> None:
         for part in slices(len(own), 32):  # few enough to stay in the cache
             chosen = own[part]
             if genes.evidence[chosen[0]]:
@@ -54,7 +54,7 @@ def summarize(
             _summarize(*rows, chosen, shapes, *arguments)
 
     kinds = np.flatnonzero(genes.evidence), np.flatnonzero(sample.tested & ~genes.evidence)
-    workers.map(look_at, [kind[part] for kind in kinds for part in slices(len(kind), 256)])
+    workers.map(summarize_some, [kind[part] for kind in kinds for part in slices(len(kind), 256)])
     level, limit, gained, possible, residual = found.T
     if umi:
         dispersion = np.zeros(len(level))
@@ -120,7 +120,7 @@ def _summarize(
         if umi:
             expressed = np.exp(log_sum / total)  # the geometric mean over the molecules finds it however rare the type
             cut = _off_below(values, at, shape, exposure, level, expressed, typical)
-            found[gene, 1] = level * _without_strays(cut, values, at, shape, exposure, typical)
+            found[gene, 1] = level * _above_ambient(cut, values, at, shape, exposure, typical)
             for entry in range(len(values)):
                 at[entry] *= np.float32(level) * exposure[cells[entry]]
             dispersion_slopes(values, at, terms, slopes[gene])
@@ -190,11 +190,11 @@ def _off_below(
 
 
 @kernel
-def _without_strays(
+def _above_ambient(
     cut: float, counts: np.ndarray, at: np.ndarray, shape: np.ndarray, size: np.ndarray, typical: float
 ) -> float:
     """A higher cut for the marker of a rare type, whose ambient molecules can be as many as its own."""
-    higher = STRAY_RATE * _dot(counts, at) / _sum_below(counts, at, np.inf)
+    higher = AMBIENT_RATE * _dot(counts, at) / _sum_below(counts, at, np.inf)
     below = _sum_below(size, shape, higher)
     if higher <= cut or below < (1 - RARE) * _sum_below(size, shape, np.inf):
         return cut
@@ -202,7 +202,7 @@ def _without_strays(
         _sum_below(counts, at, higher) - _sum_below(counts, at, cut),
         below - _sum_below(size, shape, cut),
     )
-    return higher if added - np.sqrt(added) < STRAY_MOLECULES * added_size / typical else cut
+    return higher if added - np.sqrt(added) < AMBIENT_MOLECULES * added_size / typical else cut
 
 
 @kernel

@@ -51,9 +51,9 @@ def adapted(model: FactorModel, overlaps: np.ndarray, cells: Cells) -> FactorMod
 def new_levels(model: FactorModel, dataset: Dataset) -> np.ndarray:
     """Genes × groups: the levels of groups that the model has not met, shrunk towards those that it has for them."""
     observed, expected = np.zeros((2, *model.genes.group_levels.T.shape), np.float32)
-    for groups, seen, foreseen in dataset.map(partial(_totals, model, dataset.groups.of_cell), "Levels"):
+    for groups, seen, predicted in dataset.map(partial(_totals, model, dataset.groups.of_cell), "Levels"):
         observed[groups] += seen
-        expected[groups] += foreseen
+        expected[groups] += predicted
     noise = model.umi + model.genes.dispersion
     return model.genes.group_levels * shrunk_ratios(observed, expected, noise, dataset.workers)
 

@@ -9,9 +9,11 @@ import scipy.sparse as sp
 
 from .._engine.cells import Cells
 from .._engine.dataset import Dataset
+from .._numerics.components import principal_components, principal_rotation
+from .._numerics.products import product
 
-POOL_CELLS = 20
-MAX_POOLS = 1000
+METACELL_SIZE = 20
+MAX_METACELLS = 1000
 _GENES = 2000
 _COMPONENTS = 20
 
@@ -23,22 +25,20 @@ def looks_like_cells(cells_per_gene: np.ndarray, n_cells: int) -> bool:
 
 
 def similar_cells(dataset: Dataset, size: int) -> np.ndarray:
-    """A pool number for each cell. Pools hold about `size` similar cells, and never overlap.
+    """A metacell number for each cell. Metacells hold about `size` similar cells, and never overlap.
 
-    Overlapping pools would put the same noise into both halves of a pair, and make chance edges look stable.
+    Overlapping metacells would put the same noise into both halves of a pair, and make chance edges look stable.
     """
-    from sklearn.utils.extmath import randomized_svd
-
-    pool_of = np.zeros(len(dataset), np.int64)
+    metacell_of = np.zeros(len(dataset), np.int64)
     if len(dataset) < 2 * size:
-        return pool_of
+        return metacell_of
     genes = np.sort(np.argsort(-dataset.cells_per_gene, kind="stable")[:_GENES])
-    sample = _normalized(dataset.sample(), genes).toarray()
-    axes = randomized_svd(sample - sample.mean(axis=0), _COMPONENTS, n_iter=3, random_state=dataset.seed)[2].T
+    sample = _normalized(dataset.sample(), genes)
+    axes = principal_components(sample, _COMPONENTS, dataset.rng(), workers=dataset.workers)[0].axes
     points = np.vstack(list(dataset.map(partial(_embed, genes, axes), "Pooling")))
     for number, members in enumerate(_split(points, np.arange(len(points)), len(points) // size)):
-        pool_of[members] = number
-    return pool_of
+        metacell_of[members] = number
+    return metacell_of
 
 
 def _normalized(cells: Cells, genes: np.ndarray) -> sp.csr_matrix:
@@ -46,15 +46,15 @@ def _normalized(cells: Cells, genes: np.ndarray) -> sp.csr_matrix:
 
 
 def _embed(genes: np.ndarray, axes: np.ndarray, cells: Cells) -> np.ndarray:
-    return _normalized(cells, genes) @ axes
+    return product(_normalized(cells, genes), axes)
 
 
-def _split(points: np.ndarray, members: np.ndarray, n_pools: int) -> list[np.ndarray]:
+def _split(points: np.ndarray, members: np.ndarray, n_parts: int) -> list[np.ndarray]:
     """Equal parts, by cutting across the longest axis again and again."""
-    if n_pools == 1:
+    if n_parts == 1:
         return [members]
-    centred = points[members] - points[members].mean(axis=0)
-    ordered = members[np.argsort(centred @ np.linalg.eigh(centred.T @ centred)[1][:, -1], kind="stable")]
-    fewer = n_pools // 2
-    cut = len(members) * fewer // n_pools
-    return _split(points, ordered[:cut], fewer) + _split(points, ordered[cut:], n_pools - fewer)
+    own = points[members]
+    ordered = members[np.argsort(own @ principal_rotation(own)[1][:, 0], kind="stable")]
+    fewer = n_parts // 2
+    cut = len(members) * fewer // n_parts
+    return _split(points, ordered[:cut], fewer) + _split(points, ordered[cut:], n_parts - fewer)

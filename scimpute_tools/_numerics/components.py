@@ -1,4 +1,4 @@
-"""Principal components of a sparse matrix, which is never centred in memory."""
+"""Principal components by subspace iteration. The matrix, sparse or dense, is never centred in memory."""
 
 from __future__ import annotations
 
@@ -6,6 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse as sp
+
+from .products import STRIP, aligned_zeros, product
+from .sparse import transposed
+from .workers import Workers
 
 _SPARE_AXES = 10  # they speed up the convergence of the others
 
@@ -16,22 +20,74 @@ class Components:
     centre: np.ndarray  # of the scores
 
     def scores(self, values: sp.csr_matrix) -> np.ndarray:
-        return values @ self.axes - self.centre
+        return product(values, self.axes) - self.centre
 
 
 def principal_components(
-    values: sp.csr_matrix, n_comps: int, rng: np.random.Generator, n_iter: int = 4, guess: np.ndarray | None = None
+    values: sp.csr_matrix | np.ndarray,
+    n_comps: int,
+    rng: np.random.Generator,
+    n_rounds: int = 4,
+    *,
+    n_spare: int = _SPARE_AXES,
+    guess: np.ndarray | None = None,
+    workers: Workers | None = None,
 ) -> tuple[Components, np.ndarray]:
-    """At most `n_comps` components and the cells' scores, by subspace iteration. `guess` is scores to start from."""
-    basis = rng.standard_normal((values.shape[0], min(n_comps + _SPARE_AXES, *values.shape)), np.float32)
+    """At most `n_comps` components and the rows' scores; zero beyond the rank. `guess` is scores to start from."""
+    width = n_comps + n_spare
+    if isinstance(values, np.ndarray):
+        by_column = values.T
+    else:
+        by_column, width = transposed(values, workers or Workers(1)), width + -width % STRIP  # whole strips come free
+    start = rng.standard_normal((values.shape[0], min(width, *values.shape)), np.float32)
     if guess is not None:
-        basis[:, : guess.shape[1]] = guess
-    for _ in range(n_iter):
-        basis = values @ (values.T @ (basis - basis.mean(axis=0)))
-        basis = np.linalg.qr(basis - basis.mean(axis=0))[0]
-    loadings = (values.T @ (basis - basis.mean(axis=0))).astype(np.float64)
-    axes = loadings @ np.linalg.eigh(loadings.T @ loadings)[1][:, ::-1][:, :n_comps]
-    axes = np.ascontiguousarray(axes / np.maximum(np.linalg.norm(axes, axis=0), 1e-30), np.float32)
-    scores = values @ axes
-    centre = scores.mean(axis=0)
-    return Components(axes, centre), scores - centre
+        start[:, : guess.shape[1]] = guess
+    axes, points = leading_subspace(values, by_column, start, n_rounds, workers)
+    rotation = np.ascontiguousarray(principal_rotation(points)[1][:, :n_comps], np.float32)
+    scores = points @ rotation
+    centre = scores.mean(axis=0, dtype=np.float64).astype(np.float32)
+    return Components(axes @ rotation, centre), scores - centre
+
+
+def leading_subspace(
+    by_row: sp.csr_matrix | np.ndarray,
+    by_column: sp.csr_matrix | np.ndarray,
+    start: np.ndarray,
+    n_rounds: int,
+    workers: Workers | None = None,
+    weights: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Axes, and the rows' uncentred points on them, from the points `start`. `weights` multiply the columns.
+
+    `by_column` is the transposed matrix, since each sparse product is fastest along rows.
+    """
+    used = None if weights is None else np.flatnonzero(weights)
+    weight = np.float32(1) if weights is None else weights[used, None].astype(np.float32)
+    axes, points = aligned_zeros((by_row.shape[1], start.shape[1])), start
+    for _ in range(n_rounds):
+        loadings = _times(by_column, orthonormal(points - points.mean(axis=0)), workers, used)
+        axes[slice(None) if used is None else used] = orthonormal(loadings * weight) * weight
+        points = _times(by_row, axes, workers)
+    return axes, points
+
+
+def _times(
+    matrix: sp.csr_matrix | np.ndarray, table: np.ndarray, workers: Workers | None, rows: np.ndarray | None = None
+) -> np.ndarray:
+    if isinstance(matrix, np.ndarray):
+        return (matrix if rows is None else matrix[rows]) @ table
+    return product(matrix, table, workers, rows)
+
+
+def principal_rotation(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The falling variances along the principal axes of points in few dimensions, and those axes as columns."""
+    variances, rotation = np.linalg.eigh(np.atleast_2d(np.cov(points.T, ddof=int(len(points) > 1))))
+    return variances[::-1], rotation[:, ::-1]
+
+
+def orthonormal(vectors: np.ndarray) -> np.ndarray:
+    """Left singular vectors, leading first. Beyond the rank, as far as the type can tell it, they are zero."""
+    relative, absolute = (1e-12, 1e-20) if vectors.dtype == np.float64 else (3e-7, 1e-9)
+    squares, rotation = np.linalg.eigh((vectors.T @ vectors).astype(np.float64))
+    real = squares > max(relative * squares[-1], absolute)
+    return vectors @ (rotation * real / np.sqrt(np.where(real, squares, 1)))[:, ::-1].astype(vectors.dtype)

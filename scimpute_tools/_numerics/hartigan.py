@@ -1,4 +1,7 @@
-"""k-means by Hartigan's transfers, which find better optima than Lloyd's rounds when there are many dimensions."""
+"""k-means by Hartigan's transfers, as in R, for DrImpute alone.
+
+In its many noisy dimensions, Lloyd's rounds stop early at other clusters, and agree less well with the original.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from .._jit import kernel
 _MAX_PASSES = 50
 
 
-def kmeans(points: np.ndarray, k: int, n_starts: int, rng: np.random.Generator) -> np.ndarray:
+def hartigan_kmeans(points: np.ndarray, k: int, n_starts: int, rng: np.random.Generator) -> np.ndarray:
     """Each point's cluster in the best of `n_starts` runs from random points. No cluster is empty."""
     points = np.ascontiguousarray(points, np.float32)
     best, least = np.zeros(len(points), np.int32), np.inf

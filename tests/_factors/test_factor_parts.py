@@ -12,7 +12,7 @@ from scimpute_tools._engine.matrix import Matrix
 from scimpute_tools._engine.merge import merge
 from scimpute_tools._factors import loadings, summary
 from scimpute_tools._factors.embedding import Features
-from scimpute_tools._factors.evidence import structure_pvalues
+from scimpute_tools._factors.evidence import Similarity, structure_pvalues
 from scimpute_tools._factors.genes import multiples
 from scimpute_tools._factors.landmarks import landmark_shares
 from scimpute_tools._factors.levels import shrunk_ratios
@@ -85,7 +85,7 @@ def test_pvalues_are_calibrated_without_structure(mean, dispersion, n_groups):
     levels = mean * rng.lognormal(0, 0.4 * (n_groups > 1), (5000, n_groups))[:, group]
     counts = rng.poisson(levels * size * rng.gamma(1 / dispersion, dispersion, (5000, 600)))
     by_gene, genes = sp.csr_matrix(counts, dtype=np.float32), np.flatnonzero(counts.any(1))
-    pvalues = structure_pvalues(by_gene, genes, size, points.astype(np.float32), group, np.zeros(600))
+    pvalues = structure_pvalues(by_gene, genes, Similarity.of(points.astype(np.float32), size, group, np.zeros(600)))
     assert 0.02 < (pvalues < 0.05).mean() < 0.08
     assert (pvalues < 0.001).mean() < 0.004
 
@@ -94,8 +94,10 @@ def test_loadings_maximise_the_posterior(rng, monkeypatch):
     monkeypatch.setattr(loadings, "TOLERANCE", 1e-4)
     factors, size = rng.standard_normal((300, 4), np.float32), rng.uniform(1, 3, 300).astype(np.float32)
     counts = rng.poisson(size * np.exp(rng.normal(0, 0.5, (20, 4)) @ factors.T - 1))
-    pools, zeros = loadings.Pools.of(np.arange(300), factors, size), np.zeros((20, 4), np.float32)
-    found = loadings.poisson_loadings(sp.csr_matrix(counts, dtype="f"), np.arange(20), pools, None, zeros, Workers(1))
+    metacells, zeros = loadings.Metacells.of(np.arange(300), factors, size), np.zeros((20, 4), np.float32)
+    found = loadings.poisson_loadings(
+        sp.csr_matrix(counts, dtype="f"), np.arange(20), metacells, None, zeros, Workers(1)
+    )
     for gene in range(3):
 
         def loss(weights, gene=gene):
@@ -108,7 +110,7 @@ def test_loadings_maximise_the_posterior(rng, monkeypatch):
 def test_loadings_of_logarithms_are_a_ridge_regression(rng):
     factors = rng.standard_normal((100, 4), np.float32)
     values = (9 + rng.normal(0, 0.5, (6, 4)) @ factors.T + rng.normal(size=(6, 100))).astype(np.float32)
-    cells = loadings.Pools.of(np.arange(100), factors, np.ones(100, np.float32))
+    cells = loadings.Metacells.of(np.arange(100), factors, np.ones(100, np.float32))
     found = loadings.normal_loadings(sp.csr_matrix(values), np.arange(6), cells, None, np.zeros((6, 4), np.float32))
     for own, weights, variance in zip(values, found.weights, found.prior_variance, strict=True):
         np.testing.assert_allclose(weights * own.mean(), Ridge(1 / variance).fit(factors, own).coef_, atol=1e-3)

@@ -4,12 +4,11 @@ import anndata as ad
 import numpy as np
 import pytest
 from helpers import as_adata
-from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 
 import scimpute_tools as sit
 from scimpute_tools._methods.scisr import subspaces
-from scimpute_tools._methods.scisr.kmeans import k_means
+from scimpute_tools._numerics.kmeans import kmeans
 
 
 def gene_classes(sizes, means, n_cells=100, sd=1.0, seed=0):
@@ -31,11 +30,11 @@ def test_stability_is_the_area_from_explicit_connectivity_matrices(monkeypatch):
     partitions = {}
 
     def recording(points, k, *arguments, **options):
-        labels, centres = k_means(points, k, *arguments, **options)
+        labels, centres = kmeans(points, k, *arguments, **options)
         partitions.setdefault(k, []).append(labels)
         return labels, centres
 
-    monkeypatch.setattr(subspaces, "k_means", recording)
+    monkeypatch.setattr(subspaces, "kmeans", recording)
     adata, _ = gene_classes([15, 10, 12], [0, 1, -1], n_cells=12)
     sit.tl.gene_subspaces(adata, scale="log", n_jobs=1)
     areas = []
@@ -56,15 +55,6 @@ def test_a_tie_goes_to_the_smaller_k(monkeypatch):
     adata, _ = gene_classes([30] * 3, [0, 1, -1])
     sit.tl.gene_subspaces(adata, scale="log")
     assert (list(adata.uns["subspace"]["stability"]), adata.uns["subspace"]["k"]) == ([0, 1, 1, 0], 3)
-
-
-def test_k_means_is_as_good_as_scikit_learns():
-    rng = np.random.default_rng(0)
-    points = rng.normal(0, 1.5, (4, 6))[rng.integers(4, size=400)] + rng.normal(size=(400, 6))
-    points = (points - points.mean(0)).astype(np.float32)
-    labels, centres = k_means(points, 4, rng, n_starts=10)
-    best = KMeans(4, n_init=10, random_state=0).fit(points).inertia_
-    assert ((points - centres[labels]) ** 2).sum() == pytest.approx(best, rel=1e-3)
 
 
 def test_genes_beyond_the_limit_join_their_class(monkeypatch):

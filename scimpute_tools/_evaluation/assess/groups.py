@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
 from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.cluster.vq import kmeans2
 from scipy.special import chdtrc
 
 from ..._engine.cells import Cells
+from ..._numerics.components import orthonormal, principal_components
+from ..._numerics.kmeans import kmeans
 from ..._numerics.sparse import membership, scale_rows
 from ..trial import Trial
 
@@ -36,13 +36,12 @@ class Clusters:
     def labels(self) -> np.ndarray:
         rng = np.random.default_rng(self.seed)
         points = _components(_clipped(self._variable, self.trial.batch), 15, rng)
-        starts = points[rng.choice(len(points), np.clip(len(points) // 20, 2, 10), replace=False)]
-        with warnings.catch_warnings(action="ignore"):  # an empty cluster does no harm
-            return np.unique(kmeans2(points, starts, iter=20, minit="matrix")[1], return_inverse=True)[1]
+        labels = kmeans(points, int(np.clip(len(points) // 20, 2, 10)), rng, n_starts=1)[0]
+        return np.unique(labels, return_inverse=True)[1]
 
     @cached_property
     def are_real(self) -> bool:
-        """Do two halves of the genes agree on some way in which cells of equal depth differ."""
+        """Do two maps of the genes agree on some way in which cells of equal depth differ."""
         rng = np.random.default_rng(self.seed)
         values = _clipped(self._variable, self.trial.depth_bands(15, 100))
         if self.trial.is_relative:
@@ -50,8 +49,8 @@ class Clusters:
             shifts = np.linalg.qr(np.c_[values.sum(axis=1), values @ self._variable.mean(axis=0)])[0]
             values -= shifts @ (shifts.T @ values)
         n = min(4, values.shape[1] // 4)
-        halves = (_components(np.ascontiguousarray(values[:, half::2]), 10, rng)[:, :n] for half in (0, 1))
-        first, second = (np.linalg.qr(points)[0] for points in halves)
+        maps = (_components(np.ascontiguousarray(values[:, half::2]), 10, rng)[:, :n] for half in (0, 1))
+        first, second = map(orthonormal, maps)
         return bool(np.linalg.norm(first.T @ second, 2) > max(0.3, 3.2 * np.sqrt(n / len(values))))
 
 
@@ -69,12 +68,7 @@ def _clipped(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:
 
 
 def _components(values: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
-    """The cells on about the first `n` principal components, by subspace iteration."""
-    basis = rng.standard_normal((values.shape[1], n), np.float32)
-    for _ in range(5):
-        basis = np.linalg.qr(((values @ basis).T @ values).T)[0]
-    points, strengths, _ = np.linalg.svd(values @ basis, full_matrices=False)
-    return points * strengths
+    return principal_components(values, n, rng, n_rounds=5, n_spare=0)[1]
 
 
 def _most_variable(values: sp.csr_matrix) -> np.ndarray:

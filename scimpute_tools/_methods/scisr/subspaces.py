@@ -9,8 +9,9 @@ from numbers import Integral
 import numpy as np
 import scipy.sparse as sp
 
+from ..._numerics.components import principal_components
+from ..._numerics.kmeans import kmeans, nearest_centre
 from ..._numerics.workers import Workers
-from .kmeans import k_means, nearest
 
 N_COMPONENTS = 20
 MAX_GENES = 2000  # that are clustered; the rest join the nearest cluster
@@ -70,16 +71,16 @@ def find_subspaces(
     all_points, noise = _embed(values, clustered, rng)
     points = all_points[clustered]
     # The unperturbed partition is the best of many starts, since it is the one that is kept.
-    originals = [k_means(points, k, rng, n_starts=10) for k in tried]
+    originals = [kmeans(points, k, rng, n_starts=10) for k in tried]
 
     def perturb(own_rng: np.random.Generator) -> list[float]:
         noisy = points + np.float32(noise) * own_rng.standard_normal(points.shape, np.float32)
         # Partitions that fit about equally well are equally likely to come up, so that a k with several is unstable.
-        again = [k_means(noisy, k, own_rng, n_starts=3, margin=0.05)[0] for k in tried]
+        again = [kmeans(noisy, k, own_rng, n_starts=3, margin=0.05)[0] for k in tried]
         return [pair_agreement(labels, other) for (labels, _), other in zip(originals, again, strict=True)]
 
     agreement = np.array(workers.map(perturb, rng.spawn(n_perturbations))).T
-    labels = _by_size(nearest(all_points, originals[agreement.mean(axis=1).argmax()][1]))
+    labels = _by_size(nearest_centre(all_points, originals[agreement.mean(axis=1).argmax()][1]))
     members = labels == np.arange(labels.max() + 1)[:, None]
     centroids = (members / members.sum(axis=1, keepdims=True)).astype(values.dtype) @ values.T
     return Subspaces(labels, centroids, tried, agreement, noise)
@@ -97,14 +98,11 @@ def pair_agreement(first: np.ndarray, second: np.ndarray) -> float:
 
 def _embed(values: np.ndarray, clustered: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
     """All genes on the principal components of the `clustered` ones, and the size of a perturbation."""
-    from sklearn.utils.extmath import randomized_svd
-
     centred = values.take(clustered, axis=1).astype(np.float32, copy=False)
     centre = centred.mean(axis=1)
     centred -= centre[:, None]
     noise = np.median(np.sqrt(np.einsum("ij,ij->i", centred, centred) / max(len(clustered) - 1, 1)))
-    n_components = min(N_COMPONENTS, *centred.shape)
-    axes = randomized_svd(centred, n_components, n_iter=2, random_state=int(rng.integers(2**31)))[0]
+    axes = principal_components(centred.T, N_COMPONENTS, rng, n_rounds=3)[0].axes
     return np.ascontiguousarray(values.T @ axes - centre @ axes, np.float32), float(noise)
 
 
