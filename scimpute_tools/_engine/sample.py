@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import scipy.sparse as sp
 
-from .._numerics.products import product
-from .._numerics.sparse import per_entry, row_sums, with_data
+from .._jit import kernel
+from .._numerics.products import product, rows_of, widened
+from .._numerics.sparse import row_sums, with_data
 from .cells import Cells
 
 if TYPE_CHECKING:
@@ -44,17 +45,37 @@ def draw_rows(dataset: Dataset, size: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class _Profiles:
-    log_shares: np.ndarray  # genes × profiles
+    log_shares: np.ndarray  # genes × profiles, widened for `product`
+    by_profile: np.ndarray  # the same, transposed
 
     def match(self, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
         """Each cell's likeliest profile, and how far its counts rise above what that profile expects."""
         counts = _capped(cells)
-        profile = product(counts, self.log_shares).argmax(axis=1)
-        log_expected = self.log_shares[counts.indices, per_entry(counts, profile)]
-        log_expected += per_entry(counts, np.log(row_sums(counts), dtype=np.float32))
-        # About minus the log of the Poisson tail, for a count far above its mean. Ordinary counts score nothing.
-        improbable = np.maximum(counts.data * (np.log(counts.data) - log_expected - 1) - 3, 0)
-        return profile.astype(np.int8), np.sqrt(row_sums(with_data(counts, improbable)), dtype=np.float32)
+        profile = product(counts, self.log_shares)[:, :N_PROFILES].argmax(axis=1)
+        log_totals = np.log(row_sums(counts), dtype=np.float32)
+        surprise = _surprise(*rows_of(counts), np.log(counts.data), log_totals, self.by_profile, profile)
+        return profile.astype(np.int8), surprise
+
+
+@kernel
+def _surprise(
+    data: np.ndarray,
+    indices: np.ndarray,
+    indptr: np.ndarray,
+    log_data: np.ndarray,
+    log_totals: np.ndarray,
+    log_shares: np.ndarray,
+    profile: np.ndarray,
+) -> np.ndarray:
+    surprise = np.empty(len(profile), np.float32)
+    for cell in range(len(profile)):
+        own, offset, total = log_shares[profile[cell]], log_totals[cell] + np.float32(1), np.float32(0)
+        for entry in range(np.uint64(indptr[cell]), np.uint64(indptr[cell + 1])):
+            # About minus the log of the Poisson tail, for a count far above its mean. Ordinary counts score nothing.
+            improbable = data[entry] * (log_data[entry] - own[indices[entry]] - offset) - np.float32(3)
+            total += max(improbable, np.float32(0))
+        surprise[cell] = np.sqrt(total)
+    return surprise
 
 
 def _fit_profiles(cells: Cells, rng: np.random.Generator) -> _Profiles:
@@ -64,7 +85,8 @@ def _fit_profiles(cells: Cells, rng: np.random.Generator) -> _Profiles:
     profile, typical = rng.integers(N_PROFILES, size=len(cells)), np.arange(len(cells)) % 2 == 0
     for _ in range(6):
         pooled = product(by_gene, np.eye(N_PROFILES)[profile] * typical[:, None]) + 0.1 / N_PROFILES * overall[:, None]
-        profiles = _Profiles(np.log(pooled / pooled.sum(axis=0)).astype(np.float32))
+        log_shares = np.log(pooled / pooled.sum(axis=0)).astype(np.float32)
+        profiles = _Profiles(widened(log_shares), np.ascontiguousarray(log_shares.T))
         profile, surprise = profiles.match(cells)
         # Odd cells are left out, or a few of a rare type would teach their profile to expect its markers.
         score = _standardised(surprise, profile, np.diff(counts.indptr))

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import scipy.sparse as sp
 
 from .._engine.cells import Cells, places_in, unlogged
-from .._engine.dataset import Dataset
+from .._engine.dataset import SAMPLE_SIZE, Dataset
 from .._engine.model import Estimate, Fit, status_of
-from .._numerics.hartigan import kmeans
-from .._numerics.neighbors import nearest
-from .._numerics.sparse import averaging, per_entry, row_sums, scale_rows, with_data
-from .._numerics.workers import slices
+from .._jit import kernel
+from .._numerics.components import principal_components
+from .._numerics.hartigan import hartigan_kmeans
+from .._numerics.kmeans import nearest_centre
+from .._numerics.neighbors import neighbor_graph
+from .._numerics.products import product, sparse_product, widened
+from .._numerics.sparse import averaging, keep_columns, row_sums, scale_rows, transposed, with_data
+from .._numerics.workers import Workers, slices, spaced
 
-#: Cells that are clustered. The others join the nearest cluster.
-N_LANDMARKS = 3000
+#: Cells that are clustered. The others join the nearest cluster, and up to `SAMPLE_SIZE` count towards its means.
+N_LANDMARKS = 1500
+#: A gene that this share of the cells detect is multiplied faster as a dense column.
+_COMMON = 0.1
 
 
 @dataclass(frozen=True)
@@ -32,61 +39,84 @@ class _Embedding:
 
     def __call__(self, logged: sp.csr_matrix) -> np.ndarray:
         values, offsets = _standardised(self.transform(logged, self.n_genes), self.n_genes)
-        return _unit_rows(values @ self.loadings - np.outer(offsets, self.offset_loadings)) * self.stretch
+        points = product(values, self.loadings)[:, : len(self.stretch)] - np.outer(offsets, self.offset_loadings)
+        return _unit_rows(points) * self.stretch
+
+
+@dataclass(frozen=True)
+class _Clusterings:
+    """Clusters are numbered through all the clusterings."""
+
+    rows: np.ndarray  # of the cells whose clusters are known
+    clusters: np.ndarray  # those cells × clusterings
+    centres: list[tuple[_Embedding, list[np.ndarray]]]  # of each clustering in each embedding
+
+    def __call__(self, cells: Cells) -> np.ndarray:
+        places = places_in(self.rows, cells.rows)
+        clusters = self.clusters[places]
+        if (unseen := places < 0).any():
+            clusters[unseen] = self._assign(cells[unseen].log_normalized())
+        return clusters
+
+    def _assign(self, logged: sp.csr_matrix) -> np.ndarray:
+        clusters, first = [], 0
+        for embedding, clusterings in self.centres:
+            points = np.asfortranarray(embedding(logged), np.float32)
+            for centres in clusterings:
+                clusters.append(first + nearest_centre(points, centres))
+                first += len(centres)
+        return np.column_stack(clusters)
 
 
 @dataclass(frozen=True)
 class ClusterMeans:
     genes: np.ndarray
-    rows: np.ndarray  # of the landmarks
-    clusters: np.ndarray  # landmarks × clusterings; numbered through all the clusterings
+    clusters_of: _Clusterings
     means: np.ndarray  # clusters × genes: logged values, or with `linear`, counts per unit of depth
     linear: bool
-    centres: list[tuple[_Embedding, list[np.ndarray]]]  # of each clustering in each embedding
 
     def predict(self, cells: Cells) -> Estimate:
-        places = places_in(self.rows, cells.rows)
-        clusters = self.clusters[places]
-        if (unseen := places < 0).any():
-            clusters[unseen] = self._assign(cells[unseen].log_normalized())
-        shares = np.zeros((len(cells), len(self.means)), np.float32)
-        np.put_along_axis(shares, clusters, 1 / clusters.shape[1], axis=1)
-        if self.linear:
-            return Estimate((shares * cells.depth[:, None].astype(np.float32)) @ self.means)
-        return Estimate(unlogged(shares @ self.means, cells.to_normalized))
-
-    def _assign(self, logged: sp.csr_matrix) -> np.ndarray:
-        clusters, first = [], 0
-        for embedding, clusterings in self.centres:
-            points = embedding(logged)
-            for centres in clusterings:
-                clusters.append(first + nearest(points, centres, 1))
-                first += len(centres)
-        return np.hstack(clusters)
+        clusters = self.clusters_of(cells)
+        weights = np.full(clusters.shape, 1 / clusters.shape[1]) * (cells.depth[:, None] if self.linear else 1)
+        values = product(neighbor_graph(clusters, len(self.means), weights), self.means)
+        return Estimate(values if self.linear else unlogged(values, cells.to_normalized))
 
 
 def fit_drimpute(dataset: Dataset, ks: Sequence[int], linear: bool) -> Fit:
     """With `linear`, the clusters' means are taken of the counts and not of their logarithms."""
     dataset.require(max(ks) + 1, 3)
-    sample = dataset.sample(max(N_LANDMARKS, 2 * max(ks)))
-    logged, n_genes = sample.log_normalized(), int(dataset.reader.is_expression.sum())
-    embedded = dataset.workers.map(lambda kind: _embed(logged, kind, n_genes, dataset.rng()), [_ranks, _as_given])
-    n_starts = int(np.clip(1_000_000 // embedded[0][1].size, 5, 100))  # many on small data, where they are cheap
-    tasks = [(points, k) for _, points in embedded for k in ks]
-    labels = dataset.workers.map(lambda task: kmeans(*task, n_starts, dataset.rng()), tasks, "Clustering")
-    averagers = [averaging(own) for own in labels]
-    centres = [own @ points for own, (points, _) in zip(averagers, tasks, strict=True)]
-    by_embedding = [(embedded[0][0], centres[: len(ks)]), (embedded[1][0], centres[len(ks) :])]
-
-    genes = np.flatnonzero(dataset.wanted & (sample.counts.getnnz(axis=0) > 0))
-    every = sp.vstack(averagers, format="csr")
-    means = (every @ (sample.counts if linear else logged)[:, genes]).toarray()
-    if linear:
-        means /= (every @ sample.depth)[:, None]
-    clusters = np.column_stack(labels) + np.cumsum([0, *(k for _, k in tasks[:-1])])
-    model = ClusterMeans(genes, sample.rows, clusters, means, linear, by_embedding)
-    chosen = {"n_dims": tasks[0][0].shape[1], "n_starts": n_starts}
+    clusters_of, chosen = _cluster(dataset.sample(max(N_LANDMARKS, 2 * max(ks))), ks, dataset)
+    rows = np.union1d(clusters_of.rows, spaced(dataset.rows, min(SAMPLE_SIZE, dataset.max_sample)))
+    clusters, means = _means(dataset.take(rows), clusters_of, 2 * sum(ks), linear, dataset)
+    genes = np.flatnonzero(dataset.wanted)[detected := means.any(axis=0)]
+    means = means.compress(detected, axis=1)
+    model = ClusterMeans(genes, replace(clusters_of, rows=rows, clusters=clusters), means, linear)
     return Fit(model, status_of(genes, dataset.wanted, "too rare"), chosen=chosen)
+
+
+def _cluster(landmarks: Cells, ks: Sequence[int], dataset: Dataset) -> tuple[_Clusterings, dict[str, int]]:
+    logged, n_genes = landmarks.log_normalized(), int(dataset.reader.is_expression.sum())
+    embedded = dataset.workers.map(lambda kind: _embed(logged, kind, n_genes, dataset.rng()), [_ranks, _as_given])
+    n_starts = int(np.clip(600_000 // embedded[0][1].size, 5, 100))  # many on small data, where they are cheap
+    tasks = [(points, k) for _, points in embedded for k in ks]
+    labels = dataset.workers.map(lambda task: hartigan_kmeans(*task, n_starts, dataset.rng()), tasks, "Clustering")
+    centres = [averaging(own) @ points for own, (points, _) in zip(labels, tasks, strict=True)]
+    by_embedding = [(embedded[0][0], centres[: len(ks)]), (embedded[1][0], centres[len(ks) :])]
+    clusters = np.column_stack(labels) + np.cumsum([0, *(k for _, k in tasks[:-1])])
+    chosen = {"n_dims": tasks[0][0].shape[1], "n_starts": n_starts}
+    return _Clusterings(landmarks.rows, clusters, by_embedding), chosen
+
+
+def _means(
+    cells: Cells, clusters_of: _Clusterings, n_clusters: int, linear: bool, dataset: Dataset
+) -> tuple[np.ndarray, np.ndarray]:
+    """The cells' clusters, and the clusters' means of the wanted genes."""
+    clusters = np.vstack(dataset.workers.map(lambda part: clusters_of(cells[part]), slices(len(cells), 500)))
+    members = neighbor_graph(clusters, n_clusters).T.tocsr()
+    values, sizes = (cells.counts, members @ cells.depth) if linear else (cells.log_normalized(), row_sums(members))
+    values = values[:, dataset.wanted]
+    sums = dataset.workers.map(lambda part: sparse_product(members[part], values), slices(n_clusters, 16))
+    return clusters, np.vstack(sums) / sizes[:, None].astype(np.float32)
 
 
 def _embed(
@@ -97,19 +127,17 @@ def _embed(
 ) -> tuple[_Embedding, np.ndarray]:
     """The leading right singular vectors of the landmarks' correlations, each column of which is standardised."""
     values, offsets = _standardised(transform(logged, n_genes), n_genes)
-    profiles = _gram(values) - np.outer(offsets, offsets)
-    profiles = _unit_rows(profiles - profiles.mean(axis=1, keepdims=True))
+    by_gene = transposed(values, Workers(1))
+    profiles = _correlations(values, by_gene, offsets)
+    profiles -= profiles.mean(axis=1, keepdims=True)
+    profiles = _unit_rows(profiles)
     n_dims = max(1, round(0.05 * len(profiles)))
     # The spectrum is flat where it is cut off, so the iteration needs many spare vectors.
-    basis = rng.standard_normal((len(profiles), min(len(profiles), 2 * n_dims + 100)), np.float32)
-    for _ in range(4):
-        basis = np.linalg.qr(profiles @ (profiles.T @ basis))[0]
-    reduced = (profiles.T @ basis).astype(np.float64)
-    squares, rotation = np.linalg.eigh(reduced.T @ reduced)
-    singular, rotation = np.sqrt(np.maximum(squares[::-1][:n_dims], 1e-12)), rotation[:, ::-1][:, :n_dims]
-    points, left = basis @ rotation, (reduced @ rotation / singular).astype(np.float32)
+    components, scores = principal_components(profiles.T, n_dims, rng, n_rounds=3, n_spare=100)
+    singular = np.maximum(np.linalg.norm(scores, axis=0), 1e-6)
+    points, left = components.axes, scores / singular
     stretch = np.median(np.linalg.norm(points * singular, axis=1)) / singular
-    return _Embedding(transform, n_genes, values.T @ left, offsets @ left, stretch), points
+    return _Embedding(transform, n_genes, widened(product(by_gene, left)), offsets @ left, stretch), points
 
 
 def _as_given(logged: sp.csr_matrix, n_genes: int) -> sp.csr_matrix:
@@ -118,11 +146,24 @@ def _as_given(logged: sp.csr_matrix, n_genes: int) -> sp.csr_matrix:
 
 def _ranks(logged: sp.csr_matrix, n_genes: int) -> sp.csr_matrix:
     """Ranks within each cell, ties averaged, less the rank of its zeros."""
-    # Positive floats sort like their bits, so one sort ranks all the cells.
-    keys = per_entry(logged, np.arange(logged.shape[0]) << 32) | logged.data.view(np.int32)
-    _, tie, sizes = np.unique(keys, return_inverse=True, return_counts=True)
-    offsets = (n_genes - np.diff(logged.indptr)) / 2 - logged.indptr[:-1]
-    return with_data(logged, ((np.cumsum(sizes) - sizes / 2)[tie] + per_entry(logged, offsets)).astype(np.float32))
+    ranks = np.empty(logged.nnz, np.float32)
+    # Positive floats sort like their bits. The low half of a key tells where the value stood.
+    keys = logged.data.view(np.int32).astype(np.int64) << 32 | np.arange(logged.nnz)
+    for start, end in pairwise(logged.indptr.tolist()):
+        keys[start:end].sort()
+    _average_ties(keys, logged.indptr, n_genes, ranks)
+    return with_data(logged, ranks)
+
+
+@kernel
+def _average_ties(keys: np.ndarray, indptr: np.ndarray, n_genes: int, ranks: np.ndarray) -> None:
+    for cell in range(len(indptr) - 1):
+        own, first = keys[indptr[cell] : indptr[cell + 1]], 0
+        for end in range(1, len(own) + 1):
+            if end == len(own) or own[end] >> 32 != own[first] >> 32:
+                for at in range(first, end):
+                    ranks[own[at] & 0xFFFFFFFF] = (first + end + n_genes - len(own)) / 2
+                first = end
 
 
 def _standardised(values: sp.csr_matrix, n_genes: int) -> tuple[sp.csr_matrix, np.ndarray]:
@@ -134,17 +175,19 @@ def _standardised(values: sp.csr_matrix, n_genes: int) -> tuple[sp.csr_matrix, n
     return scale_rows(values, factor), (offsets * factor).astype(np.float32)
 
 
-def _gram(values: sp.csr_matrix) -> np.ndarray:
-    """`values @ values.T`: by dense products over the common genes, and a sparse one over the many rare ones."""
-    columns = values.tocsc()
-    is_common = np.diff(columns.indptr) > 0.02 * values.shape[0]
-    rare, common = columns[:, ~is_common], columns[:, is_common]
-    gram = (rare @ rare.T).toarray(order="C")
-    for part in slices(common.shape[1], 4096):
-        block = common[:, part].toarray()
-        gram += block @ block.T
-    return gram
+def _correlations(values: sp.csr_matrix, by_gene: sp.csr_matrix, offsets: np.ndarray) -> np.ndarray:
+    """Of standardised cells: by dense products over the common genes, and a sparse one over the many rare ones."""
+    is_common = np.diff(by_gene.indptr) > _COMMON * len(offsets)
+    result, common = sparse_product(keep_columns(values, ~is_common), by_gene), np.flatnonzero(is_common)
+    for part in slices(len(common), 4096):
+        block = by_gene[common[part]].toarray()
+        result += block.T @ block
+    for rows in slices(len(result), 128):
+        result[rows] -= np.outer(offsets[rows], offsets)
+    return result
 
 
 def _unit_rows(values: np.ndarray) -> np.ndarray:
-    return values / np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-6)
+    """In place."""
+    values /= np.maximum(np.sqrt(np.einsum("ij,ij->i", values, values)), 1e-6)[:, None]
+    return values
