@@ -14,6 +14,8 @@ PSEUDOCOUNT = 1.01
 ZERO = math.log10(PSEUDOCOUNT)
 
 _MAX_SHAPE = 20.0
+#: From this value × rate on, the gamma density underflows at any shape. On UMI data, that holds for most values.
+_FAR_ABOVE = 1000.0
 
 
 def fit_genes(excess: sp.csr_matrix) -> np.ndarray:
@@ -29,21 +31,22 @@ def fit_genes(excess: sp.csr_matrix) -> np.ndarray:
     return parameters
 
 
-def probability(values: np.ndarray, parameters: np.ndarray) -> np.ndarray:
-    """Of the gamma part, for each value under its own row of `parameters`."""
+def probability(values: np.ndarray, parameters: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
+    """Of the gamma part, for each value under its row of `parameters`: by default, one row after another."""
     result = np.empty(len(values))
-    _probabilities(values, parameters, result)
+    _probabilities(values, parameters, np.arange(len(values)) if rows is None else rows, result)
     return result
 
 
 @kernel
-def _probabilities(values: np.ndarray, parameters: np.ndarray, out: np.ndarray) -> None:
+def _probabilities(values: np.ndarray, parameters: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
     for at in range(len(values)):
-        row = parameters[at]
-        dropout, expressed = _densities(
-            values[at], math.log(values[at]), _constants(row[0], row[1], row[2], row[3], row[4])
-        )
-        out[at] = 0.0 if dropout == 0 else dropout / (dropout + expressed)
+        value, row = values[at], parameters[rows[at]]
+        if row[1] <= _MAX_SHAPE and value * row[2] > _FAR_ABOVE:
+            out[at] = 0
+        else:
+            dropout, expressed = _densities(value, math.log(value), _constants(row[0], row[1], row[2], row[3], row[4]))
+            out[at] = 0.0 if dropout == 0 else dropout / (dropout + expressed)
 
 
 @kernel
@@ -83,12 +86,18 @@ def _fit_gene(values: np.ndarray, logs: np.ndarray, n_cells: int, out: np.ndarra
         if not deviation > 1e-7:  # the normal part has collapsed on one value
             return
         constants = _constants(share, shape, rate, mean, deviation)
+        log_height = math.log(constants[3])
         likelihood = lost = lost_sum = lost_logs = kept = kept_sum = kept_squares = 0.0
         for at in range(-1 if n_zeros else 0, len(values)):
             value, log_value, weight = (values[at], logs[at], 1) if at >= 0 else (ZERO, math.log(ZERO), n_zeros)
-            dropout, expressed = _densities(value, log_value, constants)
-            likelihood += weight * math.log10(dropout + expressed)
-            part = 0.0 if dropout == 0 else weight * (dropout / (dropout + expressed))
+            exponent = -0.5 * ((value - mean) / deviation) ** 2
+            if value * rate > _FAR_ABOVE and shape <= _MAX_SHAPE and exponent > -700:  # spares exp and log
+                part = 0.0
+                likelihood += weight * (log_height + exponent) / math.log(10)
+            else:
+                dropout, expressed = _densities(value, log_value, constants)
+                part = 0.0 if dropout == 0 else weight * (dropout / (dropout + expressed))
+                likelihood += weight * math.log10(dropout + expressed)
             lost, lost_sum, lost_logs = lost + part, lost_sum + part * value, lost_logs + part * log_value
             rest, gap = weight - part, value - mean
             kept, kept_sum, kept_squares = kept + rest, kept_sum + rest * gap, kept_squares + rest * gap**2

@@ -9,13 +9,16 @@ import numpy as np
 import scipy.sparse as sp
 
 from ..._engine.cells import Cells
-from ..._engine.dataset import SAMPLE_SIZE, Dataset
+from ..._engine.dataset import Dataset
 from ..._engine.model import IMPUTED
-from ..._numerics.sparse import per_entry, scale_rows, with_data
+from ..._numerics.sparse import keep_columns, per_entry, scale_rows, with_data
+from ..._numerics.workers import slices
 from ..._problems import Declined
 from .em import PSEUDOCOUNT, ZERO, fit_genes, probability
 from .groups import cluster
 
+#: Cells that the mixtures are fitted on, and that scImpute regresses on.
+SAMPLE_SIZE = 6000
 _MIN_VALID_GENES = 11
 _CELLS_PER_CLUSTER = 50
 _MAX_CLUSTERS = 10
@@ -51,9 +54,12 @@ class Mixture:
     def at_measured(self, excess: sp.csr_matrix, groups: np.ndarray, threshold: float) -> np.ndarray:
         """The probability for each stored value. One above the normal part's mean is never a likely dropout."""
         values = excess.data.astype(np.float64) + ZERO
-        parameters = self.parameters[per_entry(excess, groups), excess.indices]
-        found = probability(values, parameters)
-        return np.where((values > parameters[:, 3]) & (found > threshold), 0, found)
+        parameters = self.parameters.reshape(-1, 5)
+        rows = per_entry(excess, groups.astype(np.int64) % len(self.parameters) * excess.shape[1]) + excess.indices
+        found = probability(values, parameters, rows)
+        likely = np.flatnonzero(found > threshold)
+        found[likely[values[likely] > parameters[rows[likely], 3]]] = 0
+        return found
 
     def probabilities(self, cells: Cells, threshold: float) -> np.ndarray:
         """Cells × all genes; NaN where undefined."""
@@ -64,15 +70,23 @@ class Mixture:
         return result
 
 
-def fit_mixture(dataset: Dataset, labels: np.ndarray | None = None, n_clusters: int | None = None) -> Mixture:
-    """`labels` has a code for each row of the whole matrix. Without them, cells are clustered."""
+def fit_mixture(
+    dataset: Dataset, labels: np.ndarray | None = None, n_clusters: int | None = None, only_wanted: bool = False
+) -> Mixture:
+    """`labels` has a code for each row of the whole matrix. Without them, cells are clustered.
+
+    With `only_wanted`, other genes than `dataset.wanted` may be left without a mixture.
+    """
     dataset.require(2 * (n_clusters or 1) + 1, _MIN_VALID_GENES)
     sample = mixture_sample(dataset, labels)
     excess = log_excess(sample)
     n_clusters = n_clusters or int(np.clip(len(sample) // _CELLS_PER_CLUSTER, 1, _MAX_CLUSTERS))
-    groups_of = cluster(excess, sample.rows, n_clusters, dataset.rng()) if labels is None else _Labels(labels)
+    groups_of = (
+        cluster(excess, sample.rows, n_clusters, dataset.rng(), dataset.workers) if labels is None else _Labels(labels)
+    )
     groups, n_groups = groups_of(excess, sample.rows), n_clusters if labels is None else labels.max() + 1
-    fitted = dataset.workers.map(lambda group: fit_genes(excess[groups == group]), range(n_groups), "Mixtures")
+    wanted = dataset.wanted | (not only_wanted)
+    fitted = dataset.workers.map(lambda group: _fit_group(excess[groups == group], wanted), range(n_groups), "Mixtures")
     parameters = np.array([*fitted, np.full_like(fitted[0], np.nan)])
     parameters[np.isfinite(parameters[..., 0]).sum(axis=1) < _MIN_VALID_GENES] = np.nan
     if np.isnan(parameters).all():
@@ -82,6 +96,16 @@ def fit_mixture(dataset: Dataset, labels: np.ndarray | None = None, n_clusters: 
         )
     at_zero = probability(np.full(parameters[..., 0].size, ZERO), parameters.reshape(-1, 5))
     return Mixture(groups_of, parameters, at_zero.reshape(n_groups + 1, -1).astype(np.float32))
+
+
+def _fit_group(excess: sp.csr_matrix, wanted: np.ndarray) -> np.ndarray:
+    """Further genes are fitted only until it is clear that the group has enough valid ones."""
+    parameters, others = fit_genes(keep_columns(excess, wanted)), np.flatnonzero(~wanted)
+    for part in slices(len(others), 1000):
+        if np.isfinite(parameters[:, 0]).sum() >= _MIN_VALID_GENES:
+            break
+        parameters[others[part]] = fit_genes(excess[:, others[part]])
+    return parameters
 
 
 def mixture_sample(dataset: Dataset, labels: np.ndarray | None) -> Cells:

@@ -1,76 +1,210 @@
-"""Non-negative least squares of each cell on its donors, over the genes that the cell measured reliably."""
+"""Non-negative least squares of each cell on its neighbours, over the genes that the cell measured reliably.
+
+This is Lawson and Hanson's active set, with several neighbours entering at once. Few are ever active, so neither a
+cell's whole design matrix nor its Gram matrix is formed: the gradient is summed over the rows of the cell's genes.
+"""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse as sp
 
 from ..._dropouts.mixture.em import ZERO
 from ..._jit import kernel
+from ..._numerics.products import rows_of
+from ..._numerics.sparse import keep_columns, transposed, with_data
+from ..._numerics.workers import Workers
 
-_ENTERING = 16  # donors that join the fit at a time
-_RIDGE = 1e-5  # above the rounding of float32 products, so that identical donors do no harm
+_ENTERING = 14  # neighbours that join the fit at a time
+_RIDGE = 1e-5  # above the rounding of float32 products, so that identical neighbours do no harm
+_COMMON = 0.07  # a gene that this share of the cells detect is summed faster as a dense row
+_UNIT = 1e-4  # of those rows, in which 16 bits hold the log10 of any CPM. They only choose who enters
+
+_Rows = tuple[np.ndarray, np.ndarray, np.ndarray]  # from `rows_of`
 
 
-def donor_weights(
-    excess: np.ndarray, reliable: np.ndarray, donated: sp.csr_matrix, donors: np.ndarray, n_donors: np.ndarray
-) -> np.ndarray:
-    """Weights in the shape of `donors`, of which each cell uses its first `n_donors`. They are rows of `donated`."""
-    weights = np.zeros(donors.shape, np.float32)
-    place = np.empty(excess.shape[1], np.uint32)
-    for cell in np.flatnonzero(n_donors):
-        genes = np.flatnonzero(reliable[cell])
-        place[:] = len(genes)  # a spare column takes the other genes, which saves a branch
-        place[genes] = np.arange(len(genes))
-        design = np.full((n_donors[cell], len(genes) + 1), ZERO, np.float32)
-        _gather(donated.data, donated.indices.view(np.uint32), donated.indptr, donors[cell], place, design)
-        weights[cell, : len(design)] = nnls(design, np.append(excess[cell, genes] + np.float32(ZERO), np.float32(0)))
-    return weights
+@dataclass(frozen=True)
+class Predictors:
+    """The log excess of the cells that others are regressed on."""
+
+    by_cell: _Rows
+    rare: _Rows  # genes × cells; empty for the common genes
+    common: np.ndarray  # those genes × cells, in `_UNIT`
+    common_row: np.ndarray  # per gene, or -1
+
+    @classmethod
+    def of(cls, excess: sp.csr_matrix) -> Predictors:
+        by_gene = transposed(excess, Workers(1))
+        is_common = np.diff(by_gene.indptr) > _COMMON * excess.shape[0]
+        rare = transposed(keep_columns(excess, ~is_common), Workers(1))
+        common_row = np.where(is_common, np.cumsum(is_common) - 1, -1)
+        common = by_gene[is_common]
+        common = with_data(common, np.rint(common.data / _UNIT).astype(np.uint16)).toarray()
+        return cls(rows_of(excess), rows_of(rare), common, common_row)
+
+    def weights(
+        self, excess: sp.csr_matrix, reliable: np.ndarray, neighbors: np.ndarray, n_used: np.ndarray
+    ) -> np.ndarray:
+        """In the shape of `neighbors`, of which each cell of `excess` uses its first `n_used`."""
+        weights = np.zeros(neighbors.shape)
+        by_gene = self.rare, self.common, self.common_row
+        _fit_cells(rows_of(excess), reliable, neighbors, n_used, self.by_cell, by_gene, weights)
+        return weights
 
 
 @kernel
-def _gather(
-    data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, donors: np.ndarray, place: np.ndarray, design: np.ndarray
+def _fit_cells(
+    excess: _Rows,
+    reliable: np.ndarray,
+    neighbors: np.ndarray,
+    n_used: np.ndarray,
+    by_cell: _Rows,
+    by_gene: tuple[_Rows, np.ndarray, np.ndarray],
+    weights: np.ndarray,
 ) -> None:
-    for at in range(len(design)):
-        row, start, end = design[at], indptr[donors[at]], indptr[donors[at] + 1]
-        genes, values = indices[start:end], data[start:end]
-        for entry in range(len(genes)):
-            row[place[genes[entry]]] = values[entry] + np.float32(ZERO)
-        row[-1] = 0
-
-
-def nnls(design: np.ndarray, response: np.ndarray) -> np.ndarray:
-    """The `weights >= 0` that bring `weights @ design` closest to `response`, all in float32.
-
-    Lawson and Hanson's active set, with several rows entering at once. Few are ever active, so the full Gram matrix
-    is never formed.
-    """
-    products = design @ response
-    weights, gradient, tolerance = np.zeros(len(design)), products.copy(), 1e-4 * products.max()
-    active = np.empty(0, np.int64)
-    for _ in range(len(design)):
-        entering = np.argsort(gradient)[: -_ENTERING - 1 : -1]
-        if not len(entering := entering[gradient[entering] > tolerance]):
-            break
-        active = np.concatenate([active, entering])
-        rows, own = design[active], weights[active]
-        _descend(rows @ rows.T, products[active], own)
-        weights[active] = own
-        gradient = products - design @ (own.astype(np.float32) @ rows)
-        active = active[own > 0]
-        gradient[active] = 0
-    return weights
+    n_genes, most = reliable.shape[1], neighbors.shape[1]
+    genes, place = np.empty(n_genes + 1, np.uint32), np.empty(n_genes, np.uint32)
+    for cell in range(len(neighbors)):
+        size = 0
+        for gene in range(n_genes):  # written first and kept by advancing, which saves a branch
+            genes[size], place[gene] = gene, 0
+            size += reliable[cell, gene]
+        for at in range(size):
+            place[genes[at]] = at + 1
+        response, design = np.empty(size + 1, np.float32), np.empty((most, size + 1), np.float32)
+        _gather(excess, cell, place, response)
+        _nnls(response, genes[:size], place, neighbors[cell, : n_used[cell]], by_cell, by_gene, design, weights[cell])
 
 
 @kernel
-def _descend(gram: np.ndarray, products: np.ndarray, weights: np.ndarray) -> None:
-    """Move `weights` towards the least-squares solution, dropping those that reach zero on the way."""
-    free, size = np.arange(len(weights)), len(weights)
+def _gather(excess: _Rows, cell: int, place: np.ndarray, out: np.ndarray) -> None:
+    """A cell's log values at their genes' places. The spare place 0 takes all other genes, and is then cleared."""
+    data, indices, indptr = excess
+    for at in range(len(out)):
+        out[at] = ZERO
+    for entry in range(np.uint64(indptr[cell]), np.uint64(indptr[cell + 1])):
+        out[place[indices[entry]]] = data[entry] + np.float32(ZERO)
+    out[0] = 0
+
+
+@kernel
+def _nnls(
+    response: np.ndarray,
+    genes: np.ndarray,
+    place: np.ndarray,
+    neighbors: np.ndarray,
+    by_cell: _Rows,
+    by_gene: tuple[_Rows, np.ndarray, np.ndarray],
+    design: np.ndarray,
+    weights: np.ndarray,
+) -> None:
+    """Starts with the nearest neighbours. `design` is scratch space, whose rows are filled as they are needed."""
+    n = len(neighbors)
+    gram, products, active = np.empty((n, n), np.float32), np.empty(n, np.float32), np.empty(n, np.int64)
+    residual, gradient = np.empty(len(response), np.float32), np.empty(by_gene[1].shape[1], np.float32)
+    size, end, tolerance = 0, min(n, _ENTERING), 0.0
+    for at in range(end):
+        active[at] = at
+    for _ in range(n):
+        for at in range(size, end):
+            new = active[at]
+            _gather(by_cell, neighbors[new], place, design[new])
+            products[new] = _dot(design[new], response)
+            tolerance = max(tolerance, 1e-4 * products[new])
+            _products(design, active[: at + 1], gram[new])
+        size = _descend(gram, products, weights, active, end)
+        for gene in range(len(residual)):
+            residual[gene] = response[gene]
+        for at in range(size):
+            row, weight = design[active[at]], np.float32(weights[active[at]])
+            for gene in range(len(residual)):
+                residual[gene] -= weight * row[gene]
+        _gradient(residual[1:], genes, by_gene, gradient)
+        end = size + _steepest(gradient, neighbors, weights, tolerance, active[size:])
+        if end == size:
+            return
+
+
+@kernel
+def _dot(left: np.ndarray, right: np.ndarray) -> np.float32:
+    total = np.float32(0)
+    for at in range(len(left)):
+        total += left[at] * right[at]
+    return total
+
+
+@kernel
+def _products(design: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    """Of the last of these `rows` with each of them, four at a time."""
+    last = len(rows) - 1
+    for at in range(0, len(rows), 4):
+        w, x, y, z = rows[at], rows[min(at + 1, last)], rows[min(at + 2, last)], rows[min(at + 3, last)]
+        a = b = c = d = np.float32(0)
+        own = rows[last]
+        for gene in range(design.shape[1]):
+            value = design[own, gene]
+            a, b = a + value * design[w, gene], b + value * design[x, gene]
+            c, d = c + value * design[y, gene], d + value * design[z, gene]
+        out[w], out[x], out[y], out[z] = a, b, c, d
+
+
+@kernel
+def _gradient(
+    residual: np.ndarray, genes: np.ndarray, by_gene: tuple[_Rows, np.ndarray, np.ndarray], out: np.ndarray
+) -> None:
+    """The product of the `residual` with every predictor's log values of these `genes`."""
+    (data, indices, indptr), common, common_row = by_gene
+    rows, shares = np.zeros(len(genes) + 3, np.uint32), np.zeros(len(genes) + 3, np.float32)
+    total, n_common = np.float32(0), 0
+    for at in range(len(genes)):
+        total += residual[at]
+    for cell in range(len(out)):
+        out[cell] = np.float32(ZERO) * total
+    for at in range(len(genes)):
+        gene, share = genes[at], residual[at]
+        if common_row[gene] >= 0:
+            rows[n_common], shares[n_common] = common_row[gene], share * _UNIT
+            n_common += 1
+        for entry in range(np.uint64(indptr[gene]), np.uint64(indptr[gene + 1])):
+            out[indices[entry]] += share * data[entry]
+    for at in range(0, n_common, 4):  # four at a time, to spare loads and stores of the sums
+        w, x, y, z = common[rows[at]], common[rows[at + 1]], common[rows[at + 2]], common[rows[at + 3]]
+        a, b, c, d = shares[at], shares[at + 1], shares[at + 2], shares[at + 3]
+        for cell in range(len(out)):
+            out[cell] += (
+                a * np.float32(w[cell]) + b * np.float32(x[cell]) + c * np.float32(y[cell]) + d * np.float32(z[cell])
+            )
+
+
+@kernel
+def _steepest(
+    gradient: np.ndarray, neighbors: np.ndarray, weights: np.ndarray, tolerance: float, entering: np.ndarray
+) -> int:
+    """List in `entering` the inactive neighbours with the highest gradients, and return their number."""
+    highest, count = np.empty(_ENTERING, np.float32), 0
+    for candidate in range(len(neighbors)):
+        slope = gradient[neighbors[candidate]]
+        if slope > tolerance and weights[candidate] == 0 and (count < _ENTERING or slope > highest[-1]):
+            count = min(count + 1, _ENTERING)
+            at = count - 1
+            while at > 0 and highest[at - 1] < slope:
+                highest[at], entering[at] = highest[at - 1], entering[at - 1]
+                at -= 1
+            highest[at], entering[at] = slope, candidate
+    return count
+
+
+@kernel
+def _descend(gram: np.ndarray, products: np.ndarray, weights: np.ndarray, free: np.ndarray, size: int) -> int:
+    """Move the weights `free[:size]` towards the least-squares solution, dropping those that reach zero on the way.
+
+    Returns how many are left. `gram` is read only with the later of two in `free` as the row.
+    """
     factor, forward, solution = np.empty((size, size)), np.empty(size), np.empty(size)
-    factored = 0  # rows of the Cholesky factor that still hold
+    factored = 0  # rows of the Cholesky factor that still hold. Its diagonal is inverted
     while size:
         for row in range(factored, size):
             for column in range(row + 1):
@@ -78,18 +212,18 @@ def _descend(gram: np.ndarray, products: np.ndarray, weights: np.ndarray) -> Non
                 for inner in range(column):
                     rest -= factor[row, inner] * factor[column, inner]
                 if column < row:
-                    factor[row, column] = rest / factor[column, column]
+                    factor[row, column] = rest * factor[column, column]
                 else:
-                    factor[row, row] = math.sqrt(max(rest, 0.0) + _RIDGE * gram[free[row], free[row]])
+                    factor[row, row] = 1 / math.sqrt(max(rest, 0.0) + _RIDGE * gram[free[row], free[row]])
             rest = np.float64(products[free[row]])
             for inner in range(row):
                 rest -= factor[row, inner] * forward[inner]
-            forward[row] = rest / factor[row, row]
+            forward[row] = rest * factor[row, row]
         for row in range(size):
             solution[row] = forward[row]
         step = 1.0
         for row in range(size - 1, -1, -1):
-            value = solution[row] = solution[row] / factor[row, row]
+            value = solution[row] = solution[row] * factor[row, row]
             for inner in range(row):
                 solution[inner] -= factor[row, inner] * value
             if value < 0:
@@ -97,11 +231,12 @@ def _descend(gram: np.ndarray, products: np.ndarray, weights: np.ndarray) -> Non
         kept, factored = 0, size
         for row in range(size):
             weights[free[row]] += step * (solution[row] - weights[free[row]])
-            if solution[row] < 0 and weights[free[row]] < 1e-12:
+            if solution[row] <= 0 and weights[free[row]] < 1e-12:
                 weights[free[row]], factored = 0, min(factored, row)
             else:
                 free[kept] = free[row]
                 kept += 1
         if kept == size:
-            return
+            break
         size = kept
+    return size

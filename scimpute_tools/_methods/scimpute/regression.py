@@ -12,12 +12,15 @@ from ..._dropouts.mixture.fit import Mixture, log_excess, mixture_sample
 from ..._dropouts.mixture.groups import Clusters, Embedding, embed
 from ..._engine.cells import Cells, places_in
 from ..._engine.dataset import Dataset
+from ..._engine.merge import add_columns
 from ..._engine.model import Estimate, Fit, status_of
-from ..._numerics.neighbors import nearest, weighted_sums
-from ..._numerics.sparse import keep_columns, non_zeros, per_entry
-from .nnls import donor_weights
+from ..._jit import kernel
+from ..._numerics.neighbors import nearest
+from ..._numerics.products import rows_of
+from ..._numerics.sparse import keep_columns, per_entry, with_data
+from .nnls import Predictors
 
-_SMALLEST = 0.005  # the original rounds to two decimals, and so leaves a zero wherever no donor has the gene
+_SMALLEST = 0.005  # the original rounds to two decimals, and so leaves a zero wherever no neighbour has the gene
 
 
 @dataclass(frozen=True)
@@ -26,9 +29,9 @@ class _Group:
 
     rows: np.ndarray
     embedding: Embedding
-    valid: sp.csr_matrix  # log excess, without the genes that have no mixture
+    predictors: Predictors  # without the genes that have no mixture
     wanted: sp.csr_matrix  # log excess of the genes to estimate
-    ceiling: np.ndarray  # the largest of each of those
+    ceiling: np.ndarray  # the largest of each gene
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Regressions:
     mixture: Mixture
     groups: dict[int, _Group]
     threshold: float
-    max_donors: int
+    max_neighbors: int
     if_detected: bool
 
     def predict(self, cells: Cells) -> Estimate:
@@ -48,36 +51,60 @@ class Regressions:
         reliable = (self.mixture.at_zero <= self.threshold)[groups]
         reliable[measured] = probabilities <= self.threshold
         values = np.zeros((len(cells), len(self.genes)), np.float32)
-        for group in self.groups.keys() & set(groups):
-            own = groups == group
-            values[own] = self._regress(self.groups[group], excess[own], reliable[own], cells.rows[own])
+        for label in self.groups.keys() & set(groups):
+            group, own = self.groups[label], np.flatnonzero(groups == label)
+            neighbors, weights = self._regress(group, excess[own], reliable[own], cells.rows[own])
+            _combine(*rows_of(group.wanted), neighbors, weights, group.ceiling, self.if_detected, own, values)
         values *= np.float32(np.log(10))
         np.expm1(values, out=values)
         values *= (cells.depth * PSEUDOCOUNT / 1e6).astype(np.float32)[:, None]
         values *= values >= _SMALLEST
-        trusted = cells.counts.copy()
-        trusted.data[probabilities > self.threshold] = 0
+        trusted = with_data(cells.counts, cells.counts.data * ~(probabilities > self.threshold)).copy()
         trusted.eliminate_zeros()
-        trusted = trusted[:, self.genes].tocoo()
-        values[trusted.row, trusted.col] = trusted.data
+        add_columns(values, trusted, self.genes, np.ones(len(self.genes), np.float32), kept=0)
         return Estimate(values, {"n_cells_without_group": int(np.isin(groups, list(self.groups), invert=True).sum())})
 
-    def _regress(self, group: _Group, excess: sp.csr_matrix, reliable: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        places, n_reliable = places_in(group.rows, rows), reliable.sum(axis=1)
-        n_mates = len(group.rows) - 1
+    def _regress(
+        self, group: _Group, excess: sp.csr_matrix, reliable: np.ndarray, rows: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The cells' neighbours in their group, and the weights of those."""
+        places, n_reliable = places_in(group.rows, rows), np.array([np.count_nonzero(own) for own in reliable])
+        n_others, most = len(group.rows) - 1, self.max_neighbors
         points = group.embedding.components.scores(excess)
-        donors = nearest(points, group.embedding.points, min(n_mates, self.max_donors), own=places)
-        # There must be fewer donors than genes to fit them on.
-        limit = np.where(n_reliable > self.max_donors, self.max_donors, np.rint(2 * n_reliable / 3))
-        n_donors = np.where(n_mates >= np.minimum(self.max_donors, n_reliable), limit, n_mates).astype(np.int64)
-        weights = donor_weights(excess.toarray(), reliable, group.valid, donors, n_donors)
-        predicted = weighted_sums(group.wanted, donors, weights)
-        if self.if_detected:
-            detected = non_zeros(group.wanted)
-            predicted /= np.maximum(weighted_sums(detected, donors, weights), np.float32(1e-20))
-        else:
-            predicted += np.float32(ZERO) * (weights.sum(axis=1, keepdims=True) - 1)
-        return np.clip(predicted, 0, group.ceiling, out=predicted)
+        neighbors = nearest(points, group.embedding.points, min(n_others, most), own=places)[0]
+        # There must be fewer neighbours than genes to fit them on.
+        limit = np.where(n_reliable > most, most, np.rint(2 * n_reliable / 3))
+        n_used = np.where(n_others >= np.minimum(most, n_reliable), limit, n_others).astype(np.int64)
+        return neighbors, group.predictors.weights(excess, reliable, neighbors, n_used).astype(np.float32)
+
+
+@kernel
+def _combine(
+    data: np.ndarray,
+    indices: np.ndarray,
+    indptr: np.ndarray,
+    neighbors: np.ndarray,
+    weights: np.ndarray,
+    ceiling: np.ndarray,
+    if_detected: bool,
+    rows: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Into those `rows`: the neighbours' weighted sum, or their weighted mean where they detect the gene."""
+    sums, zero = np.zeros((len(ceiling), 2), np.float32), np.float32(0)
+    for cell in range(len(rows)):
+        total, row = zero, out[rows[cell]]
+        for place in range(neighbors.shape[1]):
+            neighbor, weight = neighbors[cell, place], weights[cell, place]
+            if weight > 0:
+                total += weight
+                for entry in range(np.uint64(indptr[neighbor]), np.uint64(indptr[neighbor + 1])):
+                    gene, term = indices[entry], weight * data[entry]
+                    sums[gene, 0], sums[gene, 1] = sums[gene, 0] + term, sums[gene, 1] + weight
+        shift, flat = np.float32(ZERO * (total - 1)), sums.reshape(-1)
+        for at in range(len(row)):
+            value = flat[2 * at] / max(flat[2 * at + 1], np.float32(1e-20)) if if_detected else flat[2 * at] + shift
+            row[at], flat[2 * at], flat[2 * at + 1] = min(max(value, zero), ceiling[at]), zero, zero
 
 
 def fit_scimpute(
@@ -91,7 +118,7 @@ def fit_scimpute(
     """`mixture` is that of all groups.
 
     With `if_detected`, the estimate is what the gene would read had it been detected, as calibration expects: the mean
-    over the donors that detect it. The published sum of logarithms counts the donors' zeros, and is too low already.
+    over the neighbours that detect it. The published sum of logarithms counts their zeros, and is too low already.
     """
     sample = mixture_sample(dataset, labels)
     excess, is_valid = log_excess(sample), np.isfinite(mixture.at_zero)
@@ -107,8 +134,10 @@ def fit_scimpute(
             embedding = Embedding(components, clusters.embedding.points[own] if is_same else components.scores(values))
         else:
             embedding = embed(values, 3, dataset.rng())
-        ceiling = values.max(axis=0).toarray().ravel()[genes]
-        return _Group(sample.rows[own], embedding, keep_columns(values, is_valid[group]), values[:, genes], ceiling)
+        predictors, wanted = Predictors.of(keep_columns(values, is_valid[group])), values[:, genes]
+        ceiling = np.zeros(len(genes), np.float32)
+        np.maximum.at(ceiling, wanted.indices, wanted.data)
+        return _Group(sample.rows[own], embedding, predictors, wanted, ceiling)
 
     usable = [group for group in mixture.fitted_groups if np.count_nonzero(sampled_groups == group) > 1]
     groups = dict(zip(usable, dataset.workers.map(describe, usable), strict=True))
