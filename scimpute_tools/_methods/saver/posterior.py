@@ -11,10 +11,12 @@ from ..._engine.cells import Cells
 from ..._engine.dataset import Dataset
 from ..._engine.model import Estimate, Fit, status_of
 from ..._jit import kernel
+from ..._numerics.products import product
 from ..._numerics.sparse import per_entry, row_minima, with_data
 from ..._numerics.workers import slices
 from .lasso import N_FOLDS
-from .prior import Design, fit_lassos
+from .predictors import Predictors
+from .prior import Coefficients, Design, fit_lassos
 from .variance import fit_variance
 
 #: Cells that the priors are learned from.
@@ -49,9 +51,12 @@ class Posterior:
     def _moments(self, cells: Cells, errors: bool) -> np.ndarray:
         counts, one_count = _as_counts(cells)
         sizes = (cells.depth / one_count / self.mean_depth).astype(np.float32)
-        inputs = np.vstack([np.log1p(counts[:, self.predictor_genes].T.toarray()), np.log(sizes), np.ones_like(sizes)])
-        means = np.tile(self.flat_means, (len(cells), 1))
-        means[:, self.predicted] = np.exp(np.clip((self.coefficients @ inputs).T, *self.log_range))
+        logged = counts[:, self.predictor_genes].log1p().T.toarray(order="C")
+        log_means = product(self.coefficients, np.vstack([logged, np.log(sizes), np.ones_like(sizes)]))
+        np.exp(np.clip(log_means, *self.log_range[:, :, None], out=log_means), out=log_means)
+        means = np.repeat(self.flat_means[:, None], len(cells), axis=1)
+        means[self.predicted] = log_means
+        means = np.ascontiguousarray(means.T)
         values = counts[:, self.genes].toarray()
         _update(values, means, sizes, one_count, self.powers, self.dispersions, errors)
         return values
@@ -84,35 +89,43 @@ def fit_saver(dataset: Dataset) -> Fit:
     sample, workers = dataset.sample(SAMPLE_SIZE), dataset.workers
     counts, one_count = _as_counts(sample)
     depths = sample.depth / one_count
-    sizes = depths / depths.mean()
-    design = Design.of(counts, sizes)
+    design = Design.of(counts, depths / depths.mean())
     genes = np.flatnonzero(dataset.wanted & (counts.getnnz(axis=0) > 0))
     lassos, chosen = fit_lassos(design, dataset.wanted, dataset.rng(), workers)
     flat_means, powers, dispersions = np.empty((3, len(genes)), np.float32)
     log_range = np.empty((2, len(genes)), np.float32)
 
     def fit_variances(part: slice) -> None:
-        for place, observed in enumerate(design.counts[genes[part]].toarray().astype(np.float64), part.start):
-            flat_means[place] = (observed / sizes).mean()
-            means = np.full(len(sizes), flat_means[place], np.float64)
-            if (row := lassos.get(genes[place])) is not None:
-                log_means = np.clip(row.data @ design.predictors[row.indices], -25, 25)
-                log_range[:, place], means = (log_means.min(), log_means.max()), np.exp(log_means, dtype=np.float64)
-            powers[place], dispersions[place] = fit_variance(observed, sizes, means)
+        observed, sizes, log_sizes = design.counts[genes[part]].toarray(), design.sizes, np.log(design.sizes)
+        flat_means[part] = (observed / sizes).mean(axis=1)
+        log_means = np.repeat(np.log(flat_means[part, None]), len(sizes), axis=1)
+        for own, gene in zip(log_means, genes[part].tolist(), strict=True):
+            if (row := lassos.get(gene)) is not None:
+                own[:] = row.values @ design.predictors.dense[row.places]
+        np.clip(log_means, -25, 25, out=log_means)
+        log_range[:, part] = log_means.min(axis=1), log_means.max(axis=1)
+        for place, (own, means, logs) in enumerate(
+            zip(observed, np.exp(log_means), log_means, strict=True), part.start
+        ):
+            powers[place], dispersions[place] = fit_variance(own, sizes, log_sizes, means, logs)
 
-    workers.map(fit_variances, slices(len(genes), 256), "Fitting variances")
+    workers.map(fit_variances, slices(len(genes), 64), "Fitting variances")
     predicted = np.flatnonzero(np.isin(genes, list(lassos)))
-    coefficients = _unstandardised([lassos[gene] for gene in genes[predicted]], design)
-    prior = flat_means, powers, dispersions, predicted, design.predictor_genes, coefficients, log_range[:, predicted]
+    coefficients = _unstandardised([lassos[gene] for gene in genes[predicted]], design.predictors)
+    prior = flat_means, powers, dispersions, predicted, design.predictors.genes, coefficients, log_range[:, predicted]
     status = status_of(genes, dataset.wanted, "too rare")
     model = Posterior(genes, depths.mean(), *prior)
     return Fit(model, status, chosen={**chosen, "n_predicted": len(predicted)}, layers={"se": model.standard_errors})
 
 
-def _unstandardised(rows: list[sp.csr_matrix], design: Design) -> sp.csr_matrix:
-    fitted = sp.vstack([sp.csr_matrix((0, len(design.predictors))), *rows], format="csr")
-    slopes = fitted[:, :-1].multiply(1 / design.deviations).tocsr() if len(design.deviations) else fitted[:, :-1]
-    intercepts = fitted[:, -1].toarray().ravel() - slopes @ design.centres
+def _unstandardised(rows: list[Coefficients], predictors: Predictors) -> sp.csr_matrix:
+    places, values = (np.concatenate([[], *(row[part] for row in rows)]) for part in range(2))
+    offsets = np.cumsum([0, *(len(row.places) for row in rows)])
+    fitted = sp.csr_matrix((values, places.astype(np.int32), offsets), shape=(len(rows), len(predictors)))
+    slopes = (
+        fitted[:, :-1].multiply(1 / predictors.deviations).tocsr() if len(predictors.deviations) else fitted[:, :-1]
+    )
+    intercepts = fitted[:, -1].toarray().ravel() - slopes @ predictors.centres
     rest = sp.csr_matrix(np.column_stack([-(slopes @ np.ones(slopes.shape[1])), intercepts]))
     return sp.hstack([slopes, rest], format="csr", dtype=np.float32)
 
