@@ -2,21 +2,18 @@
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 from helpers import cell_types, dense
 from scipy import optimize, special, stats
-from scipy.spatial.distance import cdist
-from sklearn.cluster import KMeans
-from sklearn.decomposition import PCA
 
-from scimpute_tools._dropouts.mixture.em import _gamma_shape
+from scimpute_tools._dropouts.mixture.em import ZERO, _gamma_shape, probability
 from scimpute_tools._methods.drimpute import _embed, _ranks
+from scimpute_tools._methods.knn_smoothing import _stabilised
 from scimpute_tools._methods.saver.lasso import fit_at
+from scimpute_tools._methods.saver.predictors import Predictors
 from scimpute_tools._methods.saver.variance import fit_variance
-from scimpute_tools._methods.scimpute.nnls import nnls
+from scimpute_tools._methods.scimpute import nnls
 from scimpute_tools._methods.scrabble import complete
-from scimpute_tools._numerics.components import principal_components
-from scimpute_tools._numerics.hartigan import kmeans
-from scimpute_tools._numerics.neighbors import nearest
 
 
 @pytest.fixture(params=range(3))
@@ -24,34 +21,27 @@ def rng(request):
     return np.random.default_rng(request.param)
 
 
-@pytest.mark.parametrize("k", [1, 7, 59])
-def test_nearest(rng, k):
-    points = rng.normal(size=(60, 4))
-    expected = cdist(points, points).argsort(axis=1)[:, 1 : k + 1]
-    np.testing.assert_array_equal(nearest(points, points, k, own=np.arange(60)), expected)
-
-
-def test_principal_components(rng):
-    values = cell_types().X
-    _, scores = principal_components(values, 2, rng)
-    np.testing.assert_allclose(np.abs(scores), np.abs(PCA(2, svd_solver="full").fit_transform(dense(values))), atol=0.1)
-
-
-def test_kmeans_is_as_good_as_scikit_learn(rng):
-    points = rng.normal(size=(200, 10))
-    labels = kmeans(points, 8, 10, rng)
-    scatter = sum(points[labels == label].var(axis=0).sum() * np.sum(labels == label) for label in range(8))
-    assert scatter <= KMeans(8, n_init=10, random_state=0).fit(points).inertia_
-
-
-@pytest.mark.parametrize("shape", [(60, 200), (150, 40)])
+@pytest.mark.parametrize("shape", [(60, 200), (150, 40), (300, 600)])
 def test_nnls(rng, shape):
-    design = rng.poisson(0.6, shape).astype(np.float32)
-    design[1] = design[0]
-    response = rng.gamma(3, 1, shape[1]).astype(np.float32)
-    weights = nnls(design, response)
+    """Genes range from rare to common. The first cell is regressed on some of the others, two of which are equal."""
+    excess = rng.uniform(1, 4, shape).astype(np.float32) * (rng.random(shape) < rng.random(shape[1]) ** 3)
+    excess[2] = excess[1]
+    reliable, neighbors = rng.random(shape[1]) < 0.8, np.r_[1, 2, 3 + rng.permutation(shape[0] - 3)[:-10]]
+    cells, used = sp.csr_matrix(excess), len(neighbors) - 5
+    weights = nnls.Predictors.of(cells).weights(cells[:1], reliable[None], neighbors[None], np.array([used]))[0]
+    design, response = excess[neighbors[:used]][:, reliable] + ZERO, excess[0, reliable] + ZERO
     assert weights.min() >= 0
-    assert np.linalg.norm(weights @ design - response) == pytest.approx(optimize.nnls(design.T, response)[1], abs=0.05)
+    assert not weights[used:].any()
+    residual = np.linalg.norm(weights[:used] @ design - response)
+    assert residual == pytest.approx(optimize.nnls(design.T, response)[1], abs=0.01)
+
+
+@pytest.mark.parametrize("rate", [2, 30, 4000])
+def test_dropout_probability_is_the_gamma_parts_share(rng, rate):
+    values = rng.uniform(0.01, 3, 200)
+    dropout, expressed = 0.3 * stats.gamma.pdf(values, 20, scale=1 / rate), 0.7 * stats.norm.pdf(values, 2, 0.5)
+    found = probability(values, np.array([[np.nan] * 5, [0.3, 20, rate, 2, 0.5]]), np.ones(200, np.int64))
+    np.testing.assert_allclose(found, dropout / (dropout + expressed), rtol=1e-8, atol=1e-300)
 
 
 @pytest.mark.parametrize("shape", [0.05, 0.5, 3, 19])
@@ -68,13 +58,25 @@ def test_spearman_embedding(rng):
     np.testing.assert_allclose(embedding(values), points, atol=0.02)
 
 
-def test_poisson_lasso_reaches_its_minimum(rng):
-    standardised = stats.zscore(rng.normal(size=(40, 300)) + rng.normal(size=300), axis=1)
+def test_pooled_cells_are_stabilised(rng):
+    counts, neighbors = rng.poisson(0.4, (30, 50)), rng.integers(30, size=(10, 3))
+    pooled = counts[:10] + counts[neighbors].sum(axis=1)
+    scaled, sample = 70 * pooled / pooled.sum(axis=1, keepdims=True), sp.csr_matrix(counts, dtype=np.float32)
+    found = _stabilised(sample[:10], sample, neighbors, 70.0).toarray()
+    np.testing.assert_allclose(found, np.sqrt(scaled) + np.sqrt(scaled + 1) - 1, rtol=1e-5)
+
+
+@pytest.mark.parametrize("n_cells", [300, 2000])  # with more, the Hessian is estimated from some of them
+def test_poisson_lasso_reaches_its_minimum(rng, n_cells):
+    sizes = rng.lognormal(0, 0.3, n_cells).astype(np.float32)
+    counts = rng.poisson(sizes * rng.lognormal(rng.normal(0, 0.7, n_cells), 0.7, (40, n_cells)))
+    standardised = stats.zscore(np.log((counts + 1) / sizes), axis=1)
     response = rng.poisson(np.exp(0.6 * standardised[0] - 0.4 * standardised[1] + 0.3 * standardised[2]))
-    predictors = np.vstack([standardised, np.ones(300)]).astype(np.float32)
-    found = fit_at(predictors, response[None].astype(np.float32), np.array([2]), np.array([0.1]))[0]
+    prepared = Predictors.of(sp.csr_matrix(counts, dtype=np.float32), sizes)
+    found = fit_at(prepared, response[None].astype(np.float32), np.array([2]), np.array([0.1]))[0]
+    predictors = np.vstack([standardised, np.ones(n_cells)])
     others = np.delete(predictors, 2, axis=0).astype(np.float64)
-    penalty = 0.1 * np.abs(others[:-1] @ (response - response.mean())).max() / 300
+    penalty = 0.1 * np.abs(others[:-1] @ (response - response.mean())).max() / n_cells
 
     def objective(coefficients):
         linear = coefficients @ others
@@ -97,7 +99,8 @@ def test_prior_variance_is_the_most_likely_one(rng, power):
         return -stats.nbinom.logpmf(counts, means * rate, rate / (rate + sizes)).sum()
 
     expected = optimize.minimize_scalar(cost, bounds=(0.01, 5)).x
-    assert fit_variance(counts.astype(np.float64), sizes, means) == (power, pytest.approx(expected, rel=0.01))
+    arrays = np.array([counts, sizes, np.log(sizes), means, np.log(means)], np.float32)
+    assert fit_variance(*arrays) == (power, pytest.approx(expected, rel=0.01))
 
 
 def test_completion_recovers_a_low_rank_matrix(rng):

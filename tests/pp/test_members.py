@@ -10,13 +10,7 @@ from helpers import as_adata, cell_types, dense
 
 import scimpute_tools as sit
 
-PUBLISHED = {
-    "scimpute": {"calibrate": False, "keep_measured": False},
-    "drimpute": {"dropouts": "all", "calibrate": False},
-    "saver": {"dropouts": "all", "keep_measured": False},
-    "scrabble": {"dropouts": "all", "calibrate": False, "keep_measured": False},
-    "knn_smoothing": {"dropouts": "all", "keep_measured": False},
-}
+METHODS = ["scimpute", "drimpute", "saver", "scrabble", "knn_smoothing"]
 
 
 def run(method, adata, **options):
@@ -50,7 +44,7 @@ def reference(shared):
 
 
 def test_scimpute_matches_the_original(reference):
-    ours = run("scimpute", reference.adata, labels_key="label", **PUBLISHED["scimpute"])
+    ours = run("scimpute", reference.adata, labels_key="label", published=True)
     theirs = reference["scimpute_labeled"]["X"]
     assert reference.r(ours, theirs) > 0.99
     assert np.mean(np.abs(ours - theirs) < 0.02) > 0.999
@@ -64,13 +58,13 @@ def test_probabilities_match_the_original(reference):
 
 def test_drimpute_matches_the_original(reference):
     logged = as_adata(np.log2(reference.cpm + 1))
-    assert reference.r(run("drimpute", logged, dropouts="all"), reference["drimpute"]["X"]) > 0.97
-    from_counts = run("drimpute", reference.adata, **PUBLISHED["drimpute"]) / reference.counts.sum(1, keepdims=True)
+    assert reference.r(run("drimpute", logged, published=True), reference["drimpute"]["X"]) > 0.97
+    from_counts = run("drimpute", reference.adata, published=True) / reference.counts.sum(1, keepdims=True)
     assert reference.r(np.log2(1e6 * from_counts + 1), reference["drimpute"]["X"]) > 0.97
 
 
 def test_saver_matches_the_original(reference):
-    result = sit.pp.saver(reference.adata, standard_errors=True, copy=True, **PUBLISHED["saver"])
+    result = sit.pp.saver(reference.adata, standard_errors=True, copy=True, published=True)
     theirs, depths = reference["saver"], reference.counts.sum(axis=1, keepdims=True)
     assert reference.r(shares(result.layers["saver"]), shares(theirs["X"])) > 0.97
     ratio = result.layers["saver_se"] * (depths.mean() / depths) / theirs["se"]
@@ -79,14 +73,14 @@ def test_saver_matches_the_original(reference):
 
 
 def test_scrabble_matches_the_original(reference):
-    ours = run("scrabble", as_adata(reference.cpm), bulk=reference.cpm.mean(axis=0), **PUBLISHED["scrabble"])
+    ours = run("scrabble", as_adata(reference.cpm), bulk=reference.cpm.mean(axis=0), published=True)
     theirs = reference["scrabble"]["X"]
     assert reference.r(ours, theirs) > 0.99
     assert ours[reference.zeros].sum() == pytest.approx(theirs[reference.zeros].sum(), rel=0.02)
 
 
 def test_knn_smoothing_matches_the_original(reference):
-    ours = run("knn_smoothing", reference.adata, k=16, **PUBLISHED["knn_smoothing"])
+    ours = run("knn_smoothing", reference.adata, k=16, published=True)
     assert reference.r(shares(ours), shares(reference["knn_smoothing"]["X"])) > 0.87
     np.testing.assert_allclose(ours.sum(axis=1), reference.counts.sum(axis=1), rtol=1e-4)
 
@@ -96,7 +90,7 @@ def trial(shared, yardstick):
     return yardstick.deal(ad.read_h5ad(shared / "data" / "pbmc3k.h5ad")[::4])
 
 
-@pytest.mark.parametrize("method", PUBLISHED)
+@pytest.mark.parametrize("method", METHODS)
 def test_defaults_are_safe_on_real_data(method, trial, yardstick):
     parts = [values[:, ~trial.decoy] for values in (dense(trial.seen.X), trial.hidden, run(method, trial.seen))]
     assert 0.5 < yardstick.recovery(*parts)["bias"] < 2
@@ -115,7 +109,7 @@ def marker_zeros(adata):
     return zeros & own, zeros & ~own & (marker_of >= 0)
 
 
-@pytest.mark.parametrize("method", PUBLISHED)
+@pytest.mark.parametrize("method", METHODS)
 def test_markers_are_filled_in_their_own_type(method, types):
     on, off = marker_zeros(types)
     result = run(method, types)
@@ -132,11 +126,13 @@ def test_cells_outside_the_sample(method, options, types, monkeypatch):
     from_all = run(method, types, **options)
     for name in [
         "_methods.drimpute.N_LANDMARKS",
-        "_methods.saver.SAMPLE_SIZE",
+        "_methods.saver.posterior.SAMPLE_SIZE",
         "_methods.knn_smoothing.SAMPLE_SIZE",
-        "_dropouts.mixture.SAMPLE_SIZE",
+        "_dropouts.mixture.fit.SAMPLE_SIZE",
+        "_methods.drimpute.SAMPLE_SIZE",
     ]:
         monkeypatch.setattr(f"scimpute_tools.{name}", 150)
+    monkeypatch.setattr("scimpute_tools._methods.knn_smoothing.PCA_CELLS", 100)
     monkeypatch.setattr("scimpute_tools._dropouts.mixture.fit._CELLS_PER_LABEL", 50)
     on, off = marker_zeros(types)
     result = run(method, types, **options)
@@ -154,6 +150,13 @@ def test_zeros_do_not_depend_on_keep_measured(method, types):
     assert (kept != rewritten)[~zeros].mean() > 0.5
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_neither_the_mask_nor_the_threads_change_a_column(method, types):
+    chosen = np.arange(types.n_vars) % 7 == 0
+    full, masked = run(method, types, n_jobs=1), run(method, types, mask_var=chosen, n_jobs=3)
+    np.testing.assert_allclose(masked, np.where(chosen, full, dense(types.X)), rtol=1e-5)
+
+
 def test_scimpute_takes_other_detectors(types):
     on, off = marker_zeros(types)
     result = run("scimpute", types, dropouts="neighbors")
@@ -165,9 +168,9 @@ def test_pooling_every_cell_gives_the_overall_profile():
     adata = cell_types((20, 10))
     counts = dense(adata.X)
     expected = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / counts.sum()
-    np.testing.assert_allclose(run("knn_smoothing", adata, k=30, **PUBLISHED["knn_smoothing"]), expected, rtol=1e-4)
+    np.testing.assert_allclose(run("knn_smoothing", adata, k=30, published=True), expected, rtol=1e-4)
     with pytest.warns(sit.ImputationWarning, match="filled nothing.*larger k"):
-        np.testing.assert_array_equal(run("knn_smoothing", adata, k=1, **PUBLISHED["knn_smoothing"]), counts)
+        np.testing.assert_array_equal(run("knn_smoothing", adata, k=1, published=True), counts)
     with pytest.warns(sit.ImputationWarning, match="too few cells"):
         run("knn_smoothing", adata, k=31, dropouts="all")
 
@@ -179,14 +182,14 @@ def test_drimpute_with_one_cluster_gives_the_mean_logarithm(types):
 
 
 def test_standard_errors_cover_the_truth(types):
-    result = sit.pp.saver(types, standard_errors=True, copy=True, **PUBLISHED["saver"])
+    result = sit.pp.saver(types, standard_errors=True, copy=True, published=True)
     errors = (result.layers["saver"] - types.layers["truth"]) / result.layers["saver_se"]
     assert np.mean(np.abs(errors) < 2) > 0.8
 
 
 def test_standard_errors_follow_the_scale_and_the_mask(types):
     counts, chosen = dense(types.X), np.arange(types.n_vars) % 2 == 0
-    plain = sit.pp.saver(types, standard_errors=True, copy=True, **PUBLISHED["saver"]).layers
+    plain = sit.pp.saver(types, standard_errors=True, copy=True, published=True).layers
     unit = 1e4 / counts.sum(axis=1, keepdims=True)
     logged = as_adata(da.from_array(np.log1p(counts * unit), chunks=(100, -1)))
     sit.pp.saver(logged, standard_errors=True, mask_var=chosen)
@@ -279,6 +282,17 @@ def test_probabilities_find_planted_dropouts(planted_dropouts, options):
     assert defined[:, :40].mean() > 0.9
     assert (found[defined & (dense(adata.X) == 0)] > 0.99).all()
     assert np.mean(found[defined & ~dropped] < 0.5) > 0.99
+
+
+@pytest.mark.parametrize("n_chosen", [2, 30])
+def test_chosen_genes_have_the_probabilities_of_a_full_run(planted_dropouts, n_chosen):
+    adata, chosen = planted_dropouts[0], np.arange(60) < n_chosen
+    full, masked = (
+        sit.tl.dropout_probability(adata, copy=True, mask_var=mask).layers["dropout_probability"]
+        for mask in (None, chosen)
+    )
+    assert np.isfinite(full[:, chosen]).any()
+    np.testing.assert_array_equal(masked[:, chosen], full[:, chosen])
 
 
 def test_probabilities_are_lazy_for_dask(planted_dropouts):
