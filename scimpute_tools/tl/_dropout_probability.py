@@ -62,7 +62,9 @@ def dropout_probability(
     data, output = start(adata, "dropout_probability", options, params)
     labels = mixture_labels(adata, labels_key, n_clusters)
     output.sink.check_room(data.dense_bytes)
-    mixtures = fit_each(data, output.method, partial(fit_mixture, labels=labels, n_clusters=n_clusters))
+    mixtures = fit_each(
+        data, output.method, partial(fit_mixture, labels=labels, n_clusters=n_clusters, only_wanted=True)
+    )
     functions = {group: partial(mixture.probabilities, threshold=threshold) for group, mixture in mixtures.items()}
     chosen = {group: {"n_groups": len(mixture.fitted_groups)} for group, mixture in mixtures.items()}
     layers = {output.key: groupwise_layer(data, output, output.key, functions, np.nan, data.dtype)}

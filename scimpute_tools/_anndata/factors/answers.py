@@ -80,12 +80,14 @@ def find_markers(
             source.matrix.map(add_up, rows, source.workers, "Reading"), stratum, exposure, n_genes
         )
         stacked, rng = np.array(list(weights.values())), np.random.default_rng(seed)
-        told = markers.Foretold(*np.zeros((2, len(stacked), n_genes), np.float32))
+        predicted = markers.Prediction(*np.zeros((2, len(stacked), n_genes), np.float32))
         if model.umi:
-            told = markers.foretell(model.genes, known.factors[rows], exposure, stratum, stacked, rng, source.workers)
+            predicted = markers.predict_changes(
+                model.genes, known.factors[rows], exposure, stratum, stacked, rng, source.workers
+            )
 
         def table(number: int) -> dict[str, np.ndarray]:
-            prior = told.change[number], told.variance[number], model.genes.dispersion
+            prior = predicted.change[number], predicted.variance[number], model.genes.dispersion
             return _table(
                 markers.compare(totals, stacked[number], *prior, model.umi), names, source.reader.is_expression
             )

@@ -123,7 +123,7 @@ def _pools(data: Input, groupby: str | None) -> np.ndarray:
         pool_of = groups_of(data.adata, groupby, "groupby")[0].astype(np.int64)
     else:
         pool_of = np.zeros(data.adata.n_obs, np.int64)
-        size = max(metacells.POOL_CELLS, data.adata.n_obs // metacells.MAX_POOLS)
+        size = max(metacells.METACELL_SIZE, data.adata.n_obs // metacells.MAX_METACELLS)
         with serial_libraries():
             for dataset in data.datasets():
                 pool_of[dataset.rows] = metacells.similar_cells(dataset, size)
