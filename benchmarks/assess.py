@@ -1,16 +1,13 @@
-"""The verdicts of tl.assess on a good method, three faulty ones and pure noise, and what it costs."""
+"""The verdicts of tl.assess on a good method, three faulty ones and pure noise."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import anndata as ad
 import numpy as np
 import scipy.sparse as sp
-from common import Folder, measure, write_table
+from common import Folder, run_steps, write_table
 from sklearn.decomposition import PCA
 from sklearn.neighbors import kneighbors_graph
 
@@ -49,7 +46,7 @@ def verdicts(folder: Folder) -> None:
     methods = {
         "impute": "impute",
         "neighbour mean": neighbour_mean,
-        "Baseline, as published": partial(sit.pp.baseline, dropouts="all", calibrate=False),
+        "Baseline, as published": partial(sit.pp.baseline, published=True),
     }
     pbmc = folder.read("pbmc3k")
     rows = []
@@ -71,31 +68,8 @@ def blurring(folder: Folder) -> None:
     write_table("assess_blurring", rows)
 
 
-def prepare(path: Path, assess: bool, batches: bool) -> Callable[[], object]:
-    adata = ad.read_h5ad(path)
-    adata.obs["half"] = np.arange(adata.n_obs) % 2
-    function = partial(sit.tl.assess if assess else sit.pp.impute, batch_key="half" if batches else None)
-    with warnings.catch_warnings(action="ignore"):
-        function(adata[:500].copy())
-    return partial(function, adata)
-
-
-def cost(folder: Folder) -> None:
-    rows = []
-    with folder.grown(50_000) as grown:
-        paths = {name: folder.path(name) for name in ("pbmc3k", "pollen", "kang_donors")} | {"50,000 cells": grown}
-        for name, batches in [*((name, False) for name in paths), ("pbmc3k", True)]:
-            alone, assessed = (measure(prepare, paths[name], assess, batches) for assess in (False, True))
-            times = {"pp.impute, s": alone.wall, "tl.assess, s": assessed.wall}
-            ratios = {"ratio": assessed.wall / alone.wall, "ratio of CPU times": assessed.cpu / alone.cpu}
-            rows.append({"data": name + ", with batch_key" * batches} | times | ratios)
-    write_table("assess_cost", rows)
-
-
 def main(folder: Folder) -> None:
-    verdicts(folder)
-    blurring(folder)
-    cost(folder)
+    run_steps([verdicts, blurring], folder)
 
 
 if __name__ == "__main__":

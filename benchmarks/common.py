@@ -1,4 +1,4 @@
-"""What the benchmarks share: the data folder, measuring in a fresh process, and writing the docs' tables."""
+"""What the benchmarks share: the data folder, measuring in a fresh process, and handing in tables."""
 
 from __future__ import annotations
 
@@ -6,11 +6,10 @@ import argparse
 import importlib
 import multiprocessing
 import os
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,22 +18,52 @@ from types import ModuleType
 from typing import Any
 
 import anndata as ad
+import h5py
 import pandas as pd
+from tables_in_docs import as_markdown, write_into_docs
 
-TABLES = Path(__file__).parents[1] / "docs" / "tables"
+#: The data sets that docs/benchmarks.md names, as cells x genes.
+PUBLIC = {
+    "pbmc3k": (2638, 32738),
+    "zheng_sorted": (3774, 16791),
+    "kang_celltypes": (2800, 14053),
+    "kang_donors": (13576, 14053),
+    "paul15": (2660, 3004),
+    "xenium_breast": (17136, 313),
+    "papalexi_crispr": (20729, 299),
+    "cellbench_celseq2_5cl": (571, 12653),
+    "cite_malt": (1000, 33538),
+    "goolam": (124, 10000),
+    "yan": (90, 20214),
+    "pollen": (299, 23794),
+    "ipsc_cardio": (315, 15724),
+    "chu_time_100_genes": (758, 100),
+    "bulk_gtex_tcga": (1078, 18154),
+}
 
 
 @dataclass(frozen=True)
 class Folder:
-    """The data folder: `data/`, `reference/`, `yardstick.py`, `questions.py` and `grow.py`."""
+    """The data folder, with `data/` and `reference/`."""
 
     root: Path
 
     @classmethod
     def from_command_line(cls) -> Folder:
+        """For a script that is run alone. If the folder holds the public data, the tables go into the docs."""
         parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
         parser.add_argument("folder", type=Path, help="the data folder")
-        return cls(parser.parse_args().folder.resolve())
+        folder = cls(parser.parse_args().folder.resolve())
+        if folder.check_public():
+            send_tables_to(write_into_docs)
+        return folder
+
+    def check_public(self) -> bool:
+        """Whether it has every named data set at its full size. If not, this says so."""
+        others = [name for name, shape in PUBLIC.items() if _shape(self.path(name)) != shape]
+        if others:
+            print(f"The docs stay as they are: {self.root / 'data'} lacks the public {', '.join(others)}.", flush=True)
+        return not others
 
     def path(self, name: str) -> Path:
         return self.root / "data" / f"{name}.h5ad"
@@ -47,24 +76,27 @@ class Folder:
         return ad.read_h5ad(self.path(name))
 
     def yardstick(self) -> ModuleType:
-        return self._script("yardstick")
+        return importlib.import_module("yardstick")
 
     def questions(self) -> ModuleType:
-        return self._script("questions")
-
-    def _script(self, name: str) -> ModuleType:
-        sys.dont_write_bytecode = True
-        sys.path.append(str(self.root))
-        return importlib.import_module(name)
+        return importlib.import_module("questions")
 
     @contextmanager
     def grown(self, n_cells: int) -> Iterator[Path]:
         """A temporary file of zheng_sorted grown to `n_cells`."""
+        from grow import grow  # its imports would add to every measured peak
+
         with tempfile.TemporaryDirectory() as scratch:
             target = Path(scratch) / "grown.h5ad"
-            command = [sys.executable, self.root / "grow.py", self.path("zheng_sorted"), str(n_cells), target]
-            subprocess.run(command, check=True)
+            grow(self.path("zheng_sorted"), n_cells, target)
             yield target
+
+
+def _shape(path: Path) -> tuple[int, ...] | None:
+    if not path.is_file():
+        return None
+    with h5py.File(path) as file:
+        return tuple(file["X"].attrs["shape"]) if isinstance(file["X"], h5py.Group) else file["X"].shape
 
 
 @dataclass(frozen=True)
@@ -81,12 +113,19 @@ def measure(prepare: Callable[..., Callable[[], Any]], *arguments: Any) -> Cost:
 
     `prepare` is a module-level function. It loads the data and warms up the kernels, neither of which is timed.
     """
+    return in_fresh_process(_measure, prepare, *arguments)
+
+
+def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, prepare, *arguments).result()
+        return pool.submit(function, *arguments).result()
 
 
 def _measure(prepare: Callable[..., Callable[[], Any]], *arguments: Any) -> Cost:
-    work = prepare(*arguments)
+    return timed(prepare(*arguments))
+
+
+def timed(work: Callable[[], Any]) -> Cost:
     wall, cpu, system = time.perf_counter(), time.process_time(), os.times().system
     result = work()
     wall, cpu, system = time.perf_counter() - wall, time.process_time() - cpu, os.times().system - system
@@ -94,24 +133,36 @@ def _measure(prepare: Callable[..., Callable[[], Any]], *arguments: Any) -> Cost
 
 
 def peak_memory() -> float:
-    """This process's peak in GB, on Linux. Unlike getrusage, it does not inherit the parent's."""
-    status = Path(f"/proc/{os.getpid()}/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e9
+    """This process's peak in GB, or NaN off Linux. Unlike getrusage, it does not inherit the parent's."""
+    try:
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
+    except (OSError, IndexError):
+        return float("nan")
+
+
+def run_steps(steps: Iterable[Callable[..., object]], *arguments: Any) -> None:
+    """Call every step, and raise their errors only at the end, so that one fault costs one table."""
+    errors = []
+    for step in steps:
+        try:
+            step(*arguments)
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise ExceptionGroup("Some steps failed.", errors)
+
+
+_receivers: list[Callable[[str, str], object]] = []
+
+
+def send_tables_to(receiver: Callable[[str, str], object]) -> None:
+    """From now on, `receiver` gets the name and the text of each table of this process."""
+    _receivers.append(receiver)
 
 
 def write_table(name: str, rows: list[dict[str, Any]] | pd.DataFrame) -> None:
-    """Print a table, and save it as docs/tables/`name`.md, from where the docs include it."""
-    table = pd.DataFrame(rows)
-    lines = [list(table.columns), ["---"] * table.shape[1], *table.astype(object).to_numpy().tolist()]
-    text = "".join("| " + " | ".join(map(_cell, line)) + " |\n" for line in lines)
-    TABLES.mkdir(exist_ok=True)
-    (TABLES / f"{name}.md").write_text(text)
+    """Print a table. In a run on the public data, also write it between its markers in the docs."""
+    text = as_markdown(rows)
     print(f"\n{name}\n{text}", flush=True)
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    if pd.isna(value):
-        return ""
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    for receiver in _receivers:
+        receiver(name, text)

@@ -7,27 +7,28 @@ from functools import partial
 
 import anndata as ad
 import numpy as np
+import questions
 import scipy.sparse as sp
-from common import Folder, write_table
+from common import Folder, run_steps, write_table
 
 import scimpute_tools as sit
 from scimpute_tools._table import METHODS
 
-DATA = ("pbmc3k", "kang_celltypes", "paul15")
+DATA = ("kang_celltypes", "paul15")
 
 
 def _answer(folder: Folder, method: str, adata: ad.AnnData) -> sp.csr_matrix:
     if method == "network":
         sit.tl.add_network(adata, folder.published_network)
     with warnings.catch_warnings(action="ignore"):
-        return folder.questions().product_conditions(adata, method)
+        return questions.product_conditions(adata, method)
 
 
 def random_split(folder: Folder) -> None:
     rows = {"nothing": {}} | {method: {} for method in METHODS}
     for name in DATA:
         for method in METHODS:
-            scores = folder.questions().conditions(folder.read(name), partial(_answer, folder, method))
+            scores = questions.conditions(folder.read(name), partial(_answer, folder, method))
             rows["nothing"][name], rows[method][name] = scores["false_changes_before"], scores["false_changes"]
             rows[method]["knock-outs filled"] = max(
                 scores["knocked_out_filled"], rows[method].get("knock-outs filled", 0)
@@ -61,8 +62,7 @@ def real_effects(folder: Folder) -> None:
 
 
 def main(folder: Folder) -> None:
-    random_split(folder)
-    real_effects(folder)
+    run_steps([random_split, real_effects], folder)
 
 
 if __name__ == "__main__":

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import time
 import warnings
 
 import numpy as np
 import pandas as pd
+import questions
 import scipy.sparse as sp
-from common import Folder, write_table
+import yardstick
+from common import Folder, run_steps, write_table
 from scipy import stats
 
 import scimpute_tools as sit
 
-DROPLETS = ("pbmc3k", "zheng_sorted", "kang_celltypes")
-LABELLED = (*DROPLETS, "kang_donors", "paul15")
+LABELLED = ("pbmc3k", "zheng_sorted", "kang_celltypes", "kang_donors", "paul15")
 READS = ("goolam", "yan", "pollen", "ipsc_cardio")
 COLUMNS = ["recovery", "recovery_all", "bias", "false_markers", "false_pairs", "on_filled", "off_kept", "ari"]
 
 
 def quality(folder: Folder) -> None:
-    yardstick, rows = folder.yardstick(), []
+    rows = []
     for name in (*LABELLED, "xenium_breast"):
         trial = yardstick.deal(folder.read(name))
         for method in ("nothing", "impute", "denoise"):
@@ -32,7 +32,7 @@ def quality(folder: Folder) -> None:
 
 
 def reads(folder: Folder) -> None:
-    yardstick, rows = folder.yardstick(), []
+    rows = []
     for name in READS:
         for unlogged in (False, True):
             runs = pd.DataFrame(
@@ -47,27 +47,22 @@ def reads(folder: Folder) -> None:
 
 
 def predictors(folder: Folder) -> None:
-    yardstick, rows = folder.yardstick(), []
-    for name in DROPLETS:
-        trial = yardstick.deal(folder.read(name))
-        seen = trial.seen.X.toarray()
-        quartile = np.where(trial.decoy, -1, pd.qcut(pd.Series(seen.sum(0)).rank(method="first"), 4, labels=False))
-        for added in ("nothing", "subspaces", "network"):
-            adata = trial.seen.copy()
-            if added == "network":
-                sit.tl.add_network(adata, folder.published_network)
-            for _ in range(2):  # the first run warms up
-                started = time.process_time()
-                sit.pp.impute(adata, subspaces=added == "subspaces")
-            cpu, result = time.process_time() - started, adata.layers["imputed"].toarray()
-            row = {"data": name, "added": added, "CPU s": cpu}
-            for label, genes in {"recovery": ~trial.decoy, **{f"Q{q + 1}": quartile == q for q in range(4)}}.items():
-                row[label] = f"{_recovery(yardstick, trial, seen, result, genes):.4f}"
-            rows.append(row)
+    trial, rows = yardstick.deal(folder.read("pbmc3k")), []
+    seen = trial.seen.X.toarray()
+    quartile = np.where(trial.decoy, -1, pd.qcut(pd.Series(seen.sum(0)).rank(method="first"), 4, labels=False))
+    subsets = {"recovery": ~trial.decoy} | {f"Q{q + 1}": quartile == q for q in range(4)}
+    for added in ("nothing", "subspaces", "network"):
+        adata = trial.seen.copy()
+        if added == "network":
+            sit.tl.add_network(adata, folder.published_network)
+        sit.pp.impute(adata, subspaces=added == "subspaces")
+        result = adata.layers["imputed"].toarray()
+        scores = {label: f"{_recovery(trial, seen, result, genes):.4f}" for label, genes in subsets.items()}
+        rows.append({"data": "pbmc3k", "added": added} | scores)
     write_table("default_predictors", rows)
 
 
-def _recovery(yardstick, trial, seen: np.ndarray, result: np.ndarray, genes: np.ndarray) -> float:
+def _recovery(trial: yardstick.Trial, seen: np.ndarray, result: np.ndarray, genes: np.ndarray) -> float:
     """The yardstick's recovery over some genes. All others are summed into one, which keeps the cells' depths."""
     rest = seen[:, ~genes & ~trial.decoy].sum(axis=1, keepdims=True)
     parts = (np.hstack([values[:, genes], rest]) for values in (seen, trial.hidden, result))
@@ -75,7 +70,6 @@ def _recovery(yardstick, trial, seen: np.ndarray, result: np.ndarray, genes: np.
 
 
 def leaks(folder: Folder) -> None:
-    questions = folder.questions()
     write_table(
         "default_leak",
         [{name: questions.leak(folder.read(name), questions.product_denoised)["leak"] for name in LABELLED}],
@@ -84,7 +78,7 @@ def leaks(folder: Folder) -> None:
 
 def new_cells(folder: Folder) -> None:
     """A model of four donors on the other four, and models that never saw a type."""
-    yardstick, adata = folder.yardstick(), folder.read("kang_donors")
+    adata = folder.read("kang_donors")
     trial, first = yardstick.deal(adata), adata.obs["donor"].isin(adata.obs["donor"].unique()[:4]).to_numpy()
     query = trial.seen[~first].copy()
     genes = ~trial.decoy & (query.X.getnnz(axis=0) > 0)
@@ -134,8 +128,7 @@ def trends(folder: Folder) -> None:
 
 
 def main(folder: Folder) -> None:
-    for part in (quality, leaks, reads, trends, new_cells, predictors):
-        part(folder)
+    run_steps([quality, leaks, reads, trends, new_cells, predictors], folder)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""MAGIC, which needs an environment of its own because it holds back NumPy and pandas."""
+"""MAGIC and HALRA. Each runs in a process of its own, from `.venv-NAME` in the clone or from this environment."""
 
 from __future__ import annotations
 
@@ -7,32 +7,48 @@ import subprocess
 import sys
 import tempfile
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 
 import anndata as ad
 import numpy as np
 from common import Cost
 
+PACKAGES = {"MAGIC": "magic-impute", "HALRA": "halra"}
+#: The form of each that is timed.
+FASTEST = {"MAGIC": "MAGIC, approximate solver", "HALRA": "HALRA"}
+
+
+def _python(peer: str) -> Path | None:
+    folder = Path(__file__).parents[1] / f".venv-{peer.lower()}"
+    for python in (folder / "bin" / "python", folder / "Scripts" / "python.exe"):
+        if python.exists():
+            return python
+    return Path(sys.executable) if any(metadata.distributions(name=PACKAGES[peer])) else None
+
 
 @cache
-def magic_python() -> Path:
-    folder = Path(__file__).parents[1] / ".venv-magic"
-    if not (folder / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([folder / "bin" / "pip", "install", "-q", "magic-impute", "anndata", "numpy<2"], check=True)
-        (folder / "ready").touch()
-    return folder / "bin" / "python"
+def installed() -> list[str]:
+    for peer in PACKAGES:
+        if _python(peer) is None:
+            print(f"Skipped: {peer} is not installed. docs/benchmarks.md says how to add it.", flush=True)
+    return [peer for peer in PACKAGES if _python(peer)]
 
 
-def run_magic(path: Path, solver: str = "exact", result: Path | None = None) -> Cost:
-    words = [magic_python(), "-W", "ignore", Path(__file__).with_name("magic_peer.py"), path, solver]
-    printed = subprocess.run(words + [result] * bool(result), check=True, stdout=subprocess.PIPE, text=True).stdout
+def _run(peer: str, form: str, *paths: Path) -> Cost:
+    words = [_python(peer), "-W", "ignore", Path(__file__).with_name("peer_process.py"), form, *paths]
+    printed = subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
     return Cost(**json.loads(printed.splitlines()[-1]))
 
 
-def magic(adata: ad.AnnData) -> np.ndarray:
-    """MAGIC's default result, on the scale of the unlogged values in `X`."""
-    with tempfile.TemporaryDirectory() as scratch:
-        ad.AnnData(adata.X).write_h5ad(Path(scratch) / "in.h5ad")
-        run_magic(Path(scratch) / "in.h5ad", result=Path(scratch) / "out.npy")
-        return np.load(Path(scratch) / "out.npy")
+def cost(peer: str, path: Path) -> Cost:
+    return _run(peer, FASTEST[peer], path)
+
+
+def answer(peer: str, adata: ad.AnnData) -> np.ndarray:
+    """The peer's default result, on the scale of the unlogged values in `X`."""
+    with tempfile.TemporaryDirectory() as scratch, ad.settings.override(allow_write_nullable_strings=True):
+        source, target = Path(scratch) / "in.h5ad", Path(scratch) / "out.npy"
+        ad.AnnData(adata.X).write_h5ad(source)
+        _run(peer, peer, source, target)
+        return np.load(target)

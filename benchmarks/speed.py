@@ -1,4 +1,4 @@
-"""The default method's speed beside MAGIC's approximate solver, which is the fastest peer."""
+"""The default method's speed beside the peers'."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from unittest import mock
 
 import anndata as ad
 import numpy as np
-from common import Cost, Folder, measure, write_table
-from peers import run_magic
+import peers
+from common import Cost, Folder, measure, run_steps, write_table
 
 import scimpute_tools as sit
 
-PEER = "MAGIC, approximate solver"
-N_RUNS = 5
+N_RUNS = 3
+LONG = 10  # seconds. A longer run is steady enough to be made once
 
 
 def _call(name: str, path: Path, n_groups: int = 1) -> Callable[[], None]:
@@ -35,29 +35,45 @@ def _first_call() -> Callable[[], None]:
 
 def _medians(runs: dict[str, Callable[[], Cost]]) -> dict[str, Cost]:
     """The runs take turns, so that a slow spell of the machine meets them all."""
-    rounds = [{name: run() for name, run in runs.items()} for _ in range(N_RUNS)]
-    return {name: sorted((own[name] for own in rounds), key=attrgetter("wall"))[N_RUNS // 2] for name in runs}
+    costs: dict[str, list[Cost]] = {name: [] for name in runs}
+    for _ in range(N_RUNS):
+        for name, run in runs.items():
+            if not costs[name] or costs[name][0].wall < LONG:
+                costs[name].append(run())
+    return {name: sorted(own, key=attrgetter("wall"))[len(own) // 2] for name, own in costs.items()}
 
 
-def main(folder: Folder) -> None:
-    rows = []
-    for data in ("pbmc3k", "kang_donors"):
-        path = folder.path(data)
-        runs = {PEER: partial(run_magic, path, "approximate")}
-        costs = _medians(runs | {name: partial(measure, _call, name, path) for name in ("tl.fit_factors", "pp.impute")})
-        rows += [
-            {"data": data, "method": name, "wall s": cost.wall, "times as fast": costs[PEER].wall / cost.wall}
-            | {"peak GB": cost.peak}
-            for name, cost in costs.items()
-        ]
+def beside_peers(data: str, path: Path) -> list[dict[str, object]]:
+    runs = {peers.FASTEST[peer]: partial(peers.cost, peer, path) for peer in peers.installed()}
+    costs = _medians(runs | {name: partial(measure, _call, name, path) for name in ("tl.fit_factors", "pp.impute")})
+    return [
+        {"data": data, "method": name, "wall s": cost.wall}
+        | {f"times as fast as {peer}": costs[peers.FASTEST[peer]].wall / cost.wall for peer in peers.installed()}
+        | {"peak GB": cost.peak}
+        for name, cost in costs.items()
+    ]
+
+
+def against_peers(folder: Folder) -> None:
+    rows = [row for data in ("pbmc3k", "kang_donors") for row in beside_peers(data, folder.path(data))]
     write_table("default_speed", rows)
-    costs = _medians({str(n): partial(measure, _call, "pp.impute", folder.path("kang_donors"), n) for n in (1, 200)})
+
+
+def groups(folder: Folder) -> None:
+    costs = {n: measure(_call, "pp.impute", folder.path("kang_donors"), n) for n in (1, 200)}
     write_table(
         "default_groups", [{"groups": n, "wall s": cost.wall, "peak GB": cost.peak} for n, cost in costs.items()]
     )
+
+
+def compiling(_: Folder) -> None:
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, NUMBA_CACHE_DIR=cache):
         calls = ("first ever, which compiles", "first in a later process")
         write_table("default_compiling", [{"call": call, "wall s": measure(_first_call).wall} for call in calls])
+
+
+def main(folder: Folder) -> None:
+    run_steps([against_peers, groups, compiling], folder)
 
 
 if __name__ == "__main__":

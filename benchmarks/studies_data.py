@@ -9,9 +9,11 @@ from typing import Any
 
 import anndata as ad
 import numpy as np
+import peers
 import scipy.sparse as sp
+import yardstick
 from common import Folder
-from peers import magic
+from scipy import stats
 from sklearn.decomposition import PCA
 
 import scimpute_tools as sit
@@ -29,7 +31,7 @@ class Case:
     adata: ad.AnnData
     answers: dict[str, np.ndarray]
     is_logged: bool = False
-    trial: Any = None  # the yardstick's, if half of the molecules are hidden
+    trial: yardstick.Trial | None = None  # if half of the molecules are hidden
 
     @cached_property
     def real(self) -> np.ndarray:
@@ -46,6 +48,15 @@ class Case:
         if self.is_logged:
             return values
         return log_normalised(values[:, self.real], self.answers[NOTHING][:, self.real])
+
+
+def rank_scores(logged: np.ndarray, member: np.ndarray) -> np.ndarray:
+    """Types x genes: the z of a rank-sum test against the rest, with ties allowed for. `member` is types x cells."""
+    ranks = stats.rankdata(logged.round(5), axis=0)
+    ranks -= ranks.mean(axis=0)
+    size = member.sum(axis=1, keepdims=True)
+    spread = np.sqrt(size * (1 - size / len(ranks)) * ranks.var(axis=0, ddof=1))
+    return member @ ranks / np.where(spread > 0, spread, np.inf)
 
 
 def log_normalised(values: np.ndarray, measured: np.ndarray) -> np.ndarray:
@@ -86,15 +97,16 @@ def imputed(folder: Folder, adata: ad.AnnData, is_logged: bool = False, has_netw
             answers[method] = answer(method, sit.tl.add_network(given, folder.published_network, copy=True))
         if method == "scisr":  # which by default declines most data of this size
             answers["scisr, forced"] = answer(method, given, force=True)
-    if is_logged:
-        answers["MAGIC"] = np.log2(magic(ad.AnnData(2 ** answers[NOTHING] - 1)) + 1)
-    else:
-        answers["MAGIC"] = magic(given)
+    for peer in peers.installed():
+        if is_logged:
+            answers[peer] = np.log2(peers.answer(peer, ad.AnnData(2 ** answers[NOTHING] - 1)) + 1)
+        else:
+            answers[peer] = peers.answer(peer, given)
     return Case(adata, answers, is_logged)
 
 
 def halved(folder: Folder, name: str) -> Case:
     """UMI counts, of which the methods see half, with decoy genes."""
-    trial = folder.yardstick().deal(capped(folder.read(name)))
+    trial = yardstick.deal(capped(folder.read(name)))
     seen = ad.AnnData(trial.seen.X, obs={"label": trial.labels}, var=trial.seen.var)
     return Case(seen, imputed(folder, seen).answers, trial=trial)

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 import pandas as pd
-from common import Folder, write_table
-from network import FORMS
+import yardstick
+from common import write_table
 from scipy import stats
-from studies_data import NOTHING, Case, answer, log_normalised, some_cells
-
-import scimpute_tools as sit
+from studies_data import NOTHING, Case, log_normalised, rank_scores
 
 #: Each antibody's gene. CD15 is a sugar, and CD45RA and CD45RO are isoforms that the counts do not tell apart.
 GENES = {
@@ -27,9 +25,9 @@ GENES = {
 }
 
 
-def recovery(folder: Folder, cases: dict[str, Case]) -> None:
+def recovery(cases: dict[str, Case]) -> None:
     """The yardstick's scores, as means over the data sets. Clustering has a study of its own."""
-    yardstick, rows = folder.yardstick(), []
+    rows = []
     for name, case in cases.items():
         trial, seen = case.trial, case.answers[NOTHING]
         for method, values in case.answers.items():
@@ -41,18 +39,12 @@ def recovery(folder: Folder, cases: dict[str, Case]) -> None:
     shown = ["recovery", "recovery_all", "bias", "false_markers", "false_pairs", "on_filled", "off_kept"]
     means = scores[shown].groupby("Method", sort=False).mean()
     write_table("studies_recovery", means.round(3).reset_index())
-    by_data = scores["recovery"].unstack().loc[means.index, list(cases)]
-    write_table("studies_recovery_by_data", by_data.round(3).reset_index())
 
 
 def _markers(logged: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Types x genes: higher in the type than in the rest, by a rank test with Bonferroni's correction."""
-    ranks = stats.rankdata(logged.round(5), axis=0)
-    ranks -= ranks.mean(axis=0)
-    member = pd.get_dummies(labels).to_numpy(float).T
-    size = member.sum(axis=1, keepdims=True)
-    spread = np.sqrt(size * (1 - size / len(labels)) * ranks.var(axis=0, ddof=1))
-    return member @ ranks > stats.norm.isf(0.05 / spread.size) * spread
+    z = rank_scores(logged, pd.get_dummies(labels).to_numpy(float).T)
+    return z > stats.norm.isf(0.05 / z.size)
 
 
 def _markers_with_all_molecules(case: Case) -> np.ndarray:
@@ -105,31 +97,6 @@ def kinds_of_gene(cases: dict[str, Case]) -> None:
     ratio, kind_of = pd.concat(ratios, ignore_index=True), pd.concat(kinds, ignore_index=True)
     table = pd.DataFrame({f"{name} ({genes.sum():,})": ratio[genes].mean() for name, genes in kind_of.items()})
     write_table("studies_genes", table.drop(NOTHING).map("{:.3f}".format).rename_axis("Method").reset_index())
-
-
-def randomised_network(folder: Folder, name: str) -> None:
-    """All detected genes take part, so that the network keeps its predictors."""
-    yardstick, rows = folder.yardstick(), []
-    trial = yardstick.deal(some_cells(folder.read(name)))
-    real = sit.tl.add_network(trial.seen[:, ~trial.decoy].copy(), folder.published_network, copy=True)
-    seen, hidden = real.X.toarray(), trial.hidden[:, ~trial.decoy]
-    randomised, weights = real.copy(), real.varp["gene_network"].copy()
-    predictors = np.unique(weights.indices)
-    renamed = np.arange(real.n_vars, dtype=weights.indices.dtype)
-    renamed[predictors] = np.random.default_rng(0).permutation(predictors)
-    randomised.varp["gene_network"] = weights[:, renamed]
-    truth = pd.DataFrame(log_normalised(hidden, seen))
-    scorable = (weights.getnnz(axis=1) > 0) & (((seen == 0) & (hidden > 0)).sum(axis=0) >= 20)
-    for form, options in FORMS.items():
-        for network, adata in {"real": real, "randomised": randomised}.items():
-            values = answer("network", adata, **options)
-            scores = yardstick.recovery(seen, hidden, values)
-            filled = pd.DataFrame(log_normalised(values, seen)).where((seen == 0) & (values > 0))
-            filled = filled.loc[:, scorable & (filled.count() >= 100) & (filled.std() > 1e-4)]
-            r = filled.corrwith(truth[filled.columns])
-            shown = {"recovery": scores["recovery"], "bias": scores["bias"], "Genes": r.count(), "Mean r": r.mean()}
-            rows.append({"Form": form, "Network": network} | shown)
-    write_table("studies_network", rows)
 
 
 def simulations(cases: dict[str, Case]) -> None:

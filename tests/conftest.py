@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 SHARED = Path(os.environ.get("SCIMPUTE_TOOLS_DATA", Path(__file__).parents[2] / "shared"))
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -23,23 +24,22 @@ def shared():
     return SHARED
 
 
-def _script(folder, name):
+def _script(name):
     with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(folder)
-        patch.setattr("sys.dont_write_bytecode", True)
+        patch.syspath_prepend(BENCHMARKS)
         return importlib.import_module(name)
 
 
 @pytest.fixture(scope="session")
-def yardstick(shared):
+def yardstick():
     """The module that scores an imputer on held-out molecules and decoy genes."""
-    return _script(shared, "yardstick")
+    return _script("yardstick")
 
 
 @pytest.fixture(scope="session")
-def questions(shared):
+def questions():
     """The module that scores markers, co-expression, conditions and leaks."""
-    return _script(shared, "questions")
+    return _script("questions")
 
 
 @pytest.fixture

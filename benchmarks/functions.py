@@ -1,0 +1,149 @@
+"""The time of every method and every tool, through Python and through the command, and beside release 0.1.0."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+from types import ModuleType
+
+import anndata as ad
+import learning
+import numpy as np
+import release
+from common import Cost, Folder, in_fresh_process, measure, run_steps, timed, write_table
+from numba.core import event
+
+SMALL, LARGE = 1300, 13_000
+WARM_UP = (400, 600)  # cells and genes
+NETWORK_GENES = 2000  # that tl.learn_network gets, since its time follows the genes and not the cells
+COMPARED = ("ensemble", "saver", "scimpute", "drimpute", "knn_smoothing", "network", "baseline")
+NEED_NETWORK = ("pp.network", "tl.score_network")
+OPTIONS = {
+    "pp.scisr": {"force": True},  # or the time would be that of declining
+    "tl.markers": {"groupby": "label"},
+    "tl.learn_network": {"mask_var": "common"},
+}
+COMMANDS = {
+    "pp.scisr": "impute IN OUT --method scisr --option force=true",
+    "pp.network": "impute IN OUT --method network --network NETWORK",
+    "tl.fit_factors": "fit IN OUT",
+    "tl.markers": "markers IN --groupby label --output CSV",
+    "tl.assess": "assess IN",
+    "tl.learn_network": "learn-network IN OUT --genes common",
+}
+
+
+def _write_input(adata: ad.AnnData, path: Path, n_cells: int | None = None, n_genes: int | None = None) -> Path:
+    adata = adata[np.sort(np.random.default_rng(0).permutation(adata.n_obs)[:n_cells])]
+    rank = np.argsort(np.argsort(-adata.X.getnnz(axis=0), kind="stable"))
+    adata = adata.copy()
+    adata.var["common"] = rank < NETWORK_GENES
+    adata.var["length"] = 1000 + rank  # made up, for pp.normalize_tpm
+    if n_genes:
+        adata = adata[:, (rank < 5 * n_genes) & (rank % 5 == 0)].copy()
+    with ad.settings.override(allow_write_nullable_strings=True):
+        adata.write_h5ad(path)
+    return path
+
+
+def _call(sit: ModuleType, name: str, path: Path, network: Path) -> Callable[[], object]:
+    adata = ad.read_h5ad(path)
+    if name in NEED_NETWORK:
+        sit.tl.add_network(adata, network)
+    options = {"network": network} if name == "tl.add_network" else OPTIONS.get(name, {})
+    return partial(attrgetter(name)(sit), adata, **options)
+
+
+def _in_python(name: str, paths: list[Path], network: Path, source: Path | None = None) -> list[Cost]:
+    """The first path warms up. It cannot reach every kernel, so a later call that compiles one is made again."""
+    sit, costs = release.package(source), []
+    warnings.simplefilter("ignore")
+    _call(sit, name, paths[0], network)()
+    for path in paths[1:]:
+        work = _call(sit, name, path, network)
+        with event.install_recorder("numba:compile") as compiled:
+            cost = replace(timed(work), result=None)
+        del work
+        costs.append(replace(timed(_call(sit, name, path, network)), result=None) if compiled.buffer else cost)
+    return costs
+
+
+def _by_command(command: str, path: Path, network: Path) -> float:
+    """Seconds for all that the user waits for: starting, reading, working and writing."""
+    with tempfile.TemporaryDirectory() as scratch:
+        files = {"IN": path, "OUT": Path(scratch, "out.h5ad"), "CSV": Path(scratch, "out.csv"), "NETWORK": network}
+        words = [sys.executable, "-m", "scimpute_tools", *(files.get(word, word) for word in command.split())]
+        started = time.perf_counter()
+        done = subprocess.run(words, capture_output=True, text=True, cwd=scratch)
+        if done.returncode != 0:
+            raise RuntimeError(f"{command} failed on {path.name}: {done.stderr}")
+        return time.perf_counter() - started
+
+
+@dataclass
+class Timings:
+    """The rows of both tables, gathered step by step so that a function that fails costs only its own."""
+
+    folder: Folder
+    warm_up: Path
+    inputs: dict[str, Path]  # the largest is last
+    source: Path | None  # of the release
+    rows: list[dict[str, object]] = field(default_factory=list)
+    ratios: list[dict[str, object]] = field(default_factory=list)
+
+    def function(self, name: str, command: str | None) -> None:
+        network, paths = self.folder.published_network, list(self.inputs.values())
+        costs = in_fresh_process(_in_python, name, [self.warm_up, *paths], network)
+        row = {"Function": f"`{name}`"} | {data: cost.wall for data, cost in zip(self.inputs, costs, strict=True)}
+        row |= {"CPU s": costs[-1].cpu, "Peak GB": costs[-1].peak}
+        self.rows.append(row)
+        if self.source and name.removeprefix("pp.") in COMPARED:
+            [before] = in_fresh_process(_in_python, name, [self.warm_up, paths[-1]], network, self.source)
+            self._compare(name, before, costs[-1])
+        if command:
+            row |= {f"Command, {data}": _by_command(command, path, network) for data, path in self.inputs.items()}
+
+    def bulk_network(self) -> None:
+        now = learning.learn(self.folder)
+        if self.source:
+            self._compare("tl.learn_network", measure(learning.prepare, self.folder, None, self.source), now)
+
+    def _compare(self, name: str, before: Cost, now: Cost) -> None:
+        ratios = {"Times as fast now": before.wall / now.wall, "By CPU time": before.cpu / now.cpu}
+        self.ratios.append({"Function": f"`{name}`", "Seconds in 0.1.0": before.wall} | ratios)
+
+    def write(self) -> None:
+        tables = {"speed_functions": self.rows, "speed_release": self.ratios}
+        run_steps(partial(write_table, name, rows) for name, rows in tables.items() if rows)
+
+
+def _commands() -> dict[str, str | None]:
+    """Every public function of `pp` and `tl`, with its command if it has one."""
+    import scimpute_tools as sit  # not at the top, since the release's process imports this file
+    from scimpute_tools._table import METHODS
+
+    methods = {f"pp.{method}": f"impute IN OUT --method {method}" for method in METHODS}
+    names = [f"pp.{name}" for name in sit.pp.__all__] + [f"tl.{name}" for name in sit.tl.__all__]
+    return methods | {name: (methods | COMMANDS).get(name) for name in names}
+
+
+def main(folder: Folder) -> None:
+    with tempfile.TemporaryDirectory() as scratch, release.checkout() as source:
+        kang = folder.read("kang_donors")
+        inputs = {"pollen": _write_input(folder.read("pollen"), Path(scratch, "pollen.h5ad"))}
+        inputs |= {f"{n:,} cells": _write_input(kang, Path(scratch, f"{n}.h5ad"), n) for n in (SMALL, LARGE)}
+        timings = Timings(folder, _write_input(kang, Path(scratch, "warm_up.h5ad"), *WARM_UP), inputs, source)
+        steps = [partial(timings.function, name, command) for name, command in _commands().items()]
+        run_steps([*steps, timings.bulk_network, timings.write])
+
+
+if __name__ == "__main__":
+    main(Folder.from_command_line())
