@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import warnings
 from itertools import product
 
 import anndata as ad
@@ -67,10 +68,11 @@ def _against_nothing(scores: pd.DataFrame, method: str) -> dict[str, object]:
 
 
 def _embedded(points: np.ndarray, seed: int = 0) -> dict[str, np.ndarray]:
-    return {
-        "t-SNE": TSNE(max_iter=500, random_state=seed).fit_transform(points),
-        "UMAP": UMAP(n_epochs=200, random_state=seed, n_jobs=1).fit_transform(points),
-    }
+    with warnings.catch_warnings(action="ignore"):  # UMAP remarks on every graph whose cell types lie apart
+        return {
+            "t-SNE": TSNE(max_iter=500, random_state=seed).fit_transform(points),
+            "UMAP": UMAP(n_epochs=200, random_state=seed, n_jobs=1).fit_transform(points),
+        }
 
 
 def embeddings(cases: dict[str, Case]) -> None:

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 from common import Folder, write_table
-from network import FORMS
 from studies_data import answer, some_cells
 
 import scimpute_tools as sit
@@ -27,13 +26,20 @@ def randomised(adata: ad.AnnData) -> ad.AnnData:
     return adata
 
 
-def _correlations(guess: np.ndarray, truth: np.ndarray, used: np.ndarray) -> pd.Series:
+def _correlations(guess: np.ndarray, truth: np.ndarray, used: np.ndarray, apart_from: np.ndarray | None) -> np.ndarray:
     """Per gene, over the entries that are used. NaN where those are too few, or all alike."""
     n = used.sum(axis=0).clip(1)
-    a, b = (np.where(used, values - (values * used).sum(axis=0) / n, 0) for values in (guess, truth))
+
+    def centred(values: np.ndarray) -> np.ndarray:
+        return np.where(used, values - (values * used).sum(axis=0) / n, 0)
+
+    a, b = centred(guess), centred(truth)
+    if apart_from is not None:
+        other = centred(apart_from)
+        a, b = (x - other * (x * other).sum(axis=0) / (other * other).sum(axis=0).clip(1e-12) for x in (a, b))
     spread_a, spread_b = np.sqrt((a * a).sum(axis=0) / n), np.sqrt((b * b).sum(axis=0) / n)
     is_scored = (n >= MIN_VALUES) & (np.minimum(spread_a, spread_b) > 1e-4)
-    return pd.Series((a * b).sum(axis=0) / n / np.where(is_scored, spread_a * spread_b, np.nan))
+    return (a * b).sum(axis=0) / n / np.where(is_scored, spread_a * spread_b, np.nan)
 
 
 def by_quartile(folder: Folder, name: str) -> pd.DataFrame:
@@ -44,19 +50,20 @@ def by_quartile(folder: Folder, name: str) -> pd.DataFrame:
     seen = np.where(hidden, 0, whole)
     to_cpm = 1e6 / seen.sum(axis=1, keepdims=True, dtype=np.float64)
     real = sit.tl.add_network(ad.AnnData(sp.csr_matrix(seen), var=adata.var[[]]), folder.published_network, copy=True)
-    networks, truth, r = {"real": real, "randomised": randomised(real)}, np.log2(whole * to_cpm + 1), {}
-    for form, options in FORMS.items():
-        guesses = {kind: np.log2(answer("network", data, **options) * to_cpm + 1) for kind, data in networks.items()}
-        used = hidden & (guesses["real"] > 0) & (guesses["randomised"] > 0)
-        r[form] = pd.DataFrame({kind: _correlations(guess, truth, used) for kind, guess in guesses.items()})
-        r[form] = r[form][real.varp["gene_network"].getnnz(axis=1) > 0].dropna()
-    published = r["published"]
-    quartile = pd.qcut(pd.Series(np.log2(seen * to_cpm + 1).mean(axis=0))[published.index], 4, QUARTILES)
-    means = {form: table.groupby(quartile, observed=False).mean().round(3) for form, table in r.items()}
-    wins = (published["real"] > published["randomised"]).groupby(quartile, observed=False)
-    table = means["published"].add_prefix("r, ").assign(**{"Real is better in": wins.mean().map("{:.0%}".format)})
+    networks = {"real": real, "randomised": randomised(real)}
+    guesses = {kind: np.log2(answer("network", data, published=True) * to_cpm + 1) for kind, data in networks.items()}
+    used = hidden & (guesses["real"] > 0) & (guesses["randomised"] > 0) & (real.varp["gene_network"].getnnz(axis=1) > 0)
+    truth, r = np.log2(whole * to_cpm + 1), pd.DataFrame()
+    for prefix, depth in {"r": None, "Beyond depth": np.log(to_cpm)}.items():
+        for kind, guess in guesses.items():
+            r[f"{prefix}, {kind}"] = _correlations(guess, truth, used, depth)
+    r = r[r["r, real"].notna() & r["r, randomised"].notna()]
+    quartile = pd.qcut(np.log2(seen * to_cpm + 1).mean(axis=0)[r.index], 4, QUARTILES)
+    table = r.groupby(quartile, observed=False).mean().map("{:.2f}".format)
+    wins = (r["r, real"] > r["r, randomised"]).groupby(quartile, observed=False)
+    table.insert(2, "Real is better in", wins.mean().map("{:.0%}".format))
     table.insert(0, "Genes", wins.size())
-    return table.join(means["defaults"].add_prefix("Defaults, "))
+    return table
 
 
 def main(folder: Folder) -> None:
