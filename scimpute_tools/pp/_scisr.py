@@ -16,6 +16,8 @@ from .._dropouts.calibration import Calibrate, is_calibrated
 from .._dropouts.detectors import Dropouts, is_named
 from .._dropouts.evidence import restricted
 from .._dropouts.hypergeometric import check_alpha, fit_hypergeometric_detector
+from .._dropouts.inflation import LEAST_GAP, InflatedZeros, gap_above_zero
+from .._dropouts.neighbors import fit_neighbor_detector
 from .._dropouts.rule import FillRule
 from .._engine.dataset import Dataset
 from .._engine.model import Estimator
@@ -106,6 +108,10 @@ def scisr(
         # The test knows nothing of cell types, and picks its zeros by the cell's depth. So it only chooses the genes.
         test = replace(test, by_gene=True)
         estimator = restricted(partial(fit, test=test, n_dropouts=n_zeros), test.status)
-        return replace(rule, dropouts="neighbors").fit(estimator, joint)
+        neighbors = fit_neighbor_detector(joint)
+        is_inflated = not joint.scale.umi and gap_above_zero(joint, test) > LEAST_GAP
+        return replace(rule, dropouts=InflatedZeros(neighbors, test) if is_inflated else neighbors).fit(
+            estimator, joint
+        )
 
     return run_method(data, method, output, advice="Try pp.impute, or published=True for the authors' behaviour.")
