@@ -26,8 +26,8 @@ jobs:
           python-version: ${{ matrix.python }}
       - name: The README's test command
         if: runner.os != 'Windows'
-        run: python3 -m venv .venv && .venv/bin/pip install -e ".[test]" && .venv/bin/python -m pytest
+        run: python3 -m venv .venv && .venv/bin/pip install ".[test]" && .venv/bin/python -m pytest
       - name: The same, with Windows' paths
         if: runner.os == 'Windows'
         shell: bash
-        run: python -m venv .venv && .venv/Scripts/pip install -e ".[test]" && .venv/Scripts/python -m pytest
+        run: python -m venv .venv && .venv/Scripts/pip install ".[test]" && .venv/Scripts/python -m pytest

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import anndata as ad
 import numpy as np
@@ -66,6 +67,12 @@ def test_predictions_agree_with_numpy(n_cells):
 def test_the_papers_simulation_is_recovered(simulate, dropout):
     adata = getattr(sit.datasets, simulate)(1000, 3000, dropout=dropout)
     sit.pp.scisr(adata, force=True)
+    assert np.abs(adata.layers["scisr"] - adata.layers["truth"])[adata.X == 0].mean() <= 0.14
+
+
+@pytest.mark.parametrize("simulate", ["simulate_uniform_dropout", "simulate_correlated_groups"])
+def test_the_defaults_recover_a_simulation_that_they_accept(simulate):
+    sit.pp.scisr(adata := getattr(sit.datasets, simulate)(300, 4000, dropout=0.3))
     assert np.abs(adata.layers["scisr"] - adata.layers["truth"])[adata.X == 0].mean() <= 0.14
 
 
@@ -259,7 +266,13 @@ def test_defaults_do_not_blur_the_cell_types_of_plate_data(shared, yardstick, un
 
 
 def test_many_droplet_cells_get_no_bias_and_no_false_markers(shared, yardstick, tmp_path):
-    grow = [sys.executable, shared / "grow.py", shared / "data" / "zheng_sorted.h5ad", "10500", tmp_path / "grown.h5ad"]
+    grow = [
+        sys.executable,
+        Path(__file__).parents[2] / "benchmarks" / "grow.py",
+        shared / "data" / "zheng_sorted.h5ad",
+        "10500",
+        tmp_path / "grown.h5ad",
+    ]
     subprocess.run(grow, check=True)
     adata = ad.read_h5ad(tmp_path / "grown.h5ad")
     trial = yardstick.deal(adata[:, adata.X.getnnz(axis=0) > 105])
