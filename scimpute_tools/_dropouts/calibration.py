@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from .._engine.cells import Cells
+from .._jit import kernel
 from .neighbors import NeighborDetector
 
 Calibrate: TypeAlias = bool | Literal["auto"]
@@ -29,8 +30,15 @@ def is_calibrated(calibrate: Calibrate, by_default: bool) -> bool:
 
 def calibrate_values(values: np.ndarray, cells: Cells, genes: np.ndarray, neighbors: NeighborDetector) -> None:
     """Multiply cells × `genes` by the detection rate among similar cells, in place. It is zero where a gene is off."""
-    rate = neighbors.detection_rate(cells, genes)
-    values *= rate
-    if cells.scale.umi:
-        # The mean behind a zero is at most -log(1 - rate), which this form is close to and cheaper than.
-        np.minimum(values, _CAP * rate / np.sqrt(1.001 - rate), out=values)
+    _calibrate(values, neighbors.detection_rate(cells, genes), cells.scale.umi)
+
+
+@kernel
+def _calibrate(values: np.ndarray, rates: np.ndarray, umi: bool) -> None:
+    for cell in range(len(values)):
+        for gene in range(values.shape[1]):
+            rate = rates[cell, gene]
+            value = values[cell, gene] * rate
+            # The mean behind a zero is at most -log(1 - rate), which this form is close to and cheaper than.
+            cap = np.float32(_CAP) * rate / np.sqrt(np.float32(1.001) - rate)
+            values[cell, gene] = cap if umi & (value > cap) else value

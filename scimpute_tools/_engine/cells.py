@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy.sparse as sp
 
+from .._jit import kernel
 from .._numerics.sparse import keep_columns, row_sums, scale_rows, with_data
 from .scales.scale import Scale, as_counts
 
@@ -63,13 +64,28 @@ def places_in(sampled_rows: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return np.where(sampled_rows[places] == rows, places, -1)
 
 
-def unlogged(values: np.ndarray, factor: np.ndarray) -> np.ndarray:
-    """The inverse of `Cells.logged`, for a dense estimate. Works in place; negative values become zero."""
-    np.clip(values, 0, 100, out=values)
-    values *= np.log(2)
+def unlogged(
+    values: np.ndarray, factor: np.ndarray, offsets: np.ndarray | None = None, highest: float = np.inf
+) -> np.ndarray:
+    """The inverse of `Cells.logged`, for a dense estimate plus each gene's offset, held between zero and `highest`.
+
+    Works in place.
+    """
+    offsets = np.zeros(values.shape[1], np.float32) if offsets is None else offsets
+    _natural_logs(values, offsets, np.float32(min(highest, 100)))
     np.expm1(values, out=values)
-    values /= factor[:, None].astype(values.dtype)
+    values *= (1 / factor[:, None]).astype(values.dtype)
     return values
+
+
+@kernel
+def _natural_logs(values: np.ndarray, offsets: np.ndarray, highest: np.float32) -> None:
+    for cell in range(len(values)):
+        row = values[cell]
+        for gene in range(len(row)):
+            value = row[gene] + offsets[gene]
+            value = np.float32(0) if value < 0 else highest if value > highest else value  # NaN stays
+            row[gene] = value * np.float32(np.log(2))
 
 
 @dataclass(frozen=True)

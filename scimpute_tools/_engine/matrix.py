@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._jit import kernel
+from .._numerics.sparse import csr_of
 from .._numerics.workers import Workers, slices
 
 Result = TypeVar("Result")
@@ -31,7 +32,8 @@ def canonical(block: Any) -> sp.csr_matrix:
         block = block.tocsr()
         types = (block.data, dtype), (block.indices, np.int32), (block.indptr, np.int32)
         # Kernels are compiled for writable arrays, though none writes to these.
-        result = sp.csr_matrix(tuple(np.require(part, own, ["C", "W", "E"]) for part, own in types), shape=block.shape)
+        data, indices, indptr = (np.require(part, own, ["C", "W", "E"]) for part, own in types)
+        result = csr_of(data[: indptr[-1]], indices[: indptr[-1]], indptr, block.shape)
         if _is_canonical(result.data, result.indices, result.indptr):
             result.has_canonical_format = True
             return result
@@ -106,4 +108,4 @@ def gather_rows(array: sp.csr_matrix, rows: np.ndarray) -> sp.csr_matrix:
         part[runs[0]] if len(runs) == 1 else np.concatenate([part[run] for run in runs])
         for part in (array.data, array.indices)
     )
-    return sp.csr_matrix((data, indices, indptr), shape=(len(rows), array.shape[1]))
+    return csr_of(data, indices, indptr, (len(rows), array.shape[1]))

@@ -23,12 +23,11 @@ class Levels:
     def deviations(self, cells: Cells) -> sp.csr_matrix:
         """Of the measured values from their genes' means. A deviation of zero stays stored."""
         logged = cells.log_normalized()
-        return with_data(logged, logged.data - self.means[logged.indices])
+        return with_data(logged, logged.data - self.means.take(logged.indices))
 
     def as_counts(self, deviations: np.ndarray, genes: np.ndarray, cells: Cells) -> np.ndarray:
         """From cells × `genes`, in place. No answer exceeds the highest value that was measured."""
-        deviations += self.means[genes]
-        return unlogged(np.minimum(deviations, self.highest, out=deviations), cells.to_normalized)
+        return unlogged(deviations, cells.to_normalized, self.means[genes], self.highest)
 
 
 def fit_levels(dataset: Dataset) -> Levels:
@@ -51,10 +50,11 @@ class _Baseline:
     cell_offset: bool
 
     def predict(self, cells: Cells) -> Estimate:
-        values = np.zeros((len(cells), len(self.genes)), np.float32)
-        if self.cell_offset:
-            deviations = self.levels.deviations(cells)
-            values[:] = (row_sums(deviations) / np.diff(deviations.indptr))[:, None]
+        if not self.cell_offset:  # all cells have the same logarithms
+            normalized = unlogged(self.levels.means[None, self.genes], np.ones(1))
+            return Estimate(normalized * (1 / cells.to_normalized[:, None]).astype(np.float32))
+        deviations, values = self.levels.deviations(cells), np.empty((len(cells), len(self.genes)), np.float32)
+        values[:] = (row_sums(deviations) / np.diff(deviations.indptr))[:, None]
         return Estimate(self.levels.as_counts(values, self.genes, cells))
 
 

@@ -7,67 +7,83 @@ from functools import partial
 
 import numpy as np
 import scipy.sparse as sp
+from scipy.sparse.csgraph import dijkstra
 
 from .._jit import kernel
-from .._numerics.products import STRIP, aligned_zeros, rows_of, strip_product
+from .._numerics.products import rows_of
+from .._numerics.simd import LANES, gauss_seidel
 from .._numerics.workers import slices
 
-TILE = 2 * STRIP  # cells; the kernel needs whole strips
+TILE = LANES  # cells
 _SETTLED = 1e-3  # a cell stops once no gene moves by more, in log2
 _MOVING = 0.01  # in a diverging cell, genes that move by more are not trusted
 _RUNAWAY = 1e3  # no converging step or deviation is this large
-_LIMIT = 1e6  # keeps diverging values finite
 _LEAST_SQUARES_STEPS = 2000
 
-#: From the deviations (0 where unknown) and which are unknown, to all deviations, which cells diverged, and which
-#: did not converge.
-Solver = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]
+#: Given the deviations (0 where unknown) and which are unknown, fills those in. Returns which cells diverged, and
+#: which did not converge.
+Solver = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+
+def needed_genes(weights: sp.csr_matrix, targets: np.ndarray) -> np.ndarray:
+    """The `targets` and all genes that they depend on, in the order in which to solve for them.
+
+    Of two linked genes the earlier stays so, which leaves each step's result as it is. Otherwise genes with equally
+    many predictors come together, so that the processor foresees where a sum ends.
+    """
+    genes = np.flatnonzero(np.isfinite(dijkstra(weights != 0, indices=targets, unweighted=True, min_only=True)))
+    weights = weights[genes][:, genes] != 0
+    earlier = sp.tril(weights + weights.T, -1, "csr")
+    return genes[np.lexsort((weights.getnnz(axis=1), _depths(earlier.indices, earlier.indptr)))]
+
+
+@kernel
+def _depths(indices: np.ndarray, indptr: np.ndarray) -> np.ndarray:
+    """The longest path from each row of a lower triangle."""
+    depths = np.zeros(len(indptr) - 1, np.int64)
+    for row in range(len(depths)):
+        for entry in range(indptr[row], indptr[row + 1]):
+            depths[row] = max(depths[row], depths[indices[entry]] + 1)
+    return depths
 
 
 def iterate(
-    weights: sp.csr_matrix, max_iter: int, known: np.ndarray, unknown: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    weights: sp.csr_matrix, max_iter: int, values: np.ndarray, unknown: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Repeat Y ← A·Y at the unknown entries, in place (Gauss–Seidel), which takes fewer steps to the same answer.
 
     A cell diverges if its steps have stopped shrinking. Its genes that still move get A_um·Y_m, which rests on
     measured values alone.
     """
-    step = partial(_step, *rows_of(weights), unknown)
-    values, moving = aligned_zeros(known.shape), np.ones(TILE, bool)
-    values[:] = known
-    steps: list[np.ndarray] = []
-    while moving.any() and len(steps) < max_iter:
-        steps.append(step(moving, values))
-        moving = steps[-1] > _SETTLED
-    diverged = np.max(steps, axis=0) > _RUNAWAY
+    run = partial(gauss_seidel, *rows_of(weights), unknown)
+    steps = run(values, int(max_iter), _SETTLED)
+    moving, diverged = steps[-1] > _SETTLED, steps.max(axis=0) > _RUNAWAY
     # Each quarter's largest step, since an oscillation's single steps rise and fall.
     if (quarter := len(steps) // 4) > 1:
         late, earlier = np.max(steps[-quarter:], axis=0), np.max(steps[-2 * quarter : -quarter], axis=0)
         diverged |= moving & (late > 0.99 * earlier)
     if diverged.any():
         further = values.copy()
-        step(diverged, further)
+        run(further, 1, _SETTLED)
         untrusted = diverged & ((np.abs(further - values) > _MOVING) | (np.abs(values) > _RUNAWAY))
-        np.copyto(values, weights @ known, where=untrusted & unknown)
-    return values, diverged, moving | diverged
+        np.copyto(values, weights @ (values * ~unknown), where=untrusted & unknown)
+    return diverged, moving | diverged
 
 
-def least_squares(
-    weights: sp.csr_matrix, known: np.ndarray, unknown: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def least_squares(weights: sp.csr_matrix, values: np.ndarray, unknown: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Y_u = (I − A_uu)⁺·A_um·Y_m, with no decomposition.
 
     Conjugate gradients on the normal equations, started at zero, converge to the least-squares solution of least norm,
     which is what the pseudoinverse gives.
     """
-    system = sp.identity(len(known), format="csr") - weights.astype(np.float64)
+    system = sp.identity(len(values), format="csr") - weights.astype(np.float64)
     transposed = system.T.tocsr()
-    result, unconverged = known.copy(), np.zeros(known.shape[1], bool)
-    for part in slices(known.shape[1], 8):  # narrow enough to stay in the cache
+    unconverged = np.zeros(values.shape[1], bool)
+    for part in slices(values.shape[1], 8):  # narrow enough to stay in the cache
         mask = unknown[:, part].astype(np.float64)
-        solution, unconverged[part] = _conjugate_gradients(system, transposed, mask, (weights @ known[:, part]) * mask)
-        result[:, part] += solution
-    return result, np.zeros_like(unconverged), unconverged
+        solution, unconverged[part] = _conjugate_gradients(system, transposed, mask, (weights @ values[:, part]) * mask)
+        values[:, part] += solution
+    return np.zeros_like(unconverged), unconverged
 
 
 def _conjugate_gradients(
@@ -92,28 +108,3 @@ def _conjugate_gradients(
         direction *= np.divide(size, before, out=np.zeros_like(size), where=moving)
         direction += gradient
     return solution, size > goal
-
-
-@kernel
-def _step(
-    data: np.ndarray,
-    indices: np.ndarray,
-    indptr: np.ndarray,
-    unknown: np.ndarray,
-    moving: np.ndarray,
-    values: np.ndarray,
-) -> np.ndarray:
-    """Update the unknown entries of the moving cells. Returns each cell's largest change."""
-    change, total, limit = np.zeros(TILE, np.float32), np.zeros(TILE, np.float32), np.float32(_LIMIT)
-    for gene in range(len(values)):
-        if indptr[gene] == indptr[gene + 1]:
-            continue
-        weights, predictors = data[indptr[gene] : indptr[gene + 1]], indices[indptr[gene] : indptr[gene + 1]]
-        for first in range(0, TILE, STRIP):  # not `row_product`: with so few edges per gene, its call costs too much
-            strip_product(weights, predictors, values, first, total)
-        for cell in range(len(total)):
-            old, new = values[gene, cell], min(max(total[cell], -limit), limit)
-            new = new if unknown[gene, cell] & moving[cell] else old
-            values[gene, cell] = new
-            change[cell] = max(change[cell], abs(new - old))
-    return change

@@ -7,19 +7,14 @@ near a threshold falls on the same side however the cells are cut into blocks.
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
-from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic
 
 from .._jit import kernel
+from .simd import STRIP, csr_product, dense_product
+from .simd import row_product as row_product
 from .workers import Workers, slices
-
-#: Columns that are summed at once, in registers.
-STRIP = 32
 
 
 def product(
@@ -31,19 +26,21 @@ def product(
     """`weights[rows] @ table`, in float32."""
     padded, rows = widened(table), np.arange(weights.shape[0]) if rows is None else rows
     out = np.empty((len(rows), padded.shape[1]), np.float32)
-    if isinstance(weights, np.ndarray):
-        work = partial(_dense_product, np.ascontiguousarray(weights, np.float32), padded)
-    else:
-        work = partial(_product, *rows_of(weights), padded)
+    work = partial(_dense_rows, weights) if isinstance(weights, np.ndarray) else partial(csr_product, *rows_of(weights))
     if workers is None:
-        work(rows, out)
+        work(padded, rows, out)
     else:
-        workers.map(lambda part: work(rows[part], out[part]), slices(len(rows), 1 + len(rows) // (4 * workers.count)))
+        parts = slices(len(rows), 1 + len(rows) // (4 * workers.count))
+        workers.map(lambda part: work(padded, rows[part], out[part]), parts)
     return np.ascontiguousarray(out[:, : table.shape[1]])
 
 
+def _dense_rows(weights: np.ndarray, table: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    dense_product(np.ascontiguousarray(weights[rows], np.float32), table, out)
+
+
 def widened(table: np.ndarray) -> np.ndarray:
-    """As `row_product` needs it: contiguous float32, and padded with zeros to at least one strip."""
+    """As the kernels of `simd` need it: contiguous float32, and padded with zeros to at least one strip."""
     ready = table.shape[1] >= STRIP and table.dtype == np.float32 and table.flags.c_contiguous
     if ready and table.flags.writeable and (table.shape[1] > STRIP or table.ctypes.data % 64 == 0):
         return table
@@ -72,81 +69,6 @@ def rows_of(matrix: sp.csr_matrix) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """
     data, indices = np.ascontiguousarray(matrix.data, np.float32), np.ascontiguousarray(matrix.indices, np.int32)
     return data, indices.view(np.uint32), matrix.indptr.astype(np.int64)
-
-
-@intrinsic
-def strip_product(typing_context: Any, weights: Any, rows: Any, table: Any, column: Any, total: Any) -> Any:
-    """total[column : column + STRIP] = weights @ table[rows, column : column + STRIP], for contiguous arrays.
-
-    Written as vector instructions, since the compiler would keep the sum in memory and run several times slower.
-    """
-
-    wanted = [(weights, types.float32), (rows, types.uint32), (table, types.float32), (total, types.float32)]
-    if any(array.dtype != dtype or array.layout != "C" for array, dtype in wanted):
-        return None  # a typing error
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        weights, rows, table, total = (
-            context.make_array(signature.args[place])(context, builder, arguments[place]) for place in (0, 1, 2, 4)
-        )
-        vector, column, width = (
-            ir.VectorType(ir.FloatType(), STRIP),
-            arguments[3],
-            builder.extract_value(table.shape, 1),
-        )
-        first_lane = ir.Constant(ir.VectorType(ir.IntType(32), STRIP), None)
-
-        def strip_at(array: Any, offset: Any) -> Any:
-            return builder.bitcast(builder.gep(array.data, [offset]), vector.as_pointer())
-
-        def add_term(running: Any, at: Any) -> None:
-            weight, row = (builder.load(builder.gep(array.data, [at])) for array in (weights, rows))
-            lanes = builder.insert_element(ir.Constant(vector, None), weight, ir.IntType(32)(0))
-            offset = builder.add(builder.mul(builder.zext(row, width.type), width), column)
-            values = builder.load(strip_at(table, offset), align=4)
-            term = builder.fmul(builder.shuffle_vector(lanes, lanes, first_lane), values, flags=["contract"])
-            builder.store(builder.fadd(builder.load(running), term, flags=["contract"]), running)
-
-        # Two sums, so that each addition need not wait for the one before.
-        even, odd = (cgutils.alloca_once_value(builder, ir.Constant(vector, None)) for _ in range(2))
-        one = width.type(1)
-        with cgutils.for_range(builder, builder.lshr(weights.nitems, one)) as loop:
-            add_term(even, builder.shl(loop.index, one))
-            add_term(odd, builder.add(builder.shl(loop.index, one), one))
-        with builder.if_then(builder.trunc(weights.nitems, ir.IntType(1))):
-            add_term(even, builder.sub(weights.nitems, one))
-        builder.store(builder.fadd(builder.load(even), builder.load(odd)), strip_at(total, column), align=4)
-
-    return types.void(weights, rows, table, types.intp, total), generate
-
-
-@kernel
-def row_product(weights: np.ndarray, rows: np.ndarray, table: np.ndarray, total: np.ndarray) -> None:
-    """total[:] = weights @ table[rows]."""
-    width = table.shape[1]
-    for column in range(0, width, STRIP):
-        strip_product(weights, rows, table, min(column, width - STRIP), total)  # the last strip overlaps
-
-
-@kernel
-def _product(
-    data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, table: np.ndarray, rows: np.ndarray, out: np.ndarray
-) -> None:
-    for place in range(len(rows)):
-        start, end = indptr[rows[place]], indptr[rows[place] + 1]
-        row_product(data[start:end], indices[start:end], table, out[place])
-
-
-@kernel
-def _dense_product(weights: np.ndarray, table: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
-    """A strip of the table serves several rows while it is in the cache."""
-    every, width = np.empty(weights.shape[1], np.uint32), table.shape[1]
-    for at in range(len(every)):
-        every[at] = at
-    for first in range(0, len(rows), 8):
-        for column in range(0, width, STRIP):
-            for place in range(first, min(first + 8, len(rows))):
-                strip_product(weights[rows[place]], every, table, min(column, width - STRIP), out[place])
 
 
 @kernel

@@ -21,9 +21,18 @@ def keep_columns(block: sp.csr_matrix, keep: np.ndarray) -> sp.csr_matrix:
     return block
 
 
+def csr_of(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, shape: tuple[int, int]) -> sp.csr_matrix:
+    """A matrix of these very arrays, unchecked. scipy would copy any that is a small part of a larger one."""
+    if indices.dtype != np.int32 or len(data) >= 2**31:
+        return sp.csr_matrix((data, indices, indptr), shape=shape)
+    matrix = sp.csr_matrix(shape, dtype=data.dtype)
+    matrix.data, matrix.indices, matrix.indptr = data, indices, indptr.astype(np.int32, copy=False)
+    return matrix
+
+
 def with_data(pattern: sp.csr_matrix, data: np.ndarray) -> sp.csr_matrix:
     """Other values at the same entries. Shares the index arrays, so neither matrix may be edited in place."""
-    return sp.csr_matrix((data, pattern.indices, pattern.indptr), shape=pattern.shape)
+    return csr_of(data, pattern.indices, pattern.indptr, pattern.shape)
 
 
 def per_entry(block: sp.csr_matrix, per_row: np.ndarray) -> np.ndarray:
@@ -54,7 +63,15 @@ def averaging(labels: np.ndarray) -> sp.csr_matrix:
 
 def column_sums(block: sp.csr_matrix) -> np.ndarray:
     """Column totals in float64, whatever the values' type."""
-    return np.bincount(block.indices, block.data, block.shape[1])
+    return _column_sums(block.data, block.indices, block.shape[1])
+
+
+@kernel
+def _column_sums(data: np.ndarray, indices: np.ndarray, n_columns: int) -> np.ndarray:
+    totals = np.zeros(n_columns)
+    for entry in range(len(data)):
+        totals[np.uint64(indices[entry])] += data[entry]
+    return totals
 
 
 def row_sums(block: sp.csr_matrix) -> np.ndarray:

@@ -8,8 +8,6 @@ from helpers import as_adata, cell_types, dense
 
 import scimpute_tools as sit
 
-PUBLISHED = {"dropouts": "all", "calibrate": False}
-
 
 def logged(seed=0, shape=(70, 30)):
     rng = np.random.default_rng(seed)
@@ -35,7 +33,7 @@ def by_pinv(values, weights):
 
 def imputed(values, weights, **options):
     adata = as_adata(values, varp={"gene_network": sp.csr_matrix(weights)}, uns={"log1p": {"base": 2}})
-    sit.pp.network(adata, scale="log", **PUBLISHED, **options)
+    sit.pp.network(adata, scale="log", published=True, **options)
     return adata.layers["network"], adata.uns["network"]
 
 
@@ -70,6 +68,17 @@ def test_diverging_cells_are_bounded_and_counted(gain):
     np.testing.assert_allclose(result, expected, atol=3e-3)
 
 
+@pytest.mark.parametrize("solver", ["iterative", "pinv"])
+def test_mask_var_solves_for_what_its_genes_depend_on_alone(solver):
+    """Genes 0 and 1 make a loop that diverges, and that the others do not depend on."""
+    values, weights = logged(), np.zeros((30, 30))
+    weights[0, 1], weights[1, 0], weights[0, 3] = 2, 2, 0.5
+    weights[3, 9], weights[9, 5], weights[5, 9], weights[5, 20] = 0.5, 0.5, -0.5, 0.8
+    result, record = imputed(values, weights, solver=solver, mask_var=["gene3"])
+    np.testing.assert_allclose(result[:, 3], by_pinv(values, weights)[:, 3], atol=3e-3)
+    assert record["n_unconverged"] == 0
+
+
 def test_running_out_of_steps_is_counted():
     _, record = imputed(logged(), random_weights(0, 0.9), max_iter=2)
     assert record["n_diverged"] == 0 < record["n_unconverged"]
@@ -92,7 +101,7 @@ def test_without_a_network_it_says_how_to_get_one():
 @pytest.mark.parametrize("cell_offset", [False, True])
 def test_baseline_is_the_mean_of_the_detections(cell_offset):
     adata = cell_types()
-    sit.pp.baseline(adata, cell_offset=cell_offset, **PUBLISHED)
+    sit.pp.baseline(adata, cell_offset=cell_offset, dropouts="all", calibrate=False)
     factor = 1e6 / dense(adata.X).sum(1, keepdims=True)
     values = np.ma.masked_equal(np.log2(dense(adata.X) * factor + 1), 0)
     expected = values.mean(0) + cell_offset * (values - values.mean(0)).mean(1, keepdims=True)
@@ -106,7 +115,7 @@ def test_parity_with_the_authors_package(shared):
     counts = dense(reference.X)
 
     def run(method, **options):
-        method(reference, key_added="ours", **PUBLISHED, **options)
+        method(reference, key_added="ours", published=True, **options)
         return np.log2(reference.layers["ours"] * 1e6 / counts.sum(1, keepdims=True) + 1)
 
     np.testing.assert_allclose(run(sit.pp.baseline), reference.layers["baseline"], atol=1e-4)
