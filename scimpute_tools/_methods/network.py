@@ -67,7 +67,7 @@ def _load_tile(
     """From some cells' measured deviations, in CSR, to the arguments of a `Solver`."""
     for gene in range(len(tile)):
         flag = is_target[gene]
-        for cell in range(TILE):
+        for cell in range(tile.shape[1]):
             unknown[gene, cell] = flag
     tile.fill(0)
     for cell in range(len(indptr) - 1):

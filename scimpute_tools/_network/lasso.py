@@ -3,8 +3,12 @@
 Each gene in turn is the target, and the others are predictors. The target's own index stands for its copy number, whose
 correlations with all genes are `own` (zeros if it has none).
 
-A path is followed exactly (LARS) among a few hundred candidates. One pass over all genes then checks that no other
-belongs in the solution. Any that does becomes a candidate, and the path is followed again.
+A path is followed exactly (LARS) among a hundred or so candidates. One pass over all genes then checks that no other
+belongs in the solution. Any that does becomes a candidate, and the path is followed again. That pass has the speed of
+memory, so it reads rounded correlations, and looks up the exact ones only for genes that rounding leaves in doubt.
+
+`rounded` has all correlations in int8, whose largest value stands for one. `correlations` has the upper triangle: for
+each STRIP of columns in turn, the rows down to its last gene.
 """
 
 from __future__ import annotations
@@ -14,6 +18,7 @@ import numpy as np
 from .._jit import kernel
 
 GRID = 100  # penalties, evenly spaced in log from the largest
+STRIP = 256  # genes
 _ADMITTED = 48  # candidates added at once
 _NEAR = 0.93  # genes within this share of the penalty are admitted early, which saves passes
 _COLLINEAR = 1e-5  # a predictor with less variance of its own adds only rounding error
@@ -22,6 +27,7 @@ _COLLINEAR = 1e-5  # a predictor with less variance of its own adds only roundin
 @kernel
 def tally_selections(
     correlations: np.ndarray,
+    rounded: np.ndarray,
     own: np.ndarray,
     first: int,
     size: int,
@@ -35,15 +41,15 @@ def tally_selections(
     `seen` lists the predictors that a target has ever selected, after itself, and `counts` says how often.
     They are the first candidates of its next fit.
     """
-    candidates = np.empty(len(correlations), np.uint32)
-    left = np.empty(len(correlations), np.float32)
+    candidates = np.empty(own.shape[1], np.uint32)
+    left = np.empty(own.shape[1], np.int16)
     chosen, weights = np.empty(size, np.int64), np.empty(size)
     for row in range(len(seen)):
         known = n_seen[row]
         for place in range(known):
             candidates[place] = seen[row, place]
         n_chosen, _ = solve(
-            correlations, own[row % len(own)], first + row, candidates, known, smallest, left, chosen, weights
+            correlations, rounded, own[row % len(own)], first + row, candidates, known, smallest, left, chosen, weights
         )
         for place in chosen[:n_chosen]:
             if place < known:
@@ -56,6 +62,7 @@ def tally_selections(
 @kernel
 def solve(
     correlations: np.ndarray,
+    rounded: np.ndarray,
     own: np.ndarray,
     target: int,
     candidates: np.ndarray,
@@ -70,84 +77,162 @@ def solve(
     The grid ends at `smallest` times its start, and `candidates` starts with the target. Returns the number of
     predictors and the penalty, and writes their places in `candidates` to `chosen`. `left` is scratch space.
     """
-    penalty = 0.0
-    _correlations_left(correlations, own, target, candidates, chosen[:0], weights, left)
-    for place in range(n_candidates):
-        penalty = max(penalty, abs(left[candidates[place]]))
-    n_candidates = _admit(left, penalty, candidates, n_candidates)
+    n_chosen, penalty = int(np.int64(0)), abs(float(own[target]))
+    for place in range(1, n_candidates):
+        penalty = max(penalty, abs(float(_correlation(correlations, target, candidates[place]))))
+    is_followed = False
     while True:
-        n_chosen, penalty = _follow(correlations, own, target, candidates[:n_candidates], smallest, chosen, weights)
-        _correlations_left(correlations, own, target, candidates, chosen[:n_chosen], weights, left)
-        before, n_candidates = n_candidates, _admit(left, penalty, candidates, n_candidates)
-        if n_candidates == before:
+        predictors = chosen[:n_chosen]
+        unit, error = _screen(rounded, own, target, candidates[:n_candidates], predictors, weights, left)
+        doubtful = int(max(penalty / unit - error, -1))
+        if _any_exceeds(correlations, own, target, candidates, predictors, weights, penalty, left, doubtful):
+            n_candidates = _admit(left, min(int(_NEAR * penalty / unit), doubtful), candidates, n_candidates)
+        elif is_followed:
             return n_chosen, penalty
+        n_chosen, penalty = _follow(correlations, own, target, candidates[:n_candidates], smallest, chosen, weights)
+        is_followed = True
 
 
 @kernel
-def _correlations_left(
-    correlations: np.ndarray,
+def _correlation(correlations: np.ndarray, gene: int, other: int) -> np.float32:
+    row, column = min(np.uint64(gene), np.uint64(other)), max(np.uint64(gene), np.uint64(other))
+    width = np.uint64(STRIP)
+    strip = column // width
+    return correlations[strip * (strip + np.uint64(1)) * (width // np.uint64(2)) + row, column % width]
+
+
+@kernel
+def _screen(
+    rounded: np.ndarray,
     own: np.ndarray,
     target: int,
     candidates: np.ndarray,
     chosen: np.ndarray,
     weights: np.ndarray,
     left: np.ndarray,
-) -> None:
-    """Every predictor's covariance with what the chosen ones leave of the target."""
-    row = correlations[target]
+) -> tuple[float, float]:
+    """Write the size of every gene's covariance with what the chosen predictors leave of the target, in int16.
+
+    Candidates get -1. Returns the unit of those sizes, and the most units by which they can be off.
+    """
+    total = 1.0
+    for at in range(len(chosen)):
+        total += abs(weights[at])
+    scale = 32767 / total  # of the weights, so that no sum overflows
+    unit = 256 / (127 * scale)
+    row, weight = rounded[target], np.int16(scale + 0.5)
     for gene in range(len(left)):
-        left[gene] = row[gene]
-    # Four rows at a time, since the speed is that of memory, which serves several streams faster than one.
-    for start in range(0, len(chosen), 4):
-        a, wa = _term(correlations, own, candidates, chosen, weights, start)
-        b, wb = _term(correlations, own, candidates, chosen, weights, start + 1)
-        c, wc = _term(correlations, own, candidates, chosen, weights, start + 2)
-        d, wd = _term(correlations, own, candidates, chosen, weights, start + 3)
+        left[gene] = _times(weight, row[gene])
+    # Nine rows at a time, since memory serves several streams faster than one.
+    for start in range(0, len(chosen), 9):
+        a, wa = _term(rounded, candidates, chosen, weights, scale, start)
+        b, wb = _term(rounded, candidates, chosen, weights, scale, start + 1)
+        c, wc = _term(rounded, candidates, chosen, weights, scale, start + 2)
+        d, wd = _term(rounded, candidates, chosen, weights, scale, start + 3)
+        e, we = _term(rounded, candidates, chosen, weights, scale, start + 4)
+        f, wf = _term(rounded, candidates, chosen, weights, scale, start + 5)
+        g, wg = _term(rounded, candidates, chosen, weights, scale, start + 6)
+        h, wh = _term(rounded, candidates, chosen, weights, scale, start + 7)
+        i, wi = _term(rounded, candidates, chosen, weights, scale, start + 8)
         for gene in range(len(left)):
-            left[gene] -= wa * a[gene] + wb * b[gene] + wc * c[gene] + wd * d[gene]
-    left[target] = own[target]  # matters only at the start of the path, since this is always a candidate
+            some = _times(wa, a[gene]) + _times(wb, b[gene]) + _times(wc, c[gene])
+            some += _times(wd, d[gene]) + _times(we, e[gene]) + _times(wf, f[gene])
+            left[gene] -= some + _times(wg, g[gene]) + _times(wh, h[gene]) + _times(wi, i[gene])
+    for at in range(len(chosen)):
+        if chosen[at] == 0:
+            for gene in range(len(left)):
+                left[gene] -= np.int16(np.float32(weights[at] / unit) * own[gene])
+    for gene in range(len(left)):
+        left[gene] = abs(left[gene])
+    for place in range(len(candidates)):
+        left[candidates[place]] = -1
+    # Each correlation is off by half a step of int8, and each term by the rounding of its weight and of its product.
+    return unit, total * 0.51 / 127 / unit + 1.25 * (len(chosen) + 1)
+
+
+@kernel
+def _times(weight: np.int16, correlation: np.int8) -> np.int16:
+    """Their product over 256, rounded down. In this form, it is one instruction on vectors of int16."""
+    return np.int16((np.int32(np.int16(correlation << 8)) * np.int32(weight)) >> 16)
 
 
 @kernel
 def _term(
-    correlations: np.ndarray, own: np.ndarray, candidates: np.ndarray, chosen: np.ndarray, weights: np.ndarray, at: int
-) -> tuple[np.ndarray, np.float32]:
+    rounded: np.ndarray, candidates: np.ndarray, chosen: np.ndarray, weights: np.ndarray, scale: float, at: int
+) -> tuple[np.ndarray, np.int16]:
+    """A chosen gene's row and weight. The weight is zero past the last one, and for the copy number."""
     place = chosen[min(at, len(chosen) - 1)]
-    return correlations[candidates[place]] if place else own, np.float32(weights[at] if at < len(chosen) else 0)
+    return rounded[candidates[place]], np.int16(np.rint(weights[at] * scale) if at < len(chosen) and place else 0)
 
 
 @kernel
-def _admit(left: np.ndarray, penalty: float, candidates: np.ndarray, n_candidates: int) -> int:
-    """If a gene that is no candidate exceeds the penalty, add the strongest such genes. Returns the new number."""
-    for place in range(n_candidates):
-        left[candidates[place]] = 0
-    if _count_above(left, np.float32(penalty)) == 0:
-        return n_candidates
-    low = np.float32(_NEAR * penalty)
-    if _count_above(left, low) > _ADMITTED:
-        high = np.float32(2)
-        for _ in range(16):
-            middle = np.float32((low + high) / 2)
-            above = _count_above(left, middle)
-            low, high = (middle, high) if above > _ADMITTED // 2 else (low, middle)
-            if _ADMITTED // 2 < above <= _ADMITTED:
-                break
-    for start in range(0, len(left), 128):
-        part = left[start : start + 128]
-        if _count_above(part, low):
-            for offset in range(len(part)):
-                if abs(part[offset]) > low:
-                    candidates[n_candidates] = start + offset
-                    n_candidates += 1
+def _any_exceeds(
+    correlations: np.ndarray,
+    own: np.ndarray,
+    target: int,
+    candidates: np.ndarray,
+    chosen: np.ndarray,
+    weights: np.ndarray,
+    penalty: float,
+    left: np.ndarray,
+    doubtful: int,
+) -> bool:
+    """Whether the exact covariance exceeds the penalty, for any gene whose `left` is above `doubtful`."""
+    gene = _next_above(left, doubtful, 0)
+    while gene < len(left):
+        exact = np.float64(_correlation(correlations, target, gene))
+        for at in range(len(chosen)):
+            place = chosen[at]
+            exact -= weights[at] * (_correlation(correlations, candidates[place], gene) if place else own[gene])
+        if abs(exact) > penalty:
+            return True
+        gene = _next_above(left, doubtful, gene + 1)
+    return False
+
+
+@kernel
+def _admit(left: np.ndarray, low: int, candidates: np.ndarray, n_candidates: int) -> int:
+    """Add the strongest of the genes above `low` to the candidates, and return their new number."""
+    high, above = 32767, _count_above(left, low)
+    while above > _ADMITTED and high - low > 1:
+        middle = (low + high) // 2
+        count = _count_above(left, middle)
+        if count > _ADMITTED // 2:
+            low, above = middle, count
+        else:
+            high = middle
+    gene = _next_above(left, low, 0)
+    while gene < len(left):
+        candidates[n_candidates] = gene
+        n_candidates += 1
+        gene = _next_above(left, low, gene + 1)
     return n_candidates
 
 
 @kernel
-def _count_above(values: np.ndarray, limit: np.float32) -> float:
-    count = np.float32(0)  # as wide as the values, so that the loop fills whole vectors
-    for index in range(len(values)):
-        count += np.float32(abs(values[index]) > limit)
-    return float(count)
+def _count_above(values: np.ndarray, limit: int) -> int:
+    count, narrow = np.int32(0), np.int16(limit)  # narrow, so that a vector holds many
+    for at in range(len(values)):
+        count = np.int32(count + (values[at] > narrow))
+    return int(count)
+
+
+@kernel
+def _next_above(values: np.ndarray, limit: int, start: int) -> int:
+    """The first place from `start` on with a value above the limit, or else the length."""
+    at, end = np.uint64(start), np.uint64(len(values))
+    while at < end:
+        if at % np.uint64(128) == 0 and at + np.uint64(128) <= end:
+            highest = np.int16(-1)
+            for offset in range(128):
+                highest = max(highest, values[at + np.uint64(offset)])
+            if highest <= limit:
+                at += np.uint64(128)
+                continue
+        if values[at] > limit:
+            break
+        at += np.uint64(1)
+    return int(np.int64(at))
 
 
 @kernel
@@ -161,14 +246,15 @@ def _follow(
     weights: np.ndarray,
 ) -> tuple[int, float]:
     """`solve`, among the candidates alone."""
-    size, n = len(chosen), len(candidates)
-    rows = np.empty((size + 1, n), np.float32)  # correlations of the active predictors with the candidates
-    factor = np.empty((size + 1, size + 1))  # Cholesky, of their correlations with each other
+    size, n = len(chosen), len(candidates) + -len(candidates) % 16  # whole vectors; the padding is barred
+    rows = np.zeros((size + 1, n), np.float32)  # correlations of the active predictors with the candidates
+    factor = np.empty((size + 1, size + 1))  # Cholesky, of their correlations with each other; mirrored
     active = np.empty(size + 1, np.int64)
-    sign, weight, direction = np.empty(size + 1), np.empty(size + 1), np.empty(size + 1)
-    left, slope, reach = np.empty(n, np.float32), np.empty(n, np.float32), np.empty(n, np.float32)
+    sign, weight, direction, forward = np.empty(size + 1), np.empty(size + 1), np.empty(size + 1), np.empty(size + 1)
+    left, slope, reach = np.zeros(n, np.float32), np.empty(n, np.float32), np.empty(n, np.float32)
     barred, entered = np.zeros(n, np.float32), np.zeros(n, np.bool_)
-    _gather(correlations[target], candidates, own[target], left)
+    barred[len(candidates) :] = np.inf
+    _gather(correlations, target, candidates, own[target], left)
     penalty = 0.0
     for place in range(n):
         penalty = max(penalty, abs(left[place]))
@@ -176,7 +262,7 @@ def _follow(
     k = n_entered = n_chosen = int(np.int64(0))  # from a literal, numba would compile the callees twice
     reached, end = penalty, penalty * smallest
     for _ in range(20 * size + n if penalty > 0 else 0):  # a bound, in case rounding makes a predictor come and go
-        _solve_factored(factor, sign, k, direction)
+        _back_substitute(factor, forward, k, direction)
         step, entering = _next_entry(rows, direction, k, left, np.float32(penalty), barred, slope, reach)
         leaving = -1
         for i in range(k):
@@ -200,24 +286,28 @@ def _follow(
             for place in range(n):
                 rows[leaving, place] = rows[k, place]
             for i in range(leaving, k):
-                _extend_factor(factor, rows, active, i)
+                _extend_factor(factor, forward, rows, active, sign, i)
             continue
         gene = candidates[entering]
         active[k], sign[k], weight[k], barred[entering] = entering, np.sign(left[entering]), 0, np.inf
-        if _extend_factor(factor, rows, active, k) > _COLLINEAR:
+        if _extend_factor(factor, forward, rows, active, sign, k) > _COLLINEAR:
             n_entered += not entered[entering]
             if n_entered > size:
                 break
-            _gather(correlations[gene] if entering else own, candidates, own[gene] if entering else 1, rows[k])
+            if entering:
+                _gather(correlations, gene, candidates, own[gene], rows[k])
+            else:
+                for place in range(len(candidates)):
+                    rows[k, place] = own[candidates[place]] if place else 1
             entered[entering] = True
             k += 1
     return n_chosen, reached
 
 
 @kernel
-def _gather(row: np.ndarray, candidates: np.ndarray, first: float, out: np.ndarray) -> None:
+def _gather(correlations: np.ndarray, gene: int, candidates: np.ndarray, first: float, out: np.ndarray) -> None:
     for place in range(len(candidates)):
-        out[place] = row[candidates[place]]
+        out[place] = _correlation(correlations, gene, candidates[place])
     out[0] = first
 
 
@@ -254,27 +344,31 @@ def _next_entry(
 
 
 @kernel
-def _extend_factor(factor: np.ndarray, rows: np.ndarray, active: np.ndarray, k: int) -> float:
-    """Write row `k`, and return the share of that predictor's variance that the earlier ones leave."""
-    rest = 1.0
+def _extend_factor(
+    factor: np.ndarray, forward: np.ndarray, rows: np.ndarray, active: np.ndarray, sign: np.ndarray, k: int
+) -> float:
+    """Write row `k`, and return the share of that predictor's variance that the earlier ones leave.
+
+    `forward` is the forward substitution of `sign`, and grows with the factor.
+    """
     for i in range(k):
-        value = np.float64(rows[i, active[k]])
-        for j in range(i):
-            value -= factor[i, j] * factor[k, j]
-        factor[k, i] = value * factor[i, i]
-        rest -= factor[k, i] ** 2
+        factor[k, i] = rows[i, active[k]]
+    rest, right = 1.0, sign[k]
+    for i in range(k):
+        value = factor[k, i] * factor[i, i]
+        factor[k, i] = factor[i, k] = value
+        rest, right = rest - value**2, right - value * forward[i]
+        for j in range(np.uint64(i + 1), np.uint64(k)):
+            factor[k, j] -= value * factor[i, j]
     factor[k, k] = 1 / np.sqrt(max(rest, _COLLINEAR))  # the diagonal is kept inverted
+    forward[k] = right * factor[k, k]
     return rest
 
 
 @kernel
-def _solve_factored(factor: np.ndarray, right: np.ndarray, k: int, out: np.ndarray) -> None:
-    for i in range(k):
+def _back_substitute(factor: np.ndarray, right: np.ndarray, k: int, out: np.ndarray) -> None:
+    for i in range(k - 1, -1, -1):
         value = right[i]
-        for j in range(i):
+        for j in range(np.uint64(i + 1), np.uint64(k)):
             value -= factor[i, j] * out[j]
         out[i] = value * factor[i, i]
-    for i in range(k - 1, -1, -1):
-        out[i] *= factor[i, i]
-        for j in range(i):
-            out[j] -= factor[i, j] * out[i]

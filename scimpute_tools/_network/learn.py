@@ -10,8 +10,8 @@ import scipy.sparse as sp
 
 from .._numerics.workers import Workers, slices, with_progress
 from .._problems import check_count, check_number
-from .lasso import tally_selections
-from .subsamples import correlations_of_halves, standardized
+from .lasso import STRIP, tally_selections
+from .subsamples import Subsample, complementary_pairs, standardized
 
 MIN_SAMPLES = 12
 _TARGETS = 256  # in one piece of work
@@ -57,7 +57,8 @@ class Stability:
         return min(n_genes, 2 * self.n_pairs * size + 1)
 
     def bytes_needed(self, n_genes: int, n_samples: int) -> int:
-        return n_genes * (8 * n_genes + 6 * self.room(self.size(n_genes - 1, n_samples), n_genes) + 24 * n_samples)
+        room = self.room(self.size(n_genes - 1, n_samples), n_genes)
+        return n_genes * (8 * (n_genes + 2 * STRIP) + 6 * room + 24 * n_samples)
 
 
 def learn(
@@ -69,41 +70,62 @@ def learn(
     """
     frequency = selection_frequencies(values, copy_number, stability, seed, workers)
     weights = sp.csr_matrix(frequency >= np.float32(stability.cutoff), dtype=np.float32)
-    for target in np.flatnonzero(np.diff(weights.indptr)):
-        entries = slice(*weights.indptr[target : target + 2])
-        genes = weights.indices[entries]
-        predictors = values[genes].astype(np.float64)
-        if copy_number is not None:
-            predictors[genes == target] = copy_number[target]
-        weights.data[entries] = np.linalg.lstsq(predictors.T, values[target], rcond=None)[0]
+
+    def refit(targets: slice) -> None:
+        for target in range(targets.start, targets.stop):
+            entries = slice(*weights.indptr[target : target + 2])
+            genes = weights.indices[entries]
+            if len(genes) == 0:
+                continue
+            predictors = values[genes].astype(np.float64)
+            if copy_number is not None:
+                predictors[genes == target] = copy_number[target]
+            weights.data[entries] = np.linalg.lstsq(predictors.T, values[target], rcond=None)[0]
+
+    workers.map(refit, slices(len(values), _TARGETS))
     return weights, frequency
 
 
 def selection_frequencies(
     values: np.ndarray, copy_number: np.ndarray | None, stability: Stability, seed: int, workers: Workers
 ) -> sp.csr_matrix:
-    """Targets × predictors: the share of the halves in which the lasso selects the predictor."""
+    """Targets × predictors: the share of the subsamples in which the lasso selects the predictor."""
     n_genes, n_samples = values.shape
     size, n_fits = stability.size(n_genes - 1, n_samples), 2 * stability.n_pairs
     smallest = 0.01 if n_samples // 2 < n_genes - 1 else 1e-4  # as in glmnet
     seen = np.zeros((n_genes, stability.room(size, n_genes)), np.int32)
     seen[:, 0] = np.arange(n_genes)
     counts, n_seen = np.zeros(seen.shape, np.uint16), np.ones(n_genes, np.int64)
-    copies = None if copy_number is None else _unit_rows(copy_number)
+    order = _similar_together(values := _unit_rows(values), np.arange(n_genes))
+    values, copies = values[order], None if copy_number is None else _unit_rows(copy_number[order])
 
-    def fit(samples: np.ndarray, scaled: np.ndarray, correlations: np.ndarray, targets: slice) -> None:
+    def fit(subsample: Subsample, targets: slice) -> None:
         own = np.zeros((1, n_genes), np.float32)
         if copies is not None and copies[targets].any():
-            own = standardized(copies[targets].take(samples, axis=1))[0] @ scaled.T
+            own = standardized(copies[targets], subsample.samples)[0] @ subsample.values.T
         tallies = seen[targets], counts[targets], n_seen[targets]
-        tally_selections(correlations, own, targets.start, size, smallest, *tallies)
+        tally_selections(subsample.correlations, subsample.rounded, own, targets.start, size, smallest, *tallies)
 
-    halves = correlations_of_halves(_unit_rows(values), stability.n_pairs, np.random.default_rng(seed), workers)
-    for half in with_progress(halves, n_fits, "learn_network"):
-        workers.map(partial(fit, *half), slices(n_genes, _TARGETS))
+    pairs = complementary_pairs(values, stability.n_pairs, np.random.default_rng(seed), workers)
+    for pair in with_progress(pairs, stability.n_pairs, "learn_network"):
+        for subsample in pair:
+            workers.map(partial(fit, subsample), slices(n_genes, _TARGETS))
     targets, places = counts.nonzero()
     shares = (counts[targets, places] / n_fits).astype(np.float32)
-    return sp.csr_matrix((shares, (targets, seen[targets, places])), shape=(n_genes, n_genes))
+    return sp.csr_matrix((shares, (order[targets], order[seen[targets, places]])), shape=(n_genes, n_genes))
+
+
+def _similar_together(values: np.ndarray, genes: np.ndarray) -> np.ndarray:
+    """`genes`, split again and again along their first component. Similar genes share predictors, and so the cache."""
+    if len(genes) <= 16:
+        return genes
+    centred = values[genes]
+    centred -= centred.mean(axis=0)
+    axis = centred[0]
+    for _ in range(4):
+        axis = _unit_rows((centred @ axis)[None] @ centred)[0]
+    parts = np.array_split(genes[np.argsort(centred @ axis, kind="stable")], 2)
+    return np.concatenate([_similar_together(values, part) for part in parts])
 
 
 def _unit_rows(values: np.ndarray) -> np.ndarray:

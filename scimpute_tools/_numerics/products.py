@@ -24,19 +24,19 @@ def product(
     rows: np.ndarray | None = None,
 ) -> np.ndarray:
     """`weights[rows] @ table`, in float32."""
-    padded, rows = widened(table), np.arange(weights.shape[0]) if rows is None else rows
-    out = np.empty((len(rows), padded.shape[1]), np.float32)
-    work = partial(_dense_rows, weights) if isinstance(weights, np.ndarray) else partial(csr_product, *rows_of(weights))
-    if workers is None:
-        work(padded, rows, out)
+    padded, n_rows = widened(table), weights.shape[0] if rows is None else len(rows)
+    out = np.empty((n_rows, padded.shape[1]), np.float32)
+    if isinstance(weights, np.ndarray):
+        work, chosen = dense_product, np.ascontiguousarray(weights if rows is None else weights[rows], np.float32)
     else:
-        parts = slices(len(rows), 1 + len(rows) // (4 * workers.count))
-        workers.map(lambda part: work(padded, rows[part], out[part]), parts)
+        work, chosen = partial(csr_product, *rows_of(weights)), np.arange(n_rows) if rows is None else rows
+    if workers is None:
+        work(chosen, padded, out)
+    else:
+        workers.map(
+            lambda part: work(chosen[part], padded, out[part]), slices(n_rows, 1 + n_rows // (4 * workers.count))
+        )
     return np.ascontiguousarray(out[:, : table.shape[1]])
-
-
-def _dense_rows(weights: np.ndarray, table: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
-    dense_product(np.ascontiguousarray(weights[rows], np.float32), table, out)
 
 
 def widened(table: np.ndarray) -> np.ndarray:

@@ -204,7 +204,7 @@ def row_product(weights: np.ndarray, rows: np.ndarray, table: np.ndarray, total:
 
 @kernel
 def csr_product(
-    data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, table: np.ndarray, rows: np.ndarray, out: np.ndarray
+    data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, rows: np.ndarray, table: np.ndarray, out: np.ndarray
 ) -> None:
     """out[:] = those rows of a CSR matrix @ table."""
     for place in range(len(rows)):

@@ -13,12 +13,33 @@ from sklearn.linear_model import lars_path
 import scimpute_tools as sit
 from scimpute_tools._network import lasso, subsamples
 from scimpute_tools._network.learn import Stability
-from scimpute_tools._numerics.workers import Workers
+from scimpute_tools._numerics.workers import Workers, slices
 
 
 def learned(adata, **options):
     sit.tl.learn_network(adata, **options)
     return dense(adata.varp["gene_network"])
+
+
+def standardized(values):
+    centred = values - values.mean(axis=1, keepdims=True)
+    return centred / np.linalg.norm(centred, axis=1, keepdims=True)
+
+
+def laid_out(correlations):
+    """Exact and rounded, as the lasso reads them."""
+    padded = np.pad(correlations, (0, -len(correlations) % lasso.STRIP)).astype(np.float32)
+    strips = [padded[: strip.stop, strip] for strip in slices(len(padded), lasso.STRIP)]
+    return np.vstack(strips), np.rint(127 * padded).astype(np.int8)
+
+
+def solved(matrices, own, target, size, smallest=0.01):
+    """The weights of all genes, and the penalty."""
+    candidates, dense_weights = np.full(len(own), target, np.uint32), np.zeros(len(own))
+    left, chosen, weights = np.empty(len(own), np.int16), np.empty(size, np.int64), np.empty(size)
+    n, penalty = lasso.solve(*matrices, own, target, candidates, 1, smallest, left, chosen, weights)
+    dense_weights[candidates[chosen[:n]]] = weights[:n]
+    return dense_weights, penalty
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -27,18 +48,14 @@ def test_lasso_agrees_with_scikit_learn(seed, with_copy_number):
     rng = np.random.default_rng(seed)
     n_genes, size = 400, 3 + 3 * seed
     values = rng.normal(size=(n_genes, 6)) @ rng.normal(size=(6, 80)) + rng.normal(size=(n_genes, 80))
-    values = subsamples.standardized(values)[0]
-    correlations = (values @ values.T).astype(np.float32)
+    values = standardized(values)
+    matrices = laid_out(values @ values.T)
     for target in range(10):
         predictors = values.copy()
-        copies = subsamples.standardized(values[[target]] + rng.normal(0, 0.1, 80))[0]
+        copies = standardized(values[[target]] + rng.normal(0, 0.1, 80))
         predictors[target] = copies * with_copy_number
         own = (values @ predictors[target]).astype(np.float32)
-        candidates = np.full(n_genes, target, np.uint32)
-        left, chosen, weights = np.empty(n_genes, np.float32), np.empty(size, np.int64), np.empty(size)
-        n, penalty = lasso.solve(correlations, own, target, candidates, 1, 0.01, left, chosen, weights)
-        ours = np.zeros(n_genes)
-        ours[candidates[chosen[:n]]] = weights[:n]
+        ours, penalty = solved(matrices, own, target, size)
 
         alphas, _, path = lars_path(predictors.T, values[target], method="lasso", max_iter=60)
         knots = alphas * 80
@@ -47,18 +64,35 @@ def test_lasso_agrees_with_scikit_learn(seed, with_copy_number):
         place = np.log(penalty / knots[0]) / np.log(0.01) * 99
         assert place == pytest.approx(round(place), abs=1e-3)
         following = np.searchsorted(-knots, -penalty * 0.01 ** (1 / 99))
-        assert n <= size < path[:, : following + 1].any(axis=1).sum()
+        assert np.count_nonzero(ours) <= size < path[:, : following + 1].any(axis=1).sum()
 
 
-def test_halves_are_complementary_and_their_correlations_right(monkeypatch):
-    monkeypatch.setattr(subsamples, "_STRIP", 70)
-    values = np.random.default_rng(0).gamma(1, size=(200, 31)).astype(np.float32)
+@pytest.mark.parametrize("kind", ["faint", "collinear"])
+def test_rounding_hides_no_predictor(kind):
+    """The lasso's optimality conditions hold for all genes, where the penalty is no larger than the rounding."""
+    rng = np.random.default_rng(0)
+    if kind == "faint":
+        noise = rng.uniform(-0.002, 0.002, (300, 300))
+        correlations = np.where(np.eye(300), 1, noise + noise.T)
+    else:
+        correlations = np.corrcoef(rng.normal(size=(300, 5)) @ rng.normal(size=(5, 80)) + rng.normal(0, 0.2, (300, 80)))
+    matrices = laid_out(correlations)
+    for target in range(0, 300, 10):
+        weights, penalty = solved(matrices, np.zeros(300, np.float32), target, 12, smallest=1e-4)
+        left = correlations[target] - weights @ correlations
+        assert np.abs(np.delete(left, target)).max() == pytest.approx(penalty, abs=2e-6)
+        assert weights.any()
+
+
+def test_subsamples_are_complementary_and_their_correlations_right():
+    values = np.random.default_rng(0).gamma(1, size=(2 * lasso.STRIP + 30, 31)).astype(np.float32)
     samples = []
-    for half, _, found in subsamples.correlations_of_halves(
-        subsamples.standardized(values)[0], 2, np.random.default_rng(0), Workers(2)
-    ):
-        np.testing.assert_allclose(found, np.corrcoef(values[:, half]), atol=2e-5)
-        samples.append(half)
+    for pair in subsamples.complementary_pairs(standardized(values), 2, np.random.default_rng(0), Workers(2)):
+        for subsample in pair:
+            expected = np.corrcoef(values[:, subsample.samples])
+            np.testing.assert_allclose(subsample.correlations, laid_out(expected)[0], atol=2e-5)
+            np.testing.assert_allclose(subsample.rounded[: len(values), : len(values)], 127 * expected, atol=0.503)
+            samples.append(subsample.samples)
     assert sorted(np.r_[samples[0], samples[1]]) == sorted(np.r_[samples[2], samples[3]]) == list(range(31))
 
 

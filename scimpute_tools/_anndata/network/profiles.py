@@ -24,7 +24,7 @@ from ..prepared import Input
 
 CopyNumber: TypeAlias = str | pd.DataFrame | None
 
-_DETECTED = 0.1  # the share of pools that must detect a gene
+_DETECTED = 0.1  # the share of metacells that must detect a gene
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Profiles:
     genes: np.ndarray  # positions in `var` of those that vary
     values: np.ndarray  # genes × samples, centred within each batch
     copy_number: np.ndarray | None  # likewise, and 0 where unknown
-    pooled: bool
+    pooled: bool  # the samples are metacells
 
 
 def log_values(
@@ -90,15 +90,15 @@ def profiles_of(data: Input, copy_number: CopyNumber, pool: bool | None, groupby
     if pool and centred:
         raise ValueError("Negative values cannot be pooled. Use counts, or log values that are not centred.")
     if groupby is not None and not pool:
-        raise ValueError("groupby names the pools, so it cannot go with pool=False.")
+        raise ValueError("groupby names the metacells, so it cannot go with pool=False.")
     if len(rows) == 0:
         raise ValueError("There is nothing to learn from: all values are zero.")
     genes = np.flatnonzero(data.wanted.any(axis=0))
-    sample_of = _pools(data, groupby)[rows] if pool else np.arange(len(rows))
+    sample_of = _metacells_of(data, groupby)[rows] if pool else np.arange(len(rows))
     _, first, sample_of = np.unique(sample_of, return_index=True, return_inverse=True)
     what = f"{len(first)} samples of {len(genes)} genes"
     require_memory(16 * len(first) * len(genes), what, "Use pool=True or mask_var.")
-    values = (_pooled(data, rows, sample_of) if pool else _as_given(data, rows))[:, genes].toarray()
+    values = (_metacell_profiles(data, rows, sample_of) if pool else _as_given(data, rows))[:, genes].toarray()
     usable = (values > 0).mean(axis=0) >= _DETECTED if pool else np.ones(len(genes), bool)
     batch_of = data.group_of[rows[first]]
     values = _centred(values, batch_of)
@@ -117,24 +117,24 @@ def _as_given(data: Input, rows: np.ndarray) -> sp.csr_matrix:
     return sp.vstack(list(blocks), format="csr", dtype=np.float32)
 
 
-def _pools(data: Input, groupby: str | None) -> np.ndarray:
-    """A label for each cell. No pool spans two batches."""
+def _metacells_of(data: Input, groupby: str | None) -> np.ndarray:
+    """A label for each cell. No metacell spans two batches."""
     if groupby is not None:
-        pool_of = groups_of(data.adata, groupby, "groupby")[0].astype(np.int64)
+        metacell_of = groups_of(data.adata, groupby, "groupby")[0].astype(np.int64)
     else:
-        pool_of = np.zeros(data.adata.n_obs, np.int64)
+        metacell_of = np.zeros(data.adata.n_obs, np.int64)
         size = max(metacells.POOL_CELLS, data.adata.n_obs // metacells.MAX_POOLS)
         with serial_libraries():
             for dataset in data.datasets():
-                pool_of[dataset.rows] = metacells.similar_cells(dataset, size)
-    return pool_of * len(data.group_names) + data.group_of
+                metacell_of[dataset.rows] = metacells.similar_cells(dataset, size)
+    return metacell_of * len(data.group_names) + data.group_of
 
 
-def _pooled(data: Input, rows: np.ndarray, pool_of: np.ndarray) -> sp.csr_matrix:
-    """log2(CPM + 1) of each pool's summed counts."""
-    sums = np.zeros((pool_of.max() + 1, data.adata.n_vars), np.float32)
+def _metacell_profiles(data: Input, rows: np.ndarray, metacell_of: np.ndarray) -> sp.csr_matrix:
+    """log2(CPM + 1) of each metacell's summed counts."""
+    sums = np.zeros((metacell_of.max() + 1, data.adata.n_vars), np.float32)
     read = partial(_by_kind, _counts, data.readers, data.group_of)
-    for part in data.matrix.map(partial(_sum_by_pool, read, rows, pool_of), rows, data.workers, "Pooling"):
+    for part in data.matrix.map(partial(_sum_by_metacell, read, rows, metacell_of), rows, data.workers, "Pooling"):
         sums[part.row, part.col] += part.data
     return sp.csr_matrix(np.log2(1 + sums * (1e6 / sums.sum(axis=1, keepdims=True))))
 
@@ -143,14 +143,14 @@ def _counts(reader: Reader, block: sp.csr_matrix, rows: np.ndarray) -> sp.csr_ma
     return reader(block, rows).counts
 
 
-def _sum_by_pool(
+def _sum_by_metacell(
     read: Callable[..., sp.csr_matrix],
     all_rows: np.ndarray,
-    pool_of: np.ndarray,
+    metacell_of: np.ndarray,
     block: sp.csr_matrix,
     rows: np.ndarray,
 ) -> sp.coo_matrix:
-    members = membership(pool_of[np.searchsorted(all_rows, rows)], pool_of.max() + 1)
+    members = membership(metacell_of[np.searchsorted(all_rows, rows)], metacell_of.max() + 1)
     return (members @ read(block, rows)).tocoo()
 
 
