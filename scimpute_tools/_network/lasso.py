@@ -13,7 +13,12 @@ each STRIP of columns in turn, the rows down to its last gene.
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
 
 from .._jit import kernel
 
@@ -78,6 +83,7 @@ def solve(
     predictors and the penalty, and writes their places in `candidates` to `chosen`. `left` is scratch space.
     """
     n_chosen, penalty = int(np.int64(0)), abs(float(own[target]))
+    _request(correlations, target, candidates[:n_candidates])
     for place in range(1, n_candidates):
         penalty = max(penalty, abs(float(_correlation(correlations, target, candidates[place]))))
     is_followed = False
@@ -94,11 +100,37 @@ def solve(
 
 
 @kernel
-def _correlation(correlations: np.ndarray, gene: int, other: int) -> np.float32:
+def _position(gene: int, other: int) -> tuple[np.uint64, np.uint64]:
+    """Of their correlation in the triangle."""
     row, column = min(np.uint64(gene), np.uint64(other)), max(np.uint64(gene), np.uint64(other))
     width = np.uint64(STRIP)
     strip = column // width
-    return correlations[strip * (strip + np.uint64(1)) * (width // np.uint64(2)) + row, column % width]
+    return strip * (strip + np.uint64(1)) * (width // np.uint64(2)) + row, column % width
+
+
+@kernel
+def _correlation(correlations: np.ndarray, gene: int, other: int) -> np.float32:
+    return correlations[_position(gene, other)]
+
+
+@kernel
+def _request(correlations: np.ndarray, gene: int, others: np.ndarray) -> None:
+    """Have these correlations fetched into the cache. Memory serves far more such requests at once than reads."""
+    for place in range(len(others)):
+        row, column = _position(gene, others[place])
+        _prefetch(correlations, row * np.uint64(STRIP) + column)
+
+
+@intrinsic
+def _prefetch(typing_context: Any, array: Any, offset: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data, flag = context.make_array(array)(context, builder, arguments[0]).data, ir.IntType(32)
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, flag, flag, flag])
+        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(prefetch, [address, flag(0), flag(2), flag(1)])  # for reading, to be kept a while, of data
+
+    return types.void(array, offset), generate
 
 
 @kernel
@@ -289,6 +321,7 @@ def _follow(
                 _extend_factor(factor, forward, rows, active, sign, i)
             continue
         gene = candidates[entering]
+        _request(correlations, gene, candidates)
         active[k], sign[k], weight[k], barred[entering] = entering, np.sign(left[entering]), 0, np.inf
         if _extend_factor(factor, forward, rows, active, sign, k) > _COLLINEAR:
             n_entered += not entered[entering]
