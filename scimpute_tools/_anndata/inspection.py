@@ -99,5 +99,6 @@ def _explain(mixture: Mixture, adata: AnnData, found: Survey, batch_key: str | N
     return (
         f"The cells are on different scales, as when counts are joined to logarithms: {those} cannot be read like the "
         f"other {these}. Join the samples as counts, or bring them to one scale first. If they are UMIs and reads, "
-        "pass batch_key with a column of obs that tells the protocols apart."
+        "pass batch_key with a column of obs that tells the protocols apart. If you know that they are on one scale, "
+        "name it with scale=."
     )

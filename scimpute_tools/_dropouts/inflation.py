@@ -9,6 +9,7 @@ import numpy as np
 from .._engine.cells import Cells
 from .._engine.dataset import Dataset
 from .._engine.model import IMPUTED
+from .._factors.signal import common_size
 from .._numerics.sparse import column_sums, per_entry, row_sums, with_data
 from .._numerics.workers import spaced
 from .hypergeometric import IMPUTABLE, ZeroTest
@@ -20,8 +21,14 @@ _CELLS = 500
 
 
 def gap_above_zero(joint: Dataset, test: ZeroTest) -> float:
-    """The median over the genes with dropouts, once each cell's own offset is taken out."""
+    """The median over the genes with dropouts, once each cell's own offset is taken out.
+
+    It is 0 unless those offsets are signal, as in logarithms that someone has put on a common scale. In counts they are
+    depth, and a gene that only follows them must not be filled.
+    """
     cells = joint.take(spaced(joint.rows, _CELLS))
+    if common_size(cells) is None:
+        return 0.0
     logged = cells.logged(cells.unit)
     detections = logged.getnnz(axis=0)
     means = column_sums(logged) / detections.clip(1)
@@ -29,7 +36,9 @@ def gap_above_zero(joint: Dataset, test: ZeroTest) -> float:
     offsets = per_entry(logged, row_sums(deviations) / np.diff(logged.indptr))
     variances = column_sums(with_data(logged, (deviations.data - offsets) ** 2)) / detections.clip(1)
     genes = (test.classes == IMPUTABLE) & (detections >= 10)
-    return float(np.median(means[genes] / np.sqrt(variances[genes] + 1e-12))) if genes.any() else 0.0
+    if not genes.any() or offsets.var() < np.median(variances[genes]):
+        return 0.0
+    return float(np.median(means[genes] / np.sqrt(variances[genes] + 1e-12)))
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,9 @@ import scipy.sparse as sp
 from scipy.special import gammaincc
 
 from .._jit import kernel
-from .._numerics.products import row_product, rows_of, widened
+from .._numerics.products import product, rows_of, widened
 from .._numerics.sparse import membership
+from .._numerics.workers import slices
 
 #: The share of genes without any structure that are taken to have some.
 SIGNIFICANCE = 1e-4
@@ -92,9 +93,14 @@ def structure_pvalues(
         [np.bincount(group, power) for power in (zero**2, zero**2 * zero, (zero**2) ** 2, (zero**2 * zero) ** 2)]
     )
     table = widened(factors / np.sqrt(size)[:, None])
-    means, explained, second, third, fourth, sixth = _residual_sums(
-        *rows_of(by_gene), genes, size.astype(np.float32), weight, group, group_size, at_zero, table
-    )
+    arguments = size.astype(np.float32), weight, group, group_size, at_zero
+    sums, explained = np.empty((5, len(genes))), np.empty(len(genes))
+    for part in slices(len(genes), 256):  # few enough to stay in the cache
+        capped = by_gene[genes[part]].astype(np.float32, copy=False)
+        sums[:, part] = _cap_and_sum(*rows_of(capped), *arguments)
+        # The table is orthogonal to the expected values, so only the non-zeros enter this product.
+        explained[part] = np.square(product(capped, table), dtype=np.float64).sum(axis=1)
+    means, second, third, fourth, sixth = sums
     statistic = explained - second
 
     # Sums over the pairs, and the triples, of different cells.
@@ -135,27 +141,24 @@ def _mean_cubed_cosine(factors: np.ndarray, leverage: np.ndarray) -> float:
 
 
 @kernel
-def _residual_sums(
+def _cap_and_sum(
     data: np.ndarray,
     indices: np.ndarray,
     indptr: np.ndarray,
-    genes: np.ndarray,
     size: np.ndarray,
     weight: np.ndarray,
     group: np.ndarray,
     group_size: np.ndarray,
     at_zero: np.ndarray,
-    table: np.ndarray,
 ) -> np.ndarray:
-    """Per gene: its mean, its squared scores on the map, and the sums of residual × weight to the power 2, 3, 4, 6.
+    """Caps `data` in place. Returns each gene's mean, and its sums of residual × weight to the power 2, 3, 4 and 6.
 
     `at_zero` has those sums in each group for a gene of mean 1, were it zero everywhere.
     """
-    sums, means = np.empty((6, len(genes))), np.empty(len(group_size))
-    capped, limits = np.empty(len(size), np.float32), np.empty(len(size), np.float32)
-    scores = np.empty(table.shape[1], np.float32)
-    for place in range(len(genes)):
-        start, end = indptr[genes[place]], indptr[genes[place] + 1]
+    sums, means = np.empty((5, len(indptr) - 1)), np.empty(len(group_size))
+    limits = np.empty(len(size), np.float32)
+    for gene in range(len(indptr) - 1):
+        start, end = indptr[gene], indptr[gene + 1]
         values, cells = data[start:end], indices[start:end]
         # One value far above the gene's other non-zeros would drown all the rest of its evidence.
         total = usual = np.float32(0)
@@ -168,16 +171,16 @@ def _residual_sums(
         usual *= np.float32(SPIKE / len(values))
         capped_total = 0.0
         for entry in range(len(values)):
-            capped[entry] = min(values[entry], usual * limits[entry])
-            capped_total += capped[entry]
+            values[entry] = min(values[entry], usual * limits[entry])
+            capped_total += values[entry]
         if len(means) == 1:
             means[0] = capped_total
         else:
             for own in range(len(means)):
                 means[own] = 0
             for entry in range(len(values)):
-                means[group[cells[entry]]] += capped[entry]
-        s2 = s3 = s4 = s6 = explained = 0.0
+                means[group[cells[entry]]] += values[entry]
+        s2 = s3 = s4 = s6 = 0.0
         for own in range(len(means)):
             means[own] = rate = means[own] / group_size[own]
             s2, s3 = s2 + at_zero[0, own] * rate**2, s3 + at_zero[1, own] * rate**3
@@ -185,15 +188,11 @@ def _residual_sums(
         for entry in range(len(values)):
             cell = cells[entry]
             zero = -means[group[cell]] * size[cell] * weight[cell]
-            residual = capped[entry] * weight[cell] + zero
+            residual = values[entry] * weight[cell] + zero
             s2 += residual**2 - zero**2
             s3 += residual**3 - zero**3
             s4 += residual**4 - zero**4
             s6 += residual**6 - zero**6
-        # The table is orthogonal to the expected values, so only the non-zeros enter this product.
-        row_product(capped[: len(values)], cells, table, scores)
-        for component in range(len(scores)):
-            explained += np.float64(scores[component]) ** 2
-        sums[0, place], sums[1, place] = capped_total / len(size), explained
-        sums[2, place], sums[3, place], sums[4, place], sums[5, place] = s2, s3, s4, s6
+        sums[0, gene] = capped_total / len(size)
+        sums[1, gene], sums[2, gene], sums[3, gene], sums[4, gene] = s2, s3, s4, s6
     return sums

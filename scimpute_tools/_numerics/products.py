@@ -13,7 +13,6 @@ import scipy.sparse as sp
 
 from .._jit import kernel
 from .simd import STRIP, csr_product, dense_product
-from .simd import row_product as row_product
 from .workers import Workers, slices
 
 

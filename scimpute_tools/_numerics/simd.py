@@ -195,7 +195,7 @@ def gauss_seidel(
 
 
 @kernel
-def row_product(weights: np.ndarray, rows: np.ndarray, table: np.ndarray, total: np.ndarray) -> None:
+def _row_product(weights: np.ndarray, rows: np.ndarray, table: np.ndarray, total: np.ndarray) -> None:
     """total[:] = weights @ table[rows]."""
     width = table.shape[1]
     for column in range(0, width, STRIP):
@@ -209,7 +209,7 @@ def csr_product(
     """out[:] = those rows of a CSR matrix @ table."""
     for place in range(len(rows)):
         start, end = indptr[rows[place]], indptr[rows[place] + 1]
-        row_product(data[start:end], indices[start:end], table, out[place])
+        _row_product(data[start:end], indices[start:end], table, out[place])
 
 
 @kernel

@@ -109,7 +109,7 @@ def scisr(
         test = replace(test, by_gene=True)
         estimator = restricted(partial(fit, test=test, n_dropouts=n_zeros), test.status)
         neighbors = fit_neighbor_detector(joint)
-        is_inflated = not joint.scale.umi and gap_above_zero(joint, test) > LEAST_GAP
+        is_inflated = gap_above_zero(joint, test) > LEAST_GAP
         return replace(rule, dropouts=InflatedZeros(neighbors, test) if is_inflated else neighbors).fit(
             estimator, joint
         )

@@ -102,7 +102,8 @@ def detect_scale(values: Values, claims: Claims) -> Scale:
         return _counts(values, claims)
     if whole:
         _refuse_bent(values, cells)
-        if sketch.highest.max() <= _HIGHEST_LOG:  # normalised expression has a longer tail
+        # Normalised single cells have a longer tail.
+        if sketch.highest.max() <= _HIGHEST_LOG and np.median(values.n_genes) < values.is_expression.sum() / 2:
             raise ValueError(
                 "These whole numbers start above 1 in many cells, and yet are all small. They may be logarithms that "
                 f"were rounded. {START_OVER} {OVERRULE}"
