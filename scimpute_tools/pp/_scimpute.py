@@ -97,6 +97,7 @@ def scimpute(
             threshold=threshold,
             max_donors=max_donors,
             if_detected=calibrated,
+            capped=bool(calibrate),
         )
         if named is None and not is_named(dropouts, "mixture"):
             return rule.fit(estimator, joint)

@@ -42,6 +42,7 @@ class Regressions:
     threshold: float
     max_neighbors: int
     if_detected: bool
+    capped: bool
 
     def predict(self, cells: Cells) -> Estimate:
         excess = log_excess(cells)
@@ -54,7 +55,9 @@ class Regressions:
         for label in self.groups.keys() & set(groups):
             group, own = self.groups[label], np.flatnonzero(groups == label)
             neighbors, weights = self._regress(group, excess[own], reliable[own], cells.rows[own])
-            _combine(*rows_of(group.wanted), neighbors, weights, group.ceiling, self.if_detected, own, values)
+            _combine(
+                *rows_of(group.wanted), neighbors, weights, group.ceiling, self.if_detected, self.capped, own, values
+            )
         values *= np.float32(np.log(10))
         np.expm1(values, out=values)
         values *= (cells.depth * PSEUDOCOUNT / 1e6).astype(np.float32)[:, None]
@@ -87,6 +90,7 @@ def _combine(
     weights: np.ndarray,
     ceiling: np.ndarray,
     if_detected: bool,
+    capped: bool,
     rows: np.ndarray,
     out: np.ndarray,
 ) -> None:
@@ -103,7 +107,8 @@ def _combine(
                     sums[gene, 0], sums[gene, 1] = sums[gene, 0] + term, sums[gene, 1] + weight
         shift, flat = np.float32(ZERO * (total - 1)), sums.reshape(-1)
         for at in range(len(row)):
-            value = flat[2 * at] / max(flat[2 * at + 1], np.float32(1e-20)) if if_detected else flat[2 * at] + shift
+            detected, summed = flat[2 * at] / max(flat[2 * at + 1], np.float32(1e-20)), flat[2 * at] + shift
+            value = detected if if_detected or (capped and summed > detected) else summed
             row[at], flat[2 * at], flat[2 * at + 1] = min(max(value, zero), ceiling[at]), zero, zero
 
 
@@ -114,11 +119,13 @@ def fit_scimpute(
     threshold: float,
     max_donors: int,
     if_detected: bool,
+    capped: bool,
 ) -> Fit:
     """`mixture` is that of all groups.
 
     With `if_detected`, the estimate is what the gene would read had it been detected, as calibration expects: the mean
     over the neighbours that detect it. The published sum of logarithms counts their zeros, and is too low already.
+    With `capped`, that sum is at most this mean. Weights that add up to over 1 would raise a value to their power.
     """
     sample = mixture_sample(dataset, labels)
     excess, is_valid = log_excess(sample), np.isfinite(mixture.at_zero)
@@ -143,7 +150,7 @@ def fit_scimpute(
     groups = dict(zip(usable, dataset.workers.map(describe, usable), strict=True))
     status = status_of(genes, dataset.wanted, "no mixture")
     return Fit(
-        Regressions(genes, mixture, groups, threshold, max_donors, if_detected),
+        Regressions(genes, mixture, groups, threshold, max_donors, if_detected, capped),
         status,
         chosen={"n_groups": len(groups)},
     )
