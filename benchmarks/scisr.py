@@ -157,7 +157,7 @@ def prepare(path: Path, subset: bool) -> Callable[[], None]:
 
 def speed(folder: Folder, grown: Path, n_large: int = 200_000) -> None:
     costs = {name: measure(prepare, folder.path(name), False) for name in ("goolam", "yan", "pollen")}
-    costs["10,500 grown"] = measure(prepare, grown, True)
+    costs["10,500 grown"] = sorted((measure(prepare, grown, True) for _ in range(5)), key=lambda cost: cost.cpu)[2]
     with folder.grown(n_large) as large:
         costs[f"{n_large:,} grown"] = measure(prepare, large, True)
     rows = []

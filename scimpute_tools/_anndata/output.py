@@ -12,6 +12,7 @@ import pandas as pd
 from anndata import AnnData, ImplicitModificationWarning
 
 from .._engine.layer import Fill, Layer
+from .._engine.model import IMPUTED, NOT_SELECTED
 from .._numerics.workers import serial_libraries
 from .._table import METHODS
 from . import keys
@@ -24,6 +25,8 @@ from .sinks import DaskSink, Sink, Written
 
 #: Results that other functions look for under one key, and the functions that make them.
 _FIXED_KEYS = {keys.FACTORS: ("fit_factors",), keys.NETWORK: NETWORK_MAKERS}
+#: A column that holds any of these is a status of ours.
+_STATUSES = (IMPUTED, NOT_SELECTED, "no evidence", "not detected", "too few cells", "too few training genes")
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,7 @@ def reserve(
         raise ValueError(f"key_added must be a name without slashes, not {key!r}.")
     batch_key = params.get("batch_key")
     entries = entries_of(method, key, params, 0 if batch_key is None else len(groups_of(adata, batch_key)[1]))
-    earlier = _earlier(adata, method, key)
+    earlier = _earlier(adata, method, key, entries)
     if (layer := params.get("layer")) is not None and Entry("layers", layer) in entries | earlier:
         raise ValueError(f"key_added={key!r} would overwrite the input layer {layer!r}. Choose another name.")
     if foreign := _present(adata, entries - earlier):
@@ -113,15 +116,18 @@ def reserve(
     return Output(adata, method, key, params, copy, sink or Sink(), entries, earlier)
 
 
-def _earlier(adata: AnnData, method: str, key: str) -> set[Entry]:
-    """The entries of the result that `key` holds."""
+def _earlier(adata: AnnData, method: str, key: str, entries: set[Entry]) -> set[Entry]:
+    """The entries of the result that `key` holds. `entries` are those of the new call."""
     if found := record_in(adata, key):
         if found["method"] in _FIXED_KEYS.get(key, ()) and method not in _FIXED_KEYS[key]:
             raise ValueError(f"uns[{key!r}] holds the result of tl.{found['method']}. Choose another key_added.")
         return entries_of(found["method"], key, found.get("params", {}), len(found.get("groups", ())))
-    # A model is known by its name in `obs` or `var`, and a network needs no record: users may attach one by hand.
+    # Columns of `var` outlive their record whenever `var` is passed on to another object. Their values give them away.
+    if method in METHODS and keys.status(key) in adata.var and adata.var[keys.status(key)].isin(_STATUSES).any():
+        return {entry for entry in entries if entry.slot in ("var", "varp")}
     has_model = method == "fit_factors" and (keys.FACTOR_MODEL in adata.obs or keys.FACTOR_MODEL in adata.var)
-    return entries_of(method, key, {}, 0) - {Entry("uns", key)} if has_model or method in NETWORK_MAKERS else set()
+    # A network needs no record, since users may attach one by hand.
+    return entries - {Entry("uns", key)} if has_model or method in NETWORK_MAKERS else set()
 
 
 def _present(adata: AnnData, entries: set[Entry]) -> list[Entry]:

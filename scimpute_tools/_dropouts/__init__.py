@@ -1,1 +1,1 @@
-"""Which zeros are dropouts. Any detector combines with any estimator through `guarded`."""
+"""Which zeros are dropouts. Any detector combines with any estimator through a `FillRule`."""

@@ -15,7 +15,7 @@ import numba
 import numpy as np
 import proclimits
 import scipy.linalg  # noqa: F401  (loads scipy's own BLAS now, so that the thread limit reaches it)
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
 
 from .._interrupts import stop_if_interrupted
@@ -99,12 +99,13 @@ def serial_libraries() -> Iterator[None]:
     The limit is process-wide, so overlapping calls share it and the last one out restores the user's setting.
     """
     global _limit_holders
+    libraries = ThreadpoolController()
     with _limit_lock:
         if _limit_holders == 0:
-            _limit.enter_context(threadpool_limits(1, user_api="blas"))
+            _limit.enter_context(libraries.limit(limits=1, user_api="blas"))
         _limit_holders += 1
     try:
-        with threadpool_limits(1, user_api="openmp"):  # this one is per thread
+        with libraries.limit(limits=1, user_api="openmp"):  # this one is per thread
             yield
     finally:
         with _limit_lock:

@@ -47,7 +47,7 @@ def test_nothing_of_the_users_is_replaced(name):
     written = {entry for entry in entries(done) - entries(data()) if entry[1] != "factors_model"}
     for slot, key in written - {("var", "best_method")}:
         adata = data()
-        getattr(adata, slot)[key] = "mine" if slot == "uns" else getattr(done, slot)[key]
+        getattr(adata, slot)[key] = "mine" if slot in ("uns", "obs", "var") else getattr(done, slot)[key]
         before = entries(adata)
         with pytest.raises(ValueError, match=key):
             CALLS[name](adata)
@@ -78,6 +78,13 @@ def test_a_rerun_leaves_nothing_of_the_earlier_result(name):
     CALLS[name](adata := data())
     sit.pp.baseline(adata, key_added=name)
     assert entries(adata) == entries(sit.pp.baseline(data(), key_added=name, copy=True))
+
+
+def test_columns_of_an_earlier_run_do_not_stand_in_the_way_of_a_new_object():
+    sit.pp.impute(adata := data())
+    table = sit.tl.assess(adata, {"mine": lambda given: sit.pp.impute(given)})
+    assert table.loc["mine", "recovery"] > 0
+    assert sit.pp.impute(ad.AnnData(adata.X, var=adata.var), copy=True).uns["imputed"]["n_filled"] > 0
 
 
 def test_a_declined_rerun_leaves_no_reliability():
