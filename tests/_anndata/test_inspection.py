@@ -19,6 +19,7 @@ JOINED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", JOINED)
 def test_umis_and_reads_are_each_read_as_they_are_alone(form):
     first, second = JOINED[form]

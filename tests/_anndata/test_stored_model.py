@@ -86,6 +86,7 @@ def test_the_format_pages_line_of_numpy(fitted):
     assert_same((expected + phi * dense(fitted.X)) / (1 + phi), fitted.layers["denoised"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [1e4, None])
 @pytest.mark.parametrize("genes", [slice(None), COLUMNS], ids=["all genes", "four genes"])
 def test_it_follows_normalising_and_logging(fitted, target, genes):
@@ -200,6 +201,7 @@ def test_data_without_structure_and_empty_cells(tmp_path):
     assert not sit.get.denoised(adata, GENES, output_scale="log1p").X[5].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
 def test_the_command(fitted, suffix, tmp_path, small_blocks):
     source, model, layer = write(data(), tmp_path / f"in.{suffix}"), tmp_path / f"model.{suffix}", tmp_path / "out.h5ad"

@@ -65,6 +65,7 @@ TROUBLES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trouble", TROUBLES)
 def test_a_cache_that_cannot_be_written(trouble, tmp_path):
     (script := tmp_path / "script.py").write_text(f"""

@@ -37,6 +37,7 @@ def test_umis_and_reads_get_the_fills_that_they_get_alone(function, form):
         assert fills(part, given) == pytest.approx(due, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_stored_choice_has_one_for_umis_and_one_for_reads():
     adata = joined("counts and log2 TPM")
     direct = result("ensemble", adata, batch_key="batch")
@@ -48,6 +49,7 @@ def test_a_stored_choice_has_one_for_umis_and_one_for_reads():
     assert "choice_reads" not in droplet_cells.var
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", [False, True])
 def test_a_network_is_the_same_whatever_the_scale_of_each_kind(pool):
     def learned(plate):

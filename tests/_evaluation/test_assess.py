@@ -34,6 +34,7 @@ def given_to_a_method(adata, **options):
 @pytest.mark.parametrize(
     ("form", "groupby"), [*((form, None) for form in MOLECULES + ENTRIES), ("logged", "label"), ("tpm", "label")]
 )
+@pytest.mark.slow
 def test_verdicts_on_every_scale(form, groupby):
     adata = on_scale(typed(), form)
     scale = "counts" if form == "fractional" else "auto"

@@ -247,6 +247,7 @@ def test_assess_reads_a_table(reported, capsys):
     assert printed[0] == printed[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
 @pytest.mark.parametrize("method", ["baseline", "scrabble"])
 def test_a_file_without_x(suffix, method, tmp_path, capsys):

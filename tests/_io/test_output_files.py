@@ -118,6 +118,7 @@ def test_records_hold_no_none():
     assert not any(value is None for value in [*record.values(), *record["params"].values()])
 
 
+@pytest.mark.slow
 def test_qc_metrics_of_the_layer(tmp_path):
     import scanpy as sc
 

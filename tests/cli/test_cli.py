@@ -39,6 +39,7 @@ def test_help_imports_nothing_heavy():
     assert not {"numpy", "numba", "anndata"} & set(words)
 
 
+@pytest.mark.slow
 def test_importing_compiles_nothing():
     script = """
 import gc, sys, numba, scimpute_tools as sit
@@ -50,6 +51,7 @@ assert "scanpy" not in sys.modules
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_every_method_gives_what_python_gives(name, tmp_path, capsys):
     adata = cell_types()

@@ -52,6 +52,7 @@ def test_own_genes_say_what_happened_to_them_and_stay_text(tmp_path):
     assert "<i>" not in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("suffix", "words"), [("h5ad", []), ("zarr", ["--basis", "mine"])])
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_large_file_is_sampled_with_its_embedding(suffix, words, tmp_path, drawn):

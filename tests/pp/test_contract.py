@@ -56,6 +56,14 @@ def run(request):
     return Runner(request.param)
 
 
+#: For what the engine does alike for all methods: two of them stand for the rest in the quick tests.
+quick_for_two = pytest.mark.parametrize(
+    "run",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("impute", "baseline"))) for name in METHODS],
+    indirect=True,
+)
+
+
 def assert_same(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=2e-3, atol=1e-4)
 
@@ -113,6 +121,7 @@ def test_nothing_else_changes(run):
     assert not np.shares_memory(adata.layers[run.key].data, adata.X.data)
 
 
+@quick_for_two
 def test_copy_leaves_the_original(run):
     adata = run.data()
     before = snapshot(adata)
@@ -120,6 +129,7 @@ def test_copy_leaves_the_original(run):
     assert snapshot(adata) == before
 
 
+@quick_for_two
 def test_view_does_not_write_through(run):
     parent = run.data(sp.csr_matrix(np.vstack([COUNTS, COUNTS[:7]])))
     before = snapshot(parent)
@@ -127,6 +137,7 @@ def test_view_does_not_write_through(run):
     assert snapshot(parent) == before
 
 
+@quick_for_two
 def test_layer_and_key_added(run):
     adata = run.data(-COUNTS, layers={"counts": COUNTS})
     run(adata, layer="counts", key_added="mine")
@@ -143,6 +154,7 @@ def test_a_foreign_layer_is_never_replaced(run):
         run(adata, layer="counts", key_added="counts")
 
 
+@quick_for_two
 @pytest.mark.parametrize("form", ["counts", "normalised", "logged", "fractional", "reads", "tpm"])
 def test_result_is_on_the_scale_of_the_input(run, form):
     rng = np.random.default_rng(0)
@@ -168,6 +180,7 @@ def test_result_is_on_the_scale_of_the_input(run, form):
     assert adata.uns[run.key]["umi"] == (form not in ("reads", "tpm"))
 
 
+@quick_for_two
 def test_umi_overrides_the_verdict(run):
     adata = run.data()
     run.lenient(adata, umi=False)
@@ -228,6 +241,7 @@ def test_every_format_gives_the_same_answer(run, form):
         np.testing.assert_array_equal(given.data, stored)
 
 
+@quick_for_two
 @pytest.mark.parametrize("sparse", [False, True])
 def test_dask_gives_dask_or_a_refusal(run, sparse):
     lazy = da.from_array(COUNTS, chunks=(64, -1) if sparse else (64, 50))
@@ -246,6 +260,7 @@ def test_threads_and_blocks_do_not_matter(run, monkeypatch):
     assert_same(run.result(run.data(), n_jobs=3), run.expected)
 
 
+@quick_for_two
 def test_global_state_is_left_alone(run):
     def state():
         threads = {pool["filepath"]: pool["num_threads"] for pool in threadpool_info()}
@@ -256,6 +271,7 @@ def test_global_state_is_left_alone(run):
     assert state() == before
 
 
+@quick_for_two
 @pytest.mark.parametrize("suffix", ["h5ad", pytest.param("zarr", marks=pytest.mark.slow)])
 def test_the_record_survives_a_file(run, suffix, tmp_path):
     adata = run.data(sp.csr_matrix(np.vstack([COUNTS, COUNTS])))
@@ -322,6 +338,7 @@ def test_groups_keep_their_own_levels(run):
         assert ((result > 0) & (counts == 0))[~treated, :6].any(0).all()
 
 
+@quick_for_two
 def test_groups_share_the_choice_of_genes(run):
     counts = dense(cell_types((300, 250, 200), n_genes=200).X)
     rng = np.random.default_rng(0)
@@ -342,6 +359,7 @@ def with_raw(run):
     return adata, genes
 
 
+@quick_for_two
 @pytest.mark.filterwarnings("ignore:Genes were removed")
 def test_use_raw_gives_the_columns_of_a_run_on_raw(run):
     adata, genes = with_raw(run)
@@ -357,6 +375,7 @@ def test_use_raw_gives_the_columns_of_a_run_on_raw(run):
         )
 
 
+@quick_for_two
 def test_gene_symbols_name_the_genes(run):
     adata = run.data()
     adata.var["symbol"] = [f"S{number}" for number in range(adata.n_vars)]
@@ -365,6 +384,7 @@ def test_gene_symbols_name_the_genes(run):
     assert (adata.var[f"{run.key}_status"] != "not selected").sum() == 2
 
 
+@quick_for_two
 def test_output_scale(run):
     values = np.log1p(normalised(COUNTS))
     values[3] = 0
@@ -415,6 +435,7 @@ def bad_inputs():
     }
 
 
+@quick_for_two
 @pytest.mark.parametrize("case", bad_inputs())
 def test_bad_input_gets_a_clear_error_and_changes_nothing(run, case):
     values, options, message = bad_inputs()[case]
@@ -449,11 +470,13 @@ def test_too_little_passes_through(run, values):
         np.testing.assert_array_equal(run.result(run.data(values)), values)
 
 
+@quick_for_two
 @pytest.mark.parametrize("shape", [(5, 120), (12, 120), (25, 120), (150, 4), (150, 22)])
 def test_small_data_give_a_finite_result(run, shape):
     assert np.isfinite(run.lenient(run.data(COUNTS[: shape[0], : shape[1]]))).all()
 
 
+@quick_for_two
 def test_a_tiny_group_does_no_harm(run):
     tiny = dense(cell_types(seed=1).X)[:2]
     adata = run.data(sp.csr_matrix(np.vstack([COUNTS, tiny])))
@@ -468,6 +491,7 @@ def test_a_tiny_group_does_no_harm(run):
     assert result[:-2][COUNTS == 0].sum() == pytest.approx(run.expected[COUNTS == 0].sum(), rel=0.2)
 
 
+@quick_for_two
 def test_duplicate_names(run):
     adata = run.data()
     with warnings.catch_warnings(action="ignore"):
@@ -476,6 +500,7 @@ def test_duplicate_names(run):
     assert_same(run.result(adata), run.expected)
 
 
+@quick_for_two
 def test_only_gene_expression_is_used(run):
     def with_antibodies(seed):
         antibodies = np.random.default_rng(seed).poisson(0.7, (len(COUNTS), 5)).astype(np.float32) * 300
@@ -489,6 +514,7 @@ def test_only_gene_expression_is_used(run):
     assert_same(with_antibodies(0), with_antibodies(1))
 
 
+@quick_for_two
 def test_barcodes_as_genes_warn(run):
     adata = run.data()
     letters = np.random.default_rng(0).choice(list("ACGT"), (adata.n_vars, 16))

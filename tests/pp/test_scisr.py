@@ -62,6 +62,7 @@ def test_predictions_agree_with_numpy(n_cells):
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dropout", [0.3, 0.6, 0.9])
 @pytest.mark.parametrize("simulate", ["simulate_uniform_dropout", "simulate_correlated_groups"])
 def test_the_papers_simulation_is_recovered(simulate, dropout):
