@@ -119,8 +119,12 @@ def reserve(
 def _earlier(adata: AnnData, method: str, key: str, entries: set[Entry]) -> set[Entry]:
     """The entries of the result that `key` holds. `entries` are those of the new call."""
     if found := record_in(adata, key):
-        if found["method"] in _FIXED_KEYS.get(key, ()) and method not in _FIXED_KEYS[key]:
-            raise ValueError(f"uns[{key!r}] holds the result of tl.{found['method']}. Choose another key_added.")
+        pair = {method, found["method"]}
+        if len(pair) > 1 and not (pair <= METHODS.keys() or pair <= set(NETWORK_MAKERS)):
+            raise ValueError(
+                f"uns[{key!r}] holds the result of {found['method']}, which {method} does not replace. "
+                "Choose another key_added."
+            )
         return entries_of(found["method"], key, found.get("params", {}), len(found.get("groups", ())))
     # Columns of `var` outlive their record whenever `var` is passed on to another object. Their values give them away.
     if method in METHODS and keys.status(key) in adata.var and adata.var[keys.status(key)].isin(_STATUSES).any():

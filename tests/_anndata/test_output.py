@@ -65,15 +65,18 @@ def test_the_input_is_never_replaced(earlier):
         sit.tl.dropout_test(adata, layer="x_mask", key_added="x", per_entry=() if earlier else "mask")
 
 
-def test_the_model_and_the_network_are_not_replaced_by_another_result():
+def test_a_result_is_not_replaced_by_one_of_another_kind():
     sit.tl.fit_factors(adata := data())
     sit.tl.add_network(adata, adata)
     for key in ("factors", "gene_network"):
         with pytest.raises(ValueError, match="holds the result of"):
             sit.pp.baseline(adata, key_added=key)
+    sit.pp.impute(adata)
+    with pytest.raises(ValueError, match="holds the result of impute"):
+        sit.tl.markers(adata, "label", key_added="imputed")
 
 
-@pytest.mark.parametrize("name", ["saver", "scisr", "dropout_test"])
+@pytest.mark.parametrize("name", ["saver", "scisr"])
 def test_a_rerun_leaves_nothing_of_the_earlier_result(name):
     CALLS[name](adata := data())
     sit.pp.baseline(adata, key_added=name)
@@ -85,6 +88,12 @@ def test_columns_of_an_earlier_run_do_not_stand_in_the_way_of_a_new_object():
     table = sit.tl.assess(adata, {"mine": lambda given: sit.pp.impute(given)})
     assert table.loc["mine", "recovery"] > 0
     assert sit.pp.impute(ad.AnnData(adata.X, var=adata.var), copy=True).uns["imputed"]["n_filled"] > 0
+
+
+def test_a_rerun_of_the_test_leaves_no_layer_that_was_not_asked_for():
+    CALLS["dropout_test"](adata := data())
+    sit.tl.dropout_test(adata)
+    assert entries(adata) == entries(sit.tl.dropout_test(data(), copy=True))
 
 
 def test_a_declined_rerun_leaves_no_reliability():

@@ -47,8 +47,6 @@ def reserve_choice(adata: AnnData, key: str, members: Members, plan: Plan, copy:
     params = {name: getattr(data.options, name) for name in ("layer", "use_raw", "scale", "umi", "batch_key", "rng")}
     params |= asdict(plan) | {"masking": masking.kind, "share": masking.share, "methods": list(members.functions)}
     params |= {"published": members.published, "dropouts": members.dropouts, "calibrate": members.calibrate}
-    if key in adata.uns and not record_of(adata, key):
-        raise ValueError(f"uns[{key!r}] exists, and is not an evaluation. Choose another name, or delete it.")
     return reserve(adata, "evaluate_methods", key, params, copy)
 
 
