@@ -64,4 +64,4 @@ def denoise(
     )
     options = with_reference_defaults(adata, options, reference, subspaces)
     data, output = start(adata, "denoise", options, {"reference": reference, "subspaces": subspaces}, sink)
-    return run_view(data, output, reference, subspaces, dropouts=None)
+    return run_view(data, output, reference, subspaces, dropouts="all", denoise=True)

@@ -243,3 +243,10 @@ def test_real_markers_stay_off_despite_ambient_molecules(shared):
         where_on, where_off = (dense(part.layers["imputed"]) > 0 for part in parts)
         assert where_on.mean() > 0.95
         assert where_off[dense(adata[adata.obs["label"].str.endswith(off), gene].X) == 0].mean() < 0.05
+
+
+def test_dropouts_of_none_is_refused_and_does_not_denoise():
+    adata = sit.datasets.pbmc68k_counts()
+    with pytest.raises(ValueError, match="dropouts mask must be boolean"):
+        sit.pp.impute(adata, dropouts=None)
+    assert "imputed" not in adata.layers

@@ -28,10 +28,10 @@ _ADVICE = "Only zeros of genes that the other genes predict are filled. More cel
 
 
 def run_view(
-    data: Input, output: Output, reference: AnnData | None, subspaces: bool, dropouts: Dropouts | None
+    data: Input, output: Output, reference: AnnData | None, subspaces: bool, dropouts: Dropouts, denoise: bool = False
 ) -> AnnData | None:
-    """Without `dropouts`, every entry is estimated."""
-    denoise, own_detector = dropouts is None, uses_neighbors(dropouts)  # the model itself knows where a gene is off
+    """With `denoise`, measured values are estimated too."""
+    own_detector = uses_neighbors(dropouts)  # the model itself knows where a gene is off
     view, joined = partial(view_of, denoise=denoise, keep_off=own_detector), data.joined()
     obs, reader = {}, None
     if reference is None:
@@ -62,5 +62,5 @@ def run_view(
     def as_it_is(joint: Dataset) -> Estimator:
         return estimator
 
-    method = as_it_is if dropouts is None or own_detector else FillRule(detector_of(data, dropouts)).around(estimator)
+    method = as_it_is if denoise or own_detector else FillRule(detector_of(data, dropouts)).around(estimator)
     return run_method(joined, method, output, keep_measured=not denoise, obs=obs, reader=reader, advice=_ADVICE)
