@@ -71,7 +71,7 @@ def run_method(
     fitted, overall = without_declined(data, name, fits), details()
 
     models = [None if isinstance(fit, Declined) else fit.model for fit in fits]
-    readers, scale = data.readers if reader is None else [reader], data.options.output_scale or "input"
+    readers, scale = data.readers if reader is None else [reader], data.options.layer_scale
     filler = Filler(readers, models, data.group_of, data.usable, data.wanted, keep_measured, dense, data.dtype, scale)
     written = output.write(key, data, filler, data.dtype, dense)
     tallies = {"n_filled": None} if written.tallies is None else {"n_filled": 0, **written.tallies}

@@ -45,6 +45,11 @@ class Options:
             raise ValueError("Give layer or use_raw, not both.")
 
     @property
+    def layer_scale(self) -> str:
+        """`output_scale`, also for a function that lacks the argument."""
+        return self.output_scale or "input"
+
+    @property
     def recorded(self) -> dict[str, Any]:
         """Those that shape the result."""
         return {name: value for name, value in vars(self).items() if name not in ("n_jobs", "copy")}

@@ -82,14 +82,21 @@ class Output:
 
 
 def start(
-    adata: AnnData, method: str, options: Options, params: Mapping[str, Any], sink: Sink | None = None
+    adata: AnnData,
+    method: str,
+    options: Options,
+    params: Mapping[str, Any],
+    sink: Sink | None = None,
+    signed: bool = False,
 ) -> tuple[Input, Output]:
-    """Begin a public function: reserve its keys, and prepare its input. `params` are its own further arguments."""
+    """Begin a public function: reserve its keys, and prepare its input. `params` are its own further arguments.
+
+    `signed` admits negative values, as in centred bulk data.
+    """
     fixed = [key for key, makers in _FIXED_KEYS.items() if method in makers]
     key = fixed[0] if fixed else options.key_added or (METHODS[method].key if method in METHODS else method)
     output = reserve(adata, method, key, {**options.recorded, **params}, options.copy, sink)
     whole_matrix = method in METHODS and METHODS[method].whole_matrix
-    signed = method in ("learn_network", "score_network")  # bulk data may be centred
     data = prepare(adata, options, output.sink, signed=signed, whole_matrix=whole_matrix)
     return data, replace(output, sink=DaskSink()) if data.is_lazy else output
 

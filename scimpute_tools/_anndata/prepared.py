@@ -147,7 +147,7 @@ def prepare(
     found = inspect_values(adata, matrix, options, is_expression, group_of, workers, signed)
     readers, usable = found.readers, found.survey.genes_per_cell > 0
     for reader in readers:
-        check_output_scale(options.output_scale or "input", reader.scale)
+        check_output_scale(options.layer_scale, reader.scale)
     data = Input(
         options=options,
         adata=adata,

@@ -65,7 +65,9 @@ def _check_chunks(matrix: zarr.Group, is_needed: bool) -> None:
         raise OSError(f"{matrix.name} is damaged, since part of its indices is missing.")
     if _has_gaps(indptr) and (indptr[-1] == 0 or (np.diff(indptr[:].astype(np.int64)) < 0).any()):
         raise OSError(f"{matrix.name} is damaged, since part of its indptr is missing.")
-    if _has_gaps(data) and not _stores_zeros(data):
+    if not _has_gaps(data):
+        return
+    if not _stores_zeros(data):
         message = (
             f"{matrix.name} seems damaged, since part of its data is missing. If those values are meant to be zeros, "
             "call eliminate_zeros() on the matrix, and write the store again."

@@ -96,10 +96,9 @@ def learn_network(
     """
     stability = Stability(cutoff, pfer, n_pairs)
     options = Options(layer, use_raw, scale, batch_key, mask_var, gene_symbols, n_jobs=n_jobs, rng=rng, copy=copy)
-    params = {"copy_number": _described(copy_number), "pool": pool, "groupby": groupby}
-    data, output = start(
-        adata, "learn_network", options, params | {"cutoff": cutoff, "pfer": pfer, "n_pairs": n_pairs}, sink
-    )
+    params: dict[str, object] = {"copy_number": _described(copy_number), "pool": pool, "groupby": groupby}
+    params |= {"cutoff": cutoff, "pfer": pfer, "n_pairs": n_pairs}
+    data, output = start(adata, "learn_network", options, params, sink, signed=True)
     profiles = profiles_of(data, copy_number, pool, groupby)
     _check_size(profiles, stability)
     with serial_libraries():
@@ -192,7 +191,7 @@ def score_network(
     `uns[key_added]` holds their medians and `n_scored`.
     """
     options = Options(layer, use_raw, scale, batch_key, key_added=key_added, n_jobs=n_jobs, rng=rng, copy=copy)
-    data, output = start(adata, "score_network", options, {"copy_number": _described(copy_number)})
+    data, output = start(adata, "score_network", options, {"copy_number": _described(copy_number)}, signed=True)
     found = scores_of(data, attached_network(data.adata), copy_number)
     n_scored = np.count_nonzero(np.isfinite(found["correlation"]))
     if n_scored == 0:

@@ -51,7 +51,7 @@ def run_view(
             # As in `get`: a subset of the genes or the cells changes neither a depth nor which genes are filled.
             reader = known_units(stored, data.matrix, data.is_expression, lambda: data)
             joined = replace(joined, wanted=(data.selected & placed.model.genes.group_levels.any(axis=1))[None])
-            check_output_scale(data.options.output_scale or "input", stored.scale)
+            check_output_scale(data.options.layer_scale, stored.scale)
         else:
             placed = in_reference(data, reference, output.key)
         joined, obs = replace(joined, usable=placed.usable), {keys.of(output.key, keys.UNEXPLAINED): ~placed.usable}

@@ -132,7 +132,5 @@ class MixtureDetector:
         return (self.mixture.at_zero[:, genes] >= self.threshold)[groups]
 
 
-def fit_mixture_detector(
-    dataset: Dataset, threshold: float = 0.5, labels: np.ndarray | None = None, n_clusters: int | None = None
-) -> MixtureDetector:
-    return MixtureDetector(fit_mixture(dataset, labels, n_clusters), threshold)
+def fit_mixture_detector(dataset: Dataset, threshold: float = 0.5) -> MixtureDetector:
+    return MixtureDetector(fit_mixture(dataset), threshold)

@@ -41,7 +41,7 @@ class Clusters:
 
     @cached_property
     def are_real(self) -> bool:
-        """Do two maps of the genes agree on some way in which cells of equal depth differ."""
+        """Whether two halves of the genes agree on some way in which cells of equal depth differ."""
         rng = np.random.default_rng(self.seed)
         values = _clipped(self._variable, self.trial.depth_bands(15, 100))
         if self.trial.is_relative:
