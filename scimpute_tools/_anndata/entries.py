@@ -105,10 +105,9 @@ def storable(value: Any) -> Any:
     if value is None or sp.issparse(value) or isinstance(value, bool | int | float | str | pd.DataFrame | np.recarray):
         return value
     if isinstance(value, list | tuple | range | np.ndarray | pd.Series | pd.Index):
-        array = np.array(value, dtype=object if any(isinstance(item, str) for item in value) else None)
-        if array.dtype.kind in "biuf":
+        if (array := np.array(value)).dtype.kind in "biuf":
             return array
-        return np.array([item if isinstance(item, str) else _describe(item) for item in array], dtype=object)
+        return np.array([item if isinstance(item, str) else _describe(item) for item in value], dtype=object)
     return _describe(value)
 
 

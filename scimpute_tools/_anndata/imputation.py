@@ -71,7 +71,7 @@ def run_method(
     readers, scale = data.readers if reader is None else [reader], data.options.layer_scale
     filler = Filler(readers, models, data.group_of, data.usable, data.wanted, keep_measured, dense, data.dtype, scale)
     written = output.write(key, data, filler, data.dtype, dense)
-    tallies = {"n_filled": None} if written.tallies is None else {"n_filled": 0, **written.tallies}
+    tallies = {"n_filled": None} if data.is_lazy else {"n_filled": 0, **written.tallies}
 
     status = _status(data, fits, keep_measured)
     if fitted and (tallies["n_filled"] == 0 or (keep_measured and IMPUTED not in status)):

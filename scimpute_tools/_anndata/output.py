@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData, ImplicitModificationWarning
 
-from .._engine.layer import Fill, Layer
+from .._engine.layer import Fill, Filled, Layer
 from .._engine.model import IMPUTED, NOT_SELECTED
 from .._numerics.workers import serial_libraries
 from .._table import METHODS
@@ -19,7 +19,7 @@ from .batches import check_complete, columns_of, is_auto
 from .entries import NETWORK_MAKERS, Entry, entries_of, record, record_in
 from .options import Options
 from .prepared import Input, prepare
-from .sinks import DaskSink, Sink, Written, sink_of
+from .sinks import DaskSink, Sink, sink_of
 
 #: Results that other functions look for under one key, and the functions that make them.
 _FIXED_KEYS = {keys.FACTORS: ("fit_factors",), keys.NETWORK: NETWORK_MAKERS}
@@ -40,13 +40,13 @@ class Output:
     entries: set[Entry]  # that the call may write
     earlier: set[Entry]  # that an earlier call of this key may have left
 
-    def write(self, name: str, data: Input, fill: Fill, dtype: np.dtype, dense: bool) -> Written:
+    def write(self, name: str, data: Input, fill: Fill, dtype: np.dtype, dense: bool) -> Filled:
         """Work out a layer. Its `values` are then passed to `store`."""
         # Each group's model has a fixed cost in every block that it meets, which adds up where groups are shuffled.
         stretch = 2 if len(data.group_names) > 4 else 1
         layer = Layer(data.matrix, data.workers, fill, data.columns, dtype, dense, self.method, stretch)
         with serial_libraries():
-            return self.sink.write(name, layer)
+            return Filled(self.sink.write(name, layer), layer.tallies)
 
     def store_from(self, data: Input, details: Mapping[str, Any], **slots: Mapping[str, Any]) -> AnnData | None:
         """Like `store`, for results over the genes of `data`. The record also says what its values were."""

@@ -1,27 +1,15 @@
 """Where layers go. This module has memory and dask; `_io` has a file and a cluster."""
 
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import numpy as np
-import scipy.sparse as sp
 from anndata import AnnData
 
 from .._engine.collect import collect_dense, collect_sparse
 from .._engine.disk import DiskMatrix
-from .._engine.layer import Fill, Layer
+from .._engine.layer import Layer
 from .._engine.matrix import Matrix
 from .._engine.memory import require_memory
 from .._engine.model import Fit
-
-
-@dataclass(frozen=True)
-class Written:
-    values: Any  # to store in the AnnData; None if they are in a file already
-    tallies: Mapping[str, int] | None  # None if no block has been worked out yet
 
 
 class Sink:
@@ -47,13 +35,13 @@ class Sink:
         """Keep one group's fit until all are done."""
         return fit
 
-    def write(self, name: str, layer: Layer) -> Written:
-        nnz, tallies = layer.expected_nnz(), Counter[str]()
+    def write(self, name: str, layer: Layer) -> Any:
+        """The values to store in the AnnData, or None if they are in a file already."""
+        nnz = layer.expected_nnz()
         self.check_room(layer.n_bytes(nnz, wide_index=12))  # scipy widens indices in a copy
-        blocks = layer.map(layer.fill, tallies)
         if nnz is None:
-            return Written(collect_dense(blocks, layer.shape, layer.dtype, layer.workers), tallies)
-        return Written(collect_sparse(blocks, layer.shape, layer.dtype, nnz, layer.workers), tallies)
+            return collect_dense(layer.blocks(), layer.shape, layer.dtype, layer.workers)
+        return collect_sparse(layer.blocks(), layer.shape, layer.dtype, nnz, layer.workers)
 
 
 class DaskSink(Sink):
@@ -62,9 +50,9 @@ class DaskSink(Sink):
     def check_room(self, n_bytes: int) -> None:
         pass
 
-    def write(self, name: str, layer: Layer) -> Written:
+    def write(self, name: str, layer: Layer) -> Any:
         matrix: Any = layer.matrix
-        return Written(matrix.map_lazily(partial(_values, layer.fill), layer.shape[1], layer.dtype, layer.dense), None)
+        return matrix.map_lazily(layer.fill, layer.shape[1], layer.dtype, layer.dense)
 
 
 class FileData(AnnData):
@@ -83,7 +71,3 @@ def check_memory(n_bytes: int) -> None:
         "scimpute-tools impute IN OUT."
     )
     require_memory(n_bytes, "This", advice)
-
-
-def _values(fill: Fill, given: sp.csr_matrix, rows: np.ndarray) -> sp.csr_matrix | np.ndarray:
-    return fill(given, rows).values

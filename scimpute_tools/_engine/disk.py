@@ -8,7 +8,7 @@ import scipy.sparse as sp
 import zarr
 
 from .._numerics.workers import with_progress
-from .matrix import Matrix, canonical
+from .matrix import Matrix, canonical, gather_spans
 
 #: Stored values that are read at once, at most, unless a single row or column has more.
 READ_ENTRIES = 2**23
@@ -24,7 +24,7 @@ class DiskMatrix(Matrix):
         fits = len(self.indptr) == self.shape[0] + 1 and self.indptr[-1] <= min(self.data.size, self.indices.size)
         if not fits or (np.diff(self.indptr) < 0).any():
             raise OSError(f"The matrix {group.name} is damaged: its offsets do not fit its values.")
-        # A compressed chunk is unpacked whole, so skipping less than one gains nothing.
+        # A compressed chunk is decompressed whole, so skipping less than one gains nothing.
         self.gap = max(2**12, self.data.chunks[0] if getattr(self.data, "compression", True) else 0)
 
     def _read(self, rows: np.ndarray) -> sp.csr_matrix:
@@ -38,10 +38,7 @@ class DiskMatrix(Matrix):
     def _read_run(self, starts: np.ndarray, ends: np.ndarray) -> list[np.ndarray]:
         """The values and the columns of rows that lie close together."""
         arrays = _read_entries(self.data, self.indices, starts[0], ends[-1])
-        if len(starts) == 1 or (starts[1:] == ends[:-1]).all():
-            return arrays
-        spans = list(map(slice, (starts - starts[0]).tolist(), (ends - starts[0]).tolist()))
-        return [np.concatenate([array[span] for span in spans]) for array in arrays]
+        return gather_spans(arrays, starts - starts[0], ends - starts[0])
 
 
 class StripedMatrix(Matrix):
@@ -78,6 +75,7 @@ def _read_entries(data: Any, indices: Any, start: int, end: int) -> list[np.ndar
 
 
 def _checked(values: np.ndarray, columns: np.ndarray, indptr: np.ndarray, width: int) -> sp.csr_matrix:
-    if len(columns) and not 0 <= columns.min() <= columns.max() < width:
+    # As unsigned numbers, negative ones are too large as well, which saves a pass.
+    if columns.view(columns.dtype.str.replace("i", "u")).max(initial=0) >= max(width, 1):
         raise OSError("The matrix is damaged: it has indices outside its shape.")
     return sp.csr_matrix((values, columns, indptr), shape=(len(indptr) - 1, width))

@@ -1,7 +1,7 @@
 """A layer that has not been worked out yet: the input, and what to do with each block of it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -11,20 +11,20 @@ import scipy.sparse as sp
 
 from .._numerics.sparse import take_columns
 from .._numerics.workers import Workers, spaced
-from .matrix import Matrix
+from .matrix import Matrix, OnBlock
 
 
 @dataclass(frozen=True)
 class Filled:
-    """One block of a layer."""
+    """A layer, or one block of it."""
 
     values: sp.csr_matrix | np.ndarray
     #: Events to count over all blocks and report in `uns`.
     tallies: Mapping[str, int] = field(default_factory=dict)
 
 
-#: From a block of the user's values and its rows. It may run in another process.
-Fill = Callable[[sp.csr_matrix, np.ndarray], Filled]
+#: It may run in another process.
+Fill = OnBlock[Filled]
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Layer:
     dense: bool
     label: str  # for the progress bar
     stretch: int = 1  # as `Matrix.map` takes it
+    tallies: Counter[str] = field(default_factory=Counter)  # of the blocks so far
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -47,10 +48,11 @@ class Layer:
         """Holds no reference to the matrix, so that it can be sent to a worker."""
         return partial(_narrowed, self.fill_all_columns, self.columns)
 
-    def map(self, function: Fill, tallies: Counter[str]) -> Iterator[Any]:
-        """The values that `function` gives for one block after another. Their tallies are added to `tallies`."""
-        for block in self.matrix.map(function, np.arange(self.shape[0]), self.workers, self.label, self.stretch):
-            tallies.update(block.tallies)
+    def blocks(self, fill: Fill | None = None) -> Iterator[Any]:
+        """The values of one block after another. A `fill` stands in for the layer's own."""
+        rows = np.arange(self.shape[0])
+        for block in self.matrix.map(fill or self.fill, rows, self.workers, self.label, self.stretch):
+            self.tallies.update(block.tallies)
             yield block.values
 
     def expected_nnz(self) -> int | None:

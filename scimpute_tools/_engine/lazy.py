@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._numerics.workers import Workers, slices, with_progress
-from .matrix import Matrix, Result, block_rows
+from .matrix import Matrix, OnBlock, Result, block_rows
 
 
 class LazyMatrix(Matrix):
@@ -22,15 +22,10 @@ class LazyMatrix(Matrix):
         self.chunks = self.array.to_delayed().ravel()
 
     def take(self, rows: np.ndarray) -> sp.csr_matrix:
-        return sp.vstack(list(self.map(_first, rows, Workers(1), "")), format="csr")
+        return sp.vstack(list(self.map(lambda block, _: block, rows, Workers(1), "")), format="csr")
 
     def map(
-        self,
-        function: Callable[[sp.csr_matrix, np.ndarray], Result],
-        rows: np.ndarray,
-        workers: Workers,
-        label: str,
-        stretch: int = 1,
+        self, function: OnBlock[Result], rows: np.ndarray, workers: Workers, label: str, stretch: int = 1
     ) -> Iterator[Result]:
         shared = _once(function).persist()
         parts = np.split(rows, np.searchsorted(rows, self.starts[1:-1]))
@@ -43,10 +38,8 @@ class LazyMatrix(Matrix):
         for results in with_progress((dask.compute(*tasks[part]) for part in rounds), len(rounds), label):
             yield from (result for chunk in results for result in chunk)
 
-    def map_lazily(
-        self, function: Callable[[sp.csr_matrix, np.ndarray], Any], width: int, dtype: np.dtype, dense: bool
-    ) -> Any:
-        """A dask array with the same rows, each block of which is `function(block, its rows)`."""
+    def map_lazily(self, function: OnBlock[Any], width: int, dtype: np.dtype, dense: bool) -> Any:
+        """A dask array with the same rows, each block of which holds the `values` of `function(block, its rows)`."""
         shared = _once(function)
         meta = np.empty((0, 0), dtype) if dense else sp.csr_matrix((0, 0), dtype=dtype)
         parts = [
@@ -69,10 +62,6 @@ class _Opaque:
         self.function = function
 
 
-def _first(block: sp.csr_matrix, rows: np.ndarray) -> sp.csr_matrix:
-    return block
-
-
 def _map_chunk(shared: _Opaque, chunk: Any, rows: np.ndarray, start: int) -> list[Any]:
     matrix = Matrix(chunk)
     parts = [rows[part] for part in slices(len(rows), block_rows(chunk.shape[1]))]
@@ -80,5 +69,5 @@ def _map_chunk(shared: _Opaque, chunk: Any, rows: np.ndarray, start: int) -> lis
 
 
 def _fill_chunk(shared: _Opaque, chunk: Any, start: int) -> Any:
-    blocks = _map_chunk(shared, chunk, np.arange(start, start + chunk.shape[0]), start)
+    blocks = [block.values for block in _map_chunk(shared, chunk, np.arange(start, start + chunk.shape[0]), start)]
     return sp.vstack(blocks, format="csr") if sp.issparse(blocks[0]) else np.vstack(blocks)

@@ -12,6 +12,8 @@ from .._numerics.sparse import csr_of
 from .._numerics.workers import Workers, slices
 
 Result = TypeVar("Result")
+#: A function of a block of the user's values, and of its rows.
+OnBlock = Callable[[sp.csr_matrix, np.ndarray], Result]
 
 #: Cells × genes in one block. Bounds the memory of every thread.
 BLOCK_ENTRIES = 2**22
@@ -75,35 +77,32 @@ class Matrix:
         return parts[0] if len(parts) == 1 else sp.vstack(parts, format="csr")
 
     def map(
-        self,
-        function: Callable[[sp.csr_matrix, np.ndarray], Result],
-        rows: np.ndarray,
-        workers: Workers,
-        label: str,
-        stretch: int = 1,
+        self, function: OnBlock[Result], rows: np.ndarray, workers: Workers, label: str, stretch: int = 1
     ) -> Iterator[Result]:
         """`function(block, its rows)` for one block of `rows` after another. `stretch` makes the blocks longer."""
         parts = [rows[part] for part in slices(len(rows), stretch * block_rows(self.shape[1]))]
         return workers.stream(partial(self._apply, function), parts, label)
 
-    def _apply(self, function: Callable[[sp.csr_matrix, np.ndarray], Result], rows: np.ndarray) -> Result:
+    def _apply(self, function: OnBlock[Result], rows: np.ndarray) -> Result:
         return function(self._read(rows), rows)
 
     def _read(self, rows: np.ndarray) -> sp.csr_matrix:
         if sp.issparse(self.array):
-            return canonical(gather_rows(self.array, rows))
+            return canonical(_gather_rows(self.array, rows))
         contiguous = rows[-1] - rows[0] + 1 == len(rows)
         return canonical(self.array[int(rows[0]) : int(rows[-1]) + 1] if contiguous else self.array[rows])
 
 
-def gather_rows(array: sp.csr_matrix, rows: np.ndarray) -> sp.csr_matrix:
+def _gather_rows(array: sp.csr_matrix, rows: np.ndarray) -> sp.csr_matrix:
     """`array[rows]`. Where the index types are mixed, as in a large h5ad, scipy would convert all of them each time."""
     starts, ends = array.indptr[rows].astype(np.int64), array.indptr[rows + 1].astype(np.int64)
-    indptr = np.r_[0, np.cumsum(ends - starts)]
-    breaks = np.flatnonzero(starts[1:] != ends[:-1]) + 1
+    data, indices = gather_spans([array.data, array.indices], starts, ends)
+    return csr_of(data, indices, np.r_[0, np.cumsum(ends - starts)], (len(rows), array.shape[1]))
+
+
+def gather_spans(arrays: list[np.ndarray], starts: np.ndarray, ends: np.ndarray) -> list[np.ndarray]:
+    """Each array's values in these spans, one after another. If the spans adjoin, nothing is copied."""
+    if len(starts) == 1 or not len(breaks := np.flatnonzero(starts[1:] != ends[:-1]) + 1):
+        return [array[starts[0] : ends[-1]] for array in arrays]
     runs = list(map(slice, starts[np.r_[0, breaks]].tolist(), ends[np.r_[breaks - 1, -1]].tolist()))
-    data, indices = (
-        part[runs[0]] if len(runs) == 1 else np.concatenate([part[run] for run in runs])
-        for part in (array.data, array.indices)
-    )
-    return csr_of(data, indices, indptr, (len(rows), array.shape[1]))
+    return [np.concatenate([array[run] for run in runs]) for array in arrays]

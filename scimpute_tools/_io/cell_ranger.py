@@ -8,16 +8,14 @@ import anndata as ad
 import h5py
 import numpy as np
 import pandas as pd
-import scipy.io
 import scipy.sparse as sp
 
 from .._engine.disk import DiskMatrix
 from .._engine.memory import require_memory
 from .._numerics.workers import Workers
 from .._problems import listing
-from .matrices import check_filters
-from .text import text_file
-from .writing import write_blocks
+from .errors import text_file
+from .matrices import check_filters, write_blocks
 
 #: Where a pipeline keeps its cells, by preference. Cell Ranger's raw matrix is read only if it is named.
 _PLACES = (
@@ -71,13 +69,15 @@ def convert_h5(group: h5py.Group, root: h5py.File, compression: str) -> tuple[pd
         obs["filtered_barcodes"] = group["filtered_barcodes"][:].astype(bool)
     matrix = DiskMatrix(group, (len(obs), len(var)))  # genes × cells by columns is cells × genes by rows
     blocks = matrix.map(lambda block, rows: block, np.arange(len(obs)), Workers(1), "Reading")
-    write_blocks(root, "X", blocks, matrix.shape, np.dtype(np.float32), group["data"].size, compression)
+    write_blocks(root, "X", blocks, matrix.shape, np.float32, group["data"].size, compression)
     return obs, var
 
 
 def convert_mtx(path: Path, root: h5py.File, compression: str) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Write `X`, and return `obs` and `var`."""
-    n_rows, n_columns, n_entries = scipy.io.mminfo(path)[:3]
+    from scipy.io import mminfo, mmread  # which no other input needs
+
+    n_rows, n_columns, n_entries = mminfo(path)[:3]
     is_parse = not _companions(path, r"barcodes.*\.(tsv|txt)") and bool(_companions(path, r"cell_metadata\.csv"))
     obs, var = _parse_names(path) if is_parse else _ranger_names(path)
     if (n_rows, n_columns) not in [(len(var), len(obs)), (len(obs), len(var))]:
@@ -86,7 +86,7 @@ def convert_mtx(path: Path, root: h5py.File, compression: str) -> tuple[pd.DataF
             f"{len(obs):,} barcodes. They must be of the same sample, and have no header."
         )
     require_memory(28 * n_entries, "Loading it", "Give Cell Ranger's .h5 file, which is read piece by piece.")
-    stored = sp.coo_matrix(scipy.io.mmread(path, spmatrix=False), dtype=np.float32)
+    stored = sp.coo_matrix(mmread(path, spmatrix=False), dtype=np.float32)
     cells_in_rows = n_rows == len(obs) if n_rows != n_columns else is_parse or _KALLISTO.search(path.name)
     matrix = (stored if cells_in_rows else stored.T).tocsr()
     write_blocks(root, "X", [matrix], matrix.shape, matrix.dtype, matrix.nnz, compression)
@@ -117,7 +117,7 @@ def _by_symbol(ids: pd.Series, symbols: pd.Series) -> pd.DataFrame:
 
 
 def _files(folder: Path, pattern: str) -> list[Path]:
-    """Where a file is there both packed and unpacked, one of the two. Hidden ones are macOS's companions."""
+    """Where a file is there both gzipped and plain, one of the two. Hidden ones are macOS's companions."""
     files = [*folder.glob(f"{pattern}.[gG][zZ]"), *sorted(folder.glob(pattern), reverse=True)]
     found = {(file.parent, file.name.lower().removesuffix(".gz")): file for file in files}
     return sorted(file for file in found.values() if not file.name.startswith("."))

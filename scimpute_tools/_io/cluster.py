@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,13 +13,12 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
-from distributed import Client
 
 from .._engine.layer import Fill, Filled, Layer
-from .._engine.matrix import Matrix, Result
+from .._engine.matrix import Matrix, OnBlock, Result
 from .._numerics.workers import Item, Workers, slices, with_progress
+from .matrices import SparseWriter, create_dense
 from .sinks import FileSink
-from .writing import SparseWriter, create_dense
 
 
 @dataclass(frozen=True)
@@ -30,20 +30,19 @@ class ClusterSink(FileSink):
     def open(self, array: Any) -> Matrix:
         return ClusterMatrix(super().open(array), self.workers)
 
-    def _write(self, parent: Any, name: str, layer: Layer, nnz: int | None, tallies: Counter[str]) -> None:
+    def _write(self, parent: Any, name: str, layer: Layer, nnz: int | None) -> None:
         if nnz is None:
-            array = create_dense(parent, name, layer.shape, layer.dtype, self.compression)
-            list(layer.map(partial(_write_rows, layer.fill, array), tallies))
+            array = create_dense(parent, name, layer.shape, layer.dtype, self.output.compression)
+            list(layer.blocks(partial(_write_rows, layer.fill, array)))
             return
         # A block's place in a sparse matrix is known only once all earlier ones are counted, so they wait in files.
-        lengths = list(layer.map(partial(_set_aside, layer.fill, self.scratch), tallies))
-        offsets = np.r_[0, np.cumsum(np.concatenate(lengths), dtype=np.int64)]
-        writer = SparseWriter(parent, name, layer.shape[1], layer.dtype, int(offsets[-1]), self.compression)
-        writer.finish(offsets)
-        first_rows = np.r_[0, np.cumsum([len(part) for part in lengths])]
+        lengths = list(layer.blocks(partial(_set_aside, layer.fill, self.scratch)))
+        bounds = np.cumsum([0, *(int(part.sum()) for part in lengths)])
+        first_rows = np.cumsum([0, *map(len, lengths[:-1])])
+        writer = SparseWriter(parent, name, layer.dtype, int(bounds[-1]), self.output.compression)
+        writer.finish(lengths, layer.shape[1])
         for field, array in [("data", writer.data), ("indices", writer.indices)]:
-            files = [self.scratch / f"{field}{row}.npy" for row in first_rows[:-1]]
-            self._join(files, offsets[first_rows], array)
+            self._join([self.scratch / f"{field}{row}.npy" for row in first_rows], bounds, array)
 
     def _join(self, files: list[Path], bounds: np.ndarray, array: Any) -> None:
         array.resize((int(bounds[-1]),))
@@ -56,9 +55,13 @@ class ClusterSink(FileSink):
 
 
 class ClusterWorkers(Workers):
-    def __init__(self, client: Client) -> None:
-        self.client = client
-        self.count = max(1, sum(client.nthreads().values()))
+    def __init__(self, address: str) -> None:
+        try:
+            from distributed import Client
+        except ImportError:
+            raise ImportError("--scheduler needs dask: pip install 'dask[array,distributed]'.") from None
+        self.client = Client(address, timeout=15, set_as_default=False)
+        self.count = max(1, sum(self.client.nthreads().values()))
 
     def stream(self, function: Callable[[Item], Result], items: Sequence[Item], label: str = "") -> Iterator[Result]:
         return with_progress(self._submitted(function, items), len(items), label)
@@ -68,10 +71,10 @@ class ClusterWorkers(Workers):
         # outlives a worker's death.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
-            shared = self.client.submit(partial(_identity, function), pure=False)
+            shared = self.client.submit(lambda: function, pure=False)
         pending: deque[Any] = deque()
         for item in items:
-            pending.append(self.client.submit(_call, shared, item, pure=False))
+            pending.append(self.client.submit(operator.call, shared, item, pure=False))
             if len(pending) > 4 * self.count:
                 yield pending.popleft().result()
         while pending:
@@ -89,22 +92,9 @@ class ClusterMatrix(Matrix):
         return self.matrix.take(rows)
 
     def map(
-        self,
-        function: Callable[[sp.csr_matrix, np.ndarray], Result],
-        rows: np.ndarray,
-        workers: Workers,
-        label: str,
-        stretch: int = 1,
+        self, function: OnBlock[Result], rows: np.ndarray, workers: Workers, label: str, stretch: int = 1
     ) -> Iterator[Result]:
         return self.matrix.map(function, rows, self.workers, label, stretch)
-
-
-def _identity(value: Item) -> Item:
-    return value
-
-
-def _call(function: Callable[[Item], Result], item: Item) -> Result:
-    return function(item)
 
 
 def _write_rows(fill: Fill, array: Any, given: sp.csr_matrix, rows: np.ndarray) -> Filled:

@@ -3,79 +3,32 @@
 import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import anndata as ad
-import joblib
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 import zarr
 from anndata import AnnData
 
+from .._anndata.entries import Entry
 from .._interrupts import stop_if_interrupted
 from .._numerics.workers import slices
-from .elements import Entries, encoding, write_element
+from .elements import Entries, encoding, move, write_element
+from .matrices import CHUNK, create_array, open_unbuffered, write_blocks
 from .opening import Opened
-from .writing import CHUNK, create_array, move, open_unbuffered, write_blocks
 
-SLOTS = ("layers", "obs", "var", "obsm", "varm", "obsp", "varp", "uns")
 #: Holds new layers while they are written, since their keys among the others need not be their names.
 _NEW_LAYERS = "new-layers"
 
 
-@dataclass(frozen=True)
-class Changes:
-    """Of one slot."""
-
-    written: dict[str, Any]
-    removed: list[str]
-
-
-class Snapshot:
-    """Layers are told apart by identity. All else goes by a hash, so that an edit in place is noticed too."""
-
-    def __init__(self, adata: AnnData) -> None:
-        self.layers = _entries(adata, "layers")  # held, so that no new layer can take the identity of an old one
-        self.marks = {slot: _marks(adata, slot) for slot in SLOTS}
-
-    def changes(self, adata: AnnData) -> dict[str, Changes]:
-        """Only the slots that have changed."""
-        found = {}
-        for slot, before in self.marks.items():
-            after, entries = _marks(adata, slot), _entries(adata, slot)
-            written = {name: entries[name] for name, mark in after.items() if mark != before.get(name)}
-            removed = [name for name in before if name not in after]
-            if written or removed:
-                found[slot] = Changes(written, removed)
-        return found
-
-
-def _entries(adata: AnnData, slot: str) -> dict[str, Any]:
-    return {name: value for name, value in getattr(adata, slot).items() if name is not None}  # None is X
-
-
-def _marks(adata: AnnData, slot: str) -> dict[str, Any]:
-    entries = _entries(adata, slot)
-    return {name: id(value) if slot == "layers" else joblib.hash(_content(value)) for name, value in entries.items()}
-
-
-def _content(value: Any) -> Any:
-    """The value without the caches that merely reading it can fill."""
-    if isinstance(value, Mapping):
-        return {name: _content(item) for name, item in value.items()}
-    if isinstance(value, pd.DataFrame):
-        return _content(value.index), [(name, _content(column)) for name, column in value.items()]
-    if isinstance(getattr(value, "dtype", None), pd.CategoricalDtype):
-        return value.array.codes, _content(value.dtype.categories), value.dtype.ordered
-    if isinstance(value, pd.Series | pd.Index):
-        return str(value.dtype), pd.util.hash_pandas_object(value, index=False).to_numpy()
-    if sp.issparse(value) and value.format in ("csr", "csc"):
-        return value.format, value.shape, value.data, value.indices, value.indptr
-    return value
+def snapshot(adata: AnnData) -> dict[Entry, Any]:
+    """Every entry, uncopied. A function replaces entries whole and never edits one, so identity shows a change."""
+    slots = "layers", "obs", "var", "obsm", "varm", "obsp", "varp", "uns"
+    return {Entry(slot, name): own for slot in slots for name, own in getattr(adata, slot).items() if name is not None}
 
 
 class Copy(ExitStack):
@@ -86,7 +39,6 @@ class Copy(ExitStack):
         self.source, self.source_root = source.path, source.root
         self.draft, self.as_zarr, self.compression = draft, as_zarr, compression
         self.converting = not (source.path.is_dir() if as_zarr else source.path.is_file())
-        self.enter_context(ad.settings.override(allow_write_nullable_strings=True))
 
     @cached_property
     def n_bytes(self) -> int:
@@ -115,17 +67,19 @@ class Copy(ExitStack):
             del group[name]
         return group
 
-    def finish(self, changes: Mapping[str, Changes]) -> None:
-        """Apply the changes of each slot, and leave all else as it is."""
+    def finish(self, before: Mapping[Entry, Any], after: Mapping[Entry, Any]) -> None:
+        """Apply the differences between two snapshots, and leave all else as it is."""
         root = self.root
-        for slot, changed in changes.items():
-            for name in changed.removed:
-                self._slot(slot).remove(name)
-            for name, value in changed.written.items():
-                if slot == "layers":
-                    self._write_layer(name, value)
-                else:
-                    self._slot(slot).write(name, value)
+        for slot, name in before.keys() - after.keys():
+            self._slot(slot).remove(name)
+        for entry, value in after.items():
+            is_column = isinstance(value, pd.Series)  # of which pandas makes a new object each time
+            if value.equals(before.get(entry)) if is_column else entry in before and value is before[entry]:
+                continue
+            if entry.slot == "layers":
+                self._write_layer(entry.name, value)
+            else:
+                write_element(*self._slot(entry.slot).vacate(entry.name), value)
         if _NEW_LAYERS in root:
             for name in list(root[_NEW_LAYERS]):
                 move(root[_NEW_LAYERS], name, *self._slot("layers").vacate(name))

@@ -1,13 +1,17 @@
-"""The elements of an AnnData on disk, by name, so that one can be read or replaced without touching the others."""
+"""The elements of an AnnData on disk, by name, so that one can be read or replaced without touching the others.
 
-from collections.abc import Mapping
+Values are read and written by `anndata.io`. It has no call that lists or replaces one column of a stored data frame,
+so `Entries` keeps the list of names as anndata's on-disk format specifies it.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import anndata as ad
+import h5py
 import numpy as np
 import pandas as pd
-
-from .writing import move
 
 #: anndata 0.14 can number a group's children, and list their names: the list, its attribute, the children's prefix.
 _NUMBERED = {
@@ -83,9 +87,6 @@ class Entries:
         folder, _, key = self._key(self._place(name)).rpartition("/")  # a slash in a name makes a group
         return self.group.require_group(folder) if folder else self.group, key
 
-    def write(self, name: str, value: Any, **dataset_kwargs: Any) -> None:
-        write_element(*self.vacate(name), value, **dataset_kwargs)
-
     def remove(self, name: str) -> None:
         if name not in self.names:
             return
@@ -117,17 +118,45 @@ class Entries:
             attributes["column-order"] = self.listed
 
 
+def slot_elements(root: Any, slot: str, pick: Callable[[list[str]], Iterable[str]] = list) -> dict[str, Any]:
+    """The unread elements of a slot, which the file may lack. `pick` chooses among their names."""
+    if slot not in root:
+        return {}
+    entries = Entries(root[slot])
+    return {name: entries[name] for name in pick(entries.names)}
+
+
+def read_slot(root: Any, slot: str, pick: Callable[[list[str]], Iterable[str]] = list) -> dict[str, Any]:
+    return {name: ad.io.read_elem(element) for name, element in slot_elements(root, slot, pick).items()}
+
+
 def write_element(group: Any, key: str, value: Any, **dataset_kwargs: Any) -> None:
-    """Write through anndata, with text as plain strings: anndata before 0.11 cannot read those of pandas 3."""
-    ad.io.write_elem(group, key, _plain(value), dataset_kwargs=dataset_kwargs)
+    """With text as plain strings where possible: anndata before 0.11 cannot read those of pandas 3."""
+    with ad.settings.override(allow_write_nullable_strings=True):
+        ad.io.write_elem(group, key, _plain(value), dataset_kwargs=dataset_kwargs)
 
 
-def write_frame(group: Any, key: str, frame: pd.DataFrame) -> None:
-    """Column by column, since anndata refuses to write the slashes that it reads."""
-    write_element(group, key, frame[[]])
-    columns = Entries(group[key])
-    for name, column in frame.items():
-        columns.write(name, column)
+def write_annotations(group: Any, slots: Mapping[str, Any], kind: str = "anndata") -> None:
+    """Make an AnnData, or its `raw`, of a group whose matrices are written separately."""
+    group.attrs.update({"encoding-type": kind, "encoding-version": "0.1.0"})
+    for slot, value in slots.items():
+        if slot not in ("obs", "var"):
+            write_element(group, slot, dict(value))
+            continue
+        if "_index" in value:  # SeuratDisk leaves the names in a column, which anndata reads but will not write
+            value = value.set_index("_index").rename_axis(None)
+        write_element(group, slot, value[[]])
+        columns = Entries(group[slot])
+        for name, column in value.items():  # one by one, since anndata refuses to write the slashes that it reads
+            write_element(*columns.vacate(name), column)
+
+
+def move(group: Any, name: str, new_group: Any, new_name: str) -> None:
+    """Rename an element within its file, without copying it."""
+    if isinstance(group, h5py.Group):
+        group.move(name, f"{new_group.name}/{new_name}")
+    else:  # zarr cannot move, but the stores that we write are folders
+        Path(group.store.root, group.path, name).rename(Path(new_group.store.root, new_group.path, new_name))
 
 
 def _plain(value: Any) -> Any:

@@ -1,10 +1,13 @@
 """The errors of HDF5, zarr and the parsers, in plain words and with the name of the file."""
 
 import errno
+import gzip
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
 
 #: HDF5 says "Can't synchronously read data (the reason)".
 HDF5_TEXT = re.compile(r"(?:Can't|Unable to) (?:synchronously )?(\w+) [^(]*\((.*)\)", re.DOTALL)
@@ -27,6 +30,17 @@ def writing(place: object, advice: str = "Make room, or write to another disk.")
         if (code := _code(error)) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise OSError(f"Cannot write {place}: {os.strerror(code)}. {advice}") from error
         raise
+
+
+@contextmanager
+def text_file(path: Path) -> Iterator[IO[str]]:
+    try:
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+            yield file
+    except UnicodeDecodeError:
+        raise ValueError(f"{path.name} is not UTF-8 text. Save it as CSV UTF-8.") from None
+    except (gzip.BadGzipFile, EOFError) as error:
+        raise ValueError(f"{path.name} is not a whole gzip file: {error}") from None
 
 
 def _reason(error: Exception) -> str:

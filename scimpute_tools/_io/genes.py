@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from .._problems import listing
-from .table_layout import NUMBER
-from .text import text_file
+from .errors import text_file
+from .tables import NUMBER
 
 _HEADER = re.compile(r"[x0]|(gene|feature)?[ _.]?(s|symbols?|names?|ids?)?", re.IGNORECASE)
 

@@ -1,5 +1,8 @@
-"""A stored matrix: whether it can be read, and how it is compressed."""
+"""A matrix in an HDF5 or zarr group: checking that it can be read, and writing one block by block."""
 
+import os
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import anndata as ad
@@ -7,9 +10,17 @@ import h5py
 import numpy as np
 import zarr
 
+from .._engine.matrix import block_rows
 from .._numerics.workers import slices
 from .._problems import warn
-from .elements import check_encoding
+from .elements import check_encoding, move
+
+#: Values in one chunk of a sparse matrix's arrays.
+CHUNK = 2**20
+#: The same in compressed HDF5, which compresses the last chunk anew whenever values are appended.
+COMPRESSED_CHUNK = 2**16
+#: With more stored values than this, a matrix needs 64-bit indices and offsets.
+NARROW_ENTRIES = 2**31 - 1
 
 _ZSTD_FILTER = 32015
 _NOT_COMPRESSING = {h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32}
@@ -94,3 +105,101 @@ def _has_gaps(array: zarr.Array) -> bool:
 def _stores_zeros(data: zarr.Array) -> bool:
     chunks = (data[part] for part in slices(data.shape[0], (data.shards or data.chunks)[0]))
     return any(chunk.any() and not chunk.all() for chunk in chunks)
+
+
+def write_blocks(
+    parent: Any, name: str, blocks: Iterable[Any], shape: tuple[int, int], dtype: Any, nnz: int | None, compression: str
+) -> None:
+    """`nnz` is a guess at the number of stored values of sparse blocks, and None for dense ones."""
+    end = 0
+    if nnz is None:
+        array = create_dense(parent, name, shape, dtype, compression)
+        for block in blocks:
+            array[end : end + len(block)] = block
+            end += len(block)
+        return
+    # Not by anndata's `sparse_dataset.append`, which rewrites the metadata for each block and cannot widen indices.
+    matrix, lengths = SparseWriter(parent, name, dtype, nnz, compression), []
+    for block in blocks:
+        if end + block.nnz > NARROW_ENTRIES and matrix.indices.dtype == np.int32:
+            matrix.widen_indices()
+        for array, values in [(matrix.data, block.data), (matrix.indices, block.indices)]:
+            array.resize((end + block.nnz,))
+            array[end:] = values.astype(array.dtype, copy=False)
+        end += block.nnz
+        lengths.append(np.diff(block.indptr))
+    matrix.finish(lengths, shape[1])
+
+
+class SparseWriter:
+    """A CSR matrix that grows by rows. Its indices and offsets have one type, which scipy's routines rely on."""
+
+    def __init__(self, parent: Any, name: str, dtype: Any, nnz: int, compression: str) -> None:
+        self.group, self.compression = parent.create_group(name), compression
+        is_compressed = isinstance(parent, h5py.Group) and hdf5_options(compression)
+        self.chunk = int(np.clip(nnz // 8, 2**10, COMPRESSED_CHUNK if is_compressed else CHUNK))
+        self.data = self._create("data", 0, dtype)
+        self.indices = self._create("indices", 0, np.int32 if nnz <= NARROW_ENTRIES else np.int64)
+
+    def finish(self, lengths: list[np.ndarray], n_columns: int) -> None:
+        """`lengths` are the rows' numbers of stored values, block by block."""
+        offsets = np.cumsum(np.concatenate([[0], *lengths]), dtype=self.indices.dtype)
+        self._create("indptr", len(offsets), offsets.dtype)[:] = offsets
+        shape = [len(offsets) - 1, n_columns]
+        self.group.attrs.update({"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": shape})
+
+    def widen_indices(self) -> None:
+        wide = self._create("wide", self.indices.shape[0], np.int64)
+        for part in slices(wide.shape[0], 8 * CHUNK):
+            wide[part] = self.indices[part]
+        del self.group["indices"]
+        move(self.group, "wide", self.group, "indices")
+        self.indices = self.group["indices"]
+
+    def _create(self, name: str, length: int, dtype: Any) -> Any:
+        chunks = (min(self.chunk, length or self.chunk),)
+        return create_array(self.group, name, (length,), np.dtype(dtype), chunks, self.compression)
+
+
+def create_dense(parent: Any, name: str, shape: tuple[int, int], dtype: np.dtype, compression: str) -> Any:
+    # No chunk spans two blocks, so that blocks can be written at the same time, and each chunk is compressed once.
+    contiguous = isinstance(parent, h5py.Group) and not hdf5_options(compression)
+    chunks = None if contiguous else (min(block_rows(shape[1]), shape[0]), min(shape[1], 2048))
+    array = create_array(parent, name, shape, dtype, chunks, compression)
+    array.attrs.update({"encoding-type": "array", "encoding-version": "0.2.0"})
+    return array
+
+
+def create_array(
+    parent: Any, name: str, shape: tuple[int, ...], dtype: np.dtype, chunks: tuple[int, ...] | None, compression: str
+) -> Any:
+    if isinstance(parent, h5py.Group):
+        options = hdf5_options(compression) | ({"maxshape": (None,)} if chunks and len(shape) == 1 else {})
+        return parent.create_dataset(name, shape, dtype, chunks=chunks, fill_time="never", **options)
+    level, is_v2 = {"level": 1}, parent.metadata.zarr_format == 2
+    codec = {"id": compression, **level} if is_v2 else {"name": compression, "configuration": level}
+    compressors = {"auto": "auto", "none": None}.get(compression, [codec])
+    return parent.create_array(name, shape=shape, dtype=dtype, chunks=chunks, compressors=compressors)
+
+
+def open_unbuffered(path: Path) -> h5py.File:
+    """HDF5 writes its buffers when Python drops a dataset. A full disk would go unnoticed there, or crash."""
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    access.set_sieve_buf_size(0)
+    access.set_cache(0, 0, 0, 1.0)
+    if not path.exists():
+        h5py.File(path, "w").close()
+    return h5py.File(h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDWR, access))
+
+
+def hdf5_options(compression: str) -> dict[str, Any]:
+    """Arguments of `create_dataset`. "auto" is the format's default, which in HDF5 is no compression."""
+    if compression == "zstd":
+        try:
+            import hdf5plugin
+        except ImportError:
+            raise ImportError("zstd in an h5ad file needs hdf5plugin: pip install hdf5plugin") from None
+        return {"shuffle": True, **hdf5plugin.Zstd()}
+    if compression == "gzip":  # the fastest level, since compressing takes longer than imputing
+        return {"shuffle": True, "compression": "gzip", "compression_opts": 1}
+    return {"shuffle": True, "compression": "lzf"} if compression == "lzf" else {}

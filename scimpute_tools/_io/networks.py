@@ -17,7 +17,8 @@ from .._anndata import keys
 from .._anndata.network.attached import attached_network
 from .._network.graph import Network, without_diagonal
 from .._problems import listing, warn
-from .text import text_file
+from .elements import read_slot
+from .errors import text_file
 
 COLUMNS = ["source", "target", "weight"]
 
@@ -145,12 +146,8 @@ def _read_without_values(path: Path) -> AnnData:
     if not h5py.is_hdf5(path):
         raise ValueError(f"{path} is not an h5ad file.")
     with h5py.File(path) as file:
-        if f"varp/{keys.NETWORK}" not in file:
+        slots = {slot: read_slot(file, slot, {keys.NETWORK}.intersection) for slot in ("varp", "uns")}
+        if not slots["varp"]:
             raise ValueError(f"{path} has no varp[{keys.NETWORK!r}]. Learn one with tl.learn_network, and save that.")
-        slots = {
-            slot: {keys.NETWORK: ad.io.read_elem(file[slot][keys.NETWORK])}
-            for slot in ("varp", "uns")
-            if f"{slot}/{keys.NETWORK}" in file
-        }
         with warnings.catch_warnings(action="ignore"):  # about duplicate names, for which there is a rule
             return AnnData(var=ad.io.read_elem(file["var"]), **slots)

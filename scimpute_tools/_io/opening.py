@@ -1,20 +1,40 @@
-"""Opening the input as an AnnData on disk, converting it first if it is anything else."""
+"""Telling what kind of input a path is, and opening it as an AnnData on disk, converted if it is anything else."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import anndata as ad
 import h5py
+import zarr
 
+from .._anndata.arguments import layer_names
+from .._problems import listing
 from . import cell_ranger, tables
-from .elements import check_encoding, encoding, write_element, write_frame
+from .elements import check_encoding, encoding, write_annotations, write_element
 from .errors import HDF5_TEXT, reading
-from .formats import Source, open_group
-from .matrices import compression_of
-from .writing import hdf5_options, open_unbuffered
+from .matrices import compression_of, hdf5_options, open_unbuffered
+from .output import check_input, is_anndata_store, is_zarr
+
+Kind = Literal["anndata", "10x", "mtx", "table"]
+
+_TABLES = (".csv", ".tsv", ".txt", ".tab")
+_ADVICE = {
+    (".rds", ".rdata", ".rda", ".qs", ".h5seurat"): (
+        "In R, write it with anndataR::write_h5ad or zellkonverter::writeH5AD"
+    ),
+    (".xlsx", ".xls", ".ods"): "Save the sheet as CSV UTF-8, and give that",
+    (".tar", ".tgz", ".zip", ".gz", ".bz2", ".xz", ".zst"): "Unpack it, and give what it holds",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path  # may go on into an HDF5 file, as in FILE/mod/rna
+    kind: Kind
+    cells_in_rows: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -22,6 +42,93 @@ class Opened:
     name: Path  # of the user's file
     path: Path  # of the AnnData in today's encoding
     root: Any
+
+
+def recognise(path: Path, cells_in_rows: bool | None = None) -> Source:
+    """Of a folder, a SpatialData store or MuData, the source is the matrix of gene expression in it."""
+    check_input(path)
+    if is_zarr(path) and not is_anndata_store(path):
+        inner = (part for group in ("tables", "table", "mod") for part in sorted(path.glob(f"{group}/*")))
+        path = _choice(path, list(filter(is_anndata_store, inner)))
+    elif path.is_dir() and not is_zarr(path):
+        path = cell_ranger.find_matrix(path)
+    if path.is_file() and h5py.is_hdf5(path):
+        with reading(path), open_group(path) as file:
+            genomes = cell_ranger.matrix_names(file)
+            parts = [f"mod/{name}" for name in file.get("mod", ())] or (genomes if len(genomes) > 1 else [])
+        path = _choice(path, [path / part for part in parts]) if parts else path
+    kind = _kind(path)
+    if cells_in_rows is not None and kind != "table":
+        flag = "--cells-in-rows" if cells_in_rows else "--genes-in-rows"
+        raise ValueError(f"{flag} is for CSV and TSV tables, and {path} is not one. Leave it out.")
+    return Source(path, kind, cells_in_rows)
+
+
+@contextmanager
+def open_group(path: Path) -> Iterator[Any]:
+    """A zarr store, an HDF5 file, or a group inside such a file."""
+    if path.is_dir():
+        yield zarr.open_group(path.resolve(), mode="r", use_consolidated=False)
+        return
+    outer = next(filter(Path.is_file, [path, *path.parents]))
+    if not h5py.is_hdf5(outer):
+        raise FileNotFoundError(f"There is no file {path}.")
+    with h5py.File(outer) as file:
+        if (inner := path.relative_to(outer).as_posix()) not in file:
+            raise FileNotFoundError(f"There is no {inner} in {outer}.")
+        yield file if path == outer else file[inner]
+
+
+def _choice(container: Path, parts: list[Path]) -> Path:
+    if not parts:
+        raise ValueError(f"{container} is not an AnnData, and holds none as a table or a modality.")
+    found = [path for path in parts if path.name.lower() in ("rna", "gex", "gene expression")] or parts
+    if len(found) > 1:
+        raise ValueError(f"{container} holds several matrices. Give one of them: {listing(parts)}.")
+    return found[0]
+
+
+def _kind(path: Path) -> Kind:
+    name = path.name.lower()
+    if path.is_dir():
+        return "anndata"
+    if not path.exists() or (h5py.is_hdf5(path) and not name.endswith(".h5seurat")):
+        with open_group(path) as group:
+            if "obs" in group and "var" in group:
+                return "anndata"
+            if "indptr" in group or cell_ranger.matrix_names(group):
+                return "10x"
+            raise ValueError(_refusal(path, group))
+    if name.removesuffix(".gz").endswith(".mtx"):
+        return "mtx"
+    if name.removesuffix(".gz").endswith(_TABLES):
+        return "table"
+    advice = next((text for suffixes, text in _ADVICE.items() if name.endswith(suffixes)), None)
+    raise ValueError(
+        f"{path} is not an h5ad file, a zarr store, Cell Ranger's output, or a table named .csv, .tsv or .txt. "
+        f"{advice or 'If scanpy reads it, save it with write_h5ad'}."
+    )
+
+
+def _renaming(axis: str, name: str, attributes: h5py.Group) -> str:
+    return f"{axis}['{axis}_names'] = {axis}.pop({name!r}); " if name in attributes else ""
+
+
+def _refusal(path: Path, file: h5py.File) -> str:
+    if "umi" in file and ("barcode_idx" in file or "barcode" in file):
+        return (
+            f"{path} is Cell Ranger's list of molecules, not a matrix. "
+            "Give filtered_feature_bc_matrix.h5 of the same run, or the folder that holds it."
+        )
+    if "row_attrs" in file and "col_attrs" in file:
+        return (  # anndata 0.14 has no read_loom
+            f"{path} is a loom file. Install loompy, and convert its main matrix in Python: "
+            f"import anndata, loompy; f = loompy.connect({str(path)!r}, 'r'); "
+            "obs, var = ({k: v for k, v in a.items() if v.ndim == 1} for a in (f.ca, f.ra)); "
+            f"{_renaming('obs', 'CellID', file['col_attrs'])}{_renaming('var', 'Gene', file['row_attrs'])}"
+            "anndata.AnnData(f.sparse().T.tocsr(), obs, var).write_h5ad('converted.h5ad')"
+        )
+    return f"{path} is an HDF5 file, but neither h5ad nor Cell Ranger's matrix. It holds {listing(file)}."
 
 
 @contextmanager
@@ -33,7 +140,7 @@ def opened(source: Source, scratch: Path, compression: str) -> Iterator[Opened]:
     with reading(path):
         if source.kind != "anndata" or not _is_current(path):
             path = scratch / "input"
-            with open_unbuffered(path) as root, ad.settings.override(allow_write_nullable_strings=True):
+            with open_unbuffered(path) as root:
                 _convert(source, root, scratch, _own_compression(source) if compression == "auto" else compression)
     with open_group(path) as root:
         try:
@@ -61,7 +168,6 @@ def _own_compression(source: Source) -> str:
 
 
 def _convert(source: Source, root: h5py.File, scratch: Path, compression: str) -> None:
-    root.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
     if source.kind == "table":
         obs, var = tables.convert(source.path, source.cells_in_rows, root, scratch, compression)
     elif source.kind == "mtx":
@@ -70,28 +176,18 @@ def _convert(source: Source, root: h5py.File, scratch: Path, compression: str) -
         with open_group(source.path) as file:
             obs, var = cell_ranger.convert_h5(cell_ranger.matrix_group(file), root, compression)
     else:
-        obs, var = _convert_old(source.path, root, compression)
-    write_frame(root, "obs", obs)
-    write_frame(root, "var", var)
+        obs, var = _convert_old(source.path, root, hdf5_options(compression))
+    write_annotations(root, {"obs": obs, "var": var})
 
 
-def _convert_old(path: Path, root: h5py.File, compression: str) -> tuple[Any, Any]:
+def _convert_old(path: Path, root: h5py.File, options: dict[str, Any]) -> tuple[Any, Any]:
     """From anndata before 0.8, whose encoding SeuratDisk writes too."""
-    adata, packing = ad.read_zarr(path) if path.is_dir() else ad.read_h5ad(path), hdf5_options(compression)
+    adata = ad.read_zarr(path) if path.is_dir() else ad.read_h5ad(path)
     if adata.X is not None:
-        write_element(root, "X", adata.X, **packing)
-    for slot in ("layers", "obsm", "varm", "obsp", "varp", "uns"):
-        entries = {name: value for name, value in getattr(adata, slot).items() if name is not None}
-        write_element(root, slot, entries, **(packing if slot == "layers" else {}))
-    if adata.raw is not None:
-        raw = root.create_group("raw")
-        raw.attrs.update({"encoding-type": "raw", "encoding-version": "0.1.0"})
-        write_element(raw, "X", adata.raw.X, **packing)
-        write_element(raw, "varm", dict(adata.raw.varm))
-        write_frame(raw, "var", _indexed(adata.raw.var))
-    return _indexed(adata.obs), _indexed(adata.var)
-
-
-def _indexed(frame: Any) -> Any:
-    """SeuratDisk leaves the names in a column, which anndata reads but will not write."""
-    return frame.set_index("_index").rename_axis(None) if "_index" in frame else frame
+        write_element(root, "X", adata.X, **options)
+    write_element(root, "layers", {name: adata.layers[name] for name in layer_names(adata)}, **options)
+    write_annotations(root, {slot: getattr(adata, slot) for slot in ("obsm", "varm", "obsp", "varp", "uns")})
+    if (raw := adata.raw) is not None:
+        write_annotations(root.create_group("raw"), {"var": raw.var, "varm": raw.varm}, "raw")
+        write_element(root["raw"], "X", raw.X, **options)
+    return adata.obs, adata.var

@@ -1,7 +1,5 @@
 """Putting an output in place: whole, or not at all. The command checks its paths before it imports anndata."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import socket
@@ -9,28 +7,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import psutil
 
 from .._interrupts import stop_if_interrupted, uninterrupted
 from .errors import writing
 
-if TYPE_CHECKING:
-    from anndata import AnnData
-
 
 @dataclass(frozen=True)
 class Target:
-    """An h5ad file or a zarr store that is to be written."""
-
     path: Path
     force: bool = False
     compression: str = "auto"
-
-    @property
-    def is_zarr(self) -> bool:
-        return self.path.suffix.lower() == ".zarr"
 
 
 def is_zarr(path: Path) -> bool:
@@ -39,6 +27,10 @@ def is_zarr(path: Path) -> bool:
 
 def is_anndata_store(path: Path) -> bool:
     return is_zarr(path) and (path / "obs").exists() and not (path / "mod").exists()
+
+
+def is_same_file(path: Path, other: Path) -> bool:
+    return path.exists() and other.exists() and path.samefile(other)  # a group in an HDF5 file does not exist
 
 
 def check_input(path: Path) -> None:
@@ -73,7 +65,7 @@ def drafting(path: Path, force: bool) -> Iterator[Path]:
     prefix = f".{target.name}.{socket.gethostname()}."
     folder = target.parent / f"{prefix}{os.getpid()}.partial"
     try:
-        shutil.rmtree(folder, ignore_errors=True)  # of a killed run that had our number
+        shutil.rmtree(folder, ignore_errors=True)  # of a killed run with the same process id
         try:
             folder.mkdir()
         except OSError as error:
@@ -88,13 +80,6 @@ def drafting(path: Path, force: bool) -> Iterator[Path]:
     finally:
         with uninterrupted():
             shutil.rmtree(folder, ignore_errors=True)
-
-
-def write_h5ad(adata: AnnData, path: Path, force: bool) -> None:
-    import anndata as ad
-
-    with drafting(path, force) as draft, ad.settings.override(allow_write_nullable_strings=True):
-        adata.write_h5ad(draft)
 
 
 def _check_other_drafts(own: Path, prefix: str, path: Path) -> None:

@@ -2,16 +2,14 @@
 
 import shutil
 import uuid
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import joblib
 import numpy as np
 
-from .._anndata.sinks import Sink, Written
+from .._anndata.sinks import Sink
 from .._engine.cells import Cells
 from .._engine.disk import StripedMatrix
 from .._engine.layer import Layer
@@ -20,10 +18,18 @@ from .._engine.memory import size_text
 from .._engine.model import Estimate, Fit
 from .._numerics.sparse import dense
 from .copy import Copy
-from .writing import write_blocks
+from .matrices import write_blocks
 
 #: With more groups than this, their models wait on disk.
 MODELS_IN_MEMORY = 8
+
+
+def require_disk(n_bytes: int, folder: Path) -> None:
+    if n_bytes > (free := shutil.disk_usage(folder).free):
+        raise OSError(
+            f"The output would take about {size_text(n_bytes)}, and its disk has {size_text(free)} free. "
+            "Write to another disk, or choose fewer genes with --genes."
+        )
 
 
 @dataclass(frozen=True)
@@ -47,10 +53,8 @@ class ColumnSink(ScratchSink):
     def check_room(self, n_bytes: int) -> None:
         pass  # no whole layer is held
 
-    def write(self, name: str, layer: Layer) -> Written:
-        tallies = Counter[str]()
-        self.layers[name] = np.vstack([dense(block[:, self.columns]) for block in layer.map(layer.fill, tallies)])
-        return Written(None, tallies)
+    def write(self, name: str, layer: Layer) -> None:
+        self.layers[name] = np.vstack([dense(block[:, self.columns]) for block in layer.blocks()])
 
 
 @dataclass(frozen=True)
@@ -58,45 +62,35 @@ class FileSink(ScratchSink):
     """Writes layers block by block into the output file, on whose disk `scratch` lies."""
 
     output: Copy
-    compression: str  # as `write_blocks` takes it
 
     def check_room(self, n_bytes: int) -> None:
-        needed = n_bytes + (0 if self.output.draft.exists() else self.output.n_bytes)
-        if needed > (free := shutil.disk_usage(self.scratch).free):
-            raise OSError(
-                f"The output would take about {size_text(needed)}, and its disk has {size_text(free)} free. "
-                "Write to another disk, or impute fewer genes with --genes."
-            )
+        require_disk(n_bytes + (0 if self.output.draft.exists() else self.output.n_bytes), self.scratch)
 
     def set_aside(self, fit: Fit, n_groups: int) -> Fit:
         if n_groups <= MODELS_IN_MEMORY:
             return fit
-        path = self.scratch / f"model-{uuid.uuid4().hex}"
-        joblib.dump((fit.model, fit.layers), path)
-        on_disk = _FitOnDisk(path, fit.model.genes)
+        on_disk = _FitOnDisk(fit, self.scratch / f"model-{uuid.uuid4().hex}")
         return replace(fit, model=on_disk, layers={name: partial(on_disk.layer, name) for name in fit.layers})
 
-    def write(self, name: str, layer: Layer) -> Written:
-        nnz, tallies = layer.expected_nnz(), Counter[str]()
+    def write(self, name: str, layer: Layer) -> None:
+        nnz = layer.expected_nnz()
         self.check_room(layer.n_bytes(nnz, wide_index=8))
-        self._write(self.output.open_layers(name), name, layer, nnz, tallies)
-        return Written(None, tallies)
+        self._write(self.output.open_layers(name), name, layer, nnz)
 
-    def _write(self, parent: Any, name: str, layer: Layer, nnz: int | None, tallies: Counter[str]) -> None:
-        write_blocks(parent, name, layer.map(layer.fill, tallies), layer.shape, layer.dtype, nnz, self.compression)
+    def _write(self, parent: Any, name: str, layer: Layer, nnz: int | None) -> None:
+        write_blocks(parent, name, layer.blocks(), layer.shape, layer.dtype, nnz, self.output.compression)
 
 
-@dataclass(frozen=True)
 class _FitOnDisk:
-    path: Path
-    genes: np.ndarray
+    def __init__(self, fit: Fit, path: Path) -> None:
+        import joblib  # which few runs need
+
+        joblib.dump((fit.model, fit.layers), path)
+        # Copy-on-write maps count as writable arrays, which the kernels are compiled for.
+        self.load, self.genes = partial(joblib.load, path, mmap_mode="c"), fit.model.genes
 
     def predict(self, cells: Cells) -> Estimate:
-        return self._load()[0].predict(cells)
+        return self.load()[0].predict(cells)
 
     def layer(self, name: str, cells: Cells) -> np.ndarray:
-        return self._load()[1][name](cells)
-
-    def _load(self) -> Any:
-        # Copy-on-write maps count as writable arrays, which the kernels are compiled for.
-        return joblib.load(self.path, mmap_mode="c")
+        return self.load()[1][name](cells)

@@ -1,9 +1,12 @@
 """Tables of counts, as GEO, R and spreadsheets write them. They are read in chunks, and never held whole."""
 
+import csv
 import logging
 import re
-from collections.abc import Iterator
-from itertools import islice
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NoReturn
@@ -19,12 +22,20 @@ from .._engine.disk import DiskMatrix, StripedMatrix
 from .._interrupts import stop_if_interrupted
 from .._numerics.workers import Workers
 from .._problems import listing, warn
-from .table_layout import NUMBER, Layout, find_layout, is_text
-from .text import text_file
-from .writing import CHUNK, SparseWriter, open_unbuffered, write_blocks
+from .errors import text_file
+from .matrices import CHUNK, open_unbuffered, write_blocks
 
 #: Fields that are parsed at once.
 CHUNK_FIELDS = 2**23
+#: Lines that are looked at, not counting empty ones and comments. Each can be megabytes long.
+_HEAD = 40
+_SEPARATORS = "\t;,| "  # by preference, since a decimal comma or a space may come with an earlier one
+_MISSING = ("", "na", "nan", "n/a", "null")
+_GENE_ANNOTATIONS = r"((gene|effective)[ _.]?)?(chr(om(osome)?)?|strand|width|length)|entrez.*"
+_POSITION = re.compile(r"(gene[ _.]?)?(start|end)", re.I)
+_NUMBER_LIKE = re.compile(r"[\d\s.,'%+−-]*(\de[+-]?\d+)?", re.I)
+_CORNER = re.compile(r"|.*(gene|feature|symbol|name|id|cell|barcode|sample|index|entrez)s?", re.I)
+NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.I)
 
 #: Headers of a column that names the rows.
 _OF_CELLS = re.compile(r"(cell|entity|spot)s?[ _.]?(id|index|name)?|.*barcodes?|fov", re.IGNORECASE)
@@ -34,15 +45,29 @@ _OF_NUMBERING = re.compile(r"unnamed.*|[.\d]+|index|level_0|x", re.IGNORECASE)
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class _Layout:
+    """As told from the first lines."""
+
+    separator: str
+    decimal: str
+    n_above: int  # the lines above the first row of counts
+    header: list[str]  # as long as a row
+    notes: list[list[str]]  # rows of text below the header, such as the cells' types
+    labels: list[int]  # the columns of names and annotations
+    counts: list[int]  # all others
+    n_fields: int  # with the empty ones that end a row
+
+
 def convert(
     path: Path, cells_in_rows: bool | None, root: h5py.File, scratch: Path, compression: str
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Write `X`, and return `obs` and `var`. Unless it is given, the names tell whether the cells are in the rows."""
-    table = _Table(path, find_layout(path))
+    table = _Table(path)
     columns = table.columns()
     with TemporaryDirectory(dir=scratch) as folder, open_unbuffered(Path(folder, "rows")) as file:
         try:
-            SparseWriter(file, "X", len(columns), np.dtype(np.float64), CHUNK, "none").write(table.blocks())
+            write_blocks(file, "X", table.blocks(), (0, len(columns)), np.float64, CHUNK, "none")  # rows are counted
         except pd.errors.ParserError as error:
             raise ValueError(
                 f"a row has more fields than the header, or an open quote. Counting from below the header: {error}"
@@ -60,7 +85,7 @@ def convert(
             by_cell = StripedMatrix(file["X"], folder, (len(columns), len(rows)))
             blocks = by_cell.map(lambda block, _: block[:, kept], np.arange(len(obs)), Workers(1), "Converting")
         largest = np.concatenate(table.largest)[kept].max(initial=0)
-        dtype = np.dtype(np.float32 if largest <= 2**24 else np.float64)  # so that counts stay exact
+        dtype = np.float32 if largest <= 2**24 else np.float64  # so that counts stay exact
         write_blocks(root, "X", blocks, (len(obs), len(var)), dtype, file["X/data"].size, compression)
     annotations = f", and the annotations {listing([*obs, *var])}" if [*obs, *var] else ""
     logger.info("The table has a row for each %s%s", "cell" if cells_in_rows else "gene", annotations)
@@ -68,8 +93,8 @@ def convert(
 
 
 class _Table:
-    def __init__(self, path: Path, layout: Layout) -> None:
-        self.path, self.layout = path, layout
+    def __init__(self, path: Path) -> None:
+        self.path, self.layout = path, _find_layout(path)
         self.labels: list[pd.DataFrame] = []
         self.largest: list[np.ndarray] = []  # per row
 
@@ -149,9 +174,9 @@ def _row_names(labels: pd.DataFrame) -> pd.Index:
     """The first column, unless it only numbers the rows or their fields of view, and another names them."""
     names = first = labels.iloc[:, 0]
     is_label = _OF_CELLS.fullmatch(first.name) or _OF_GENES.fullmatch(first.name)
-    if not is_text(first[:200]) and (_OF_NUMBERING.fullmatch(first.name) or (is_label and not first.is_unique)):
+    if not _is_text(first[:200]) and (_OF_NUMBERING.fullmatch(first.name) or (is_label and not first.is_unique)):
         distinct = [column for _, column in labels.iloc[:, 1:].items() if 2 * column.nunique() > len(column)]
-        named = [own for own in distinct if is_text(own[:200]) or (_OF_CELLS.fullmatch(own.name) and own.is_unique)]
+        named = [own for own in distinct if _is_text(own[:200]) or (_OF_CELLS.fullmatch(own.name) and own.is_unique)]
         if named:
             names = named[0]
         elif _is_cosmx(labels):
@@ -197,3 +222,100 @@ def _has_cells_in_rows(rows: pd.Index, columns: pd.Index, given: bool | None) ->
     raise ValueError(
         f"its rows, such as {rows[0]!r}, could be cells or genes. Pass --cells-in-rows or --genes-in-rows."
     )
+
+
+def _find_layout(path: Path) -> _Layout:
+    with text_file(path) as file:
+        numbered = enumerate(file, 1)
+        lines = dict(islice(((at, line) for at, line in numbered if not _is_remark(line)), _HEAD))
+    separator = max(_SEPARATORS, key=lambda mark: _n_aligned([_split(line, mark) for line in lines.values()]))
+    rows = {at: _split(line, separator) for at, line in lines.items()}
+    if not (width := _usual_width(rows.values())):
+        first = next(iter(lines.values()), "").strip()[:60]
+        raise ValueError(
+            f"it has no rows of numbers separated by commas, tabs or semicolons. It starts with {first!r}."
+        )
+    header_line, header = _find_header(rows, width)
+    below = {at: row for at, row in rows.items() if at > header_line and len(row) == width}
+    notes = list(takewhile(lambda row: _is_text(row[1:]) and not any(map(NUMBER.fullmatch, row[1:])), below.values()))
+    body, n_above = list(below.values())[len(notes) :], [header_line, *below][len(notes)]
+    header, *notes = sorted([header, *notes], key=lambda row: -len(set(row)))  # names differ, and labels repeat
+    labels = _label_columns(header, body)
+    counts = [at for at in range(width) if at not in labels]
+    decimal = _decimal_mark([row[at] for row in body for at in counts if not row[at].isdigit()], separator)
+    n_fields = 1 + max(line.count(separator) for at, line in lines.items() if at >= header_line)
+    return _Layout(separator, decimal, n_above, header, notes, labels, counts, max(n_fields, width))
+
+
+def _is_remark(line: str) -> bool:
+    return not line.strip(_SEPARATORS + '"\n') or line.startswith(("# ", "##", "!"))
+
+
+def _split(line: str, separator: str) -> list[str]:
+    """The fields, without the empty ones at the end."""
+    try:
+        fields = [field.strip() for field in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    except csv.Error:  # with the wrong separator, a long line is one field that is too long
+        return []
+    while fields and not fields[-1]:
+        fields.pop()
+    return fields
+
+
+def _usual_width(rows: Iterable[list[str]]) -> int:
+    """That of most rows that hold numbers."""
+    widths = Counter(len(row) for row in rows if any(map(NUMBER.fullmatch, row[1:])))
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def _n_aligned(rows: list[list[str]]) -> int:
+    """The header counts too, since a mark inside an annotation can split every row but that one."""
+    width = _usual_width(rows)
+    return sum(max(2, width - 1) <= len(row) <= width for row in rows)
+
+
+def _find_header(rows: dict[int, list[str]], width: int) -> tuple[int, list[str]]:
+    """The first line that is about as wide as the rows of numbers. Those above it are titles."""
+    line, header = next((at, row) for at, row in rows.items() if len(row) >= max(2, width - 1))
+    if len(header) == width - 1 and header[0]:  # R gives the column of row names no field
+        header = ["", *header]
+    if len(header) != width:
+        raise ValueError(f"its header, in line {line}, has {len(header):,} fields, but its rows have {width:,}.")
+    if all(map(NUMBER.fullmatch, header[1:])) and not (
+        _CORNER.fullmatch(header[0]) and len({*header[1:]}) == width - 1
+    ):
+        raise ValueError(f"it has no header that names all {width:,} columns: line {line} holds numbers already.")
+    if "" in header[1:]:
+        raise ValueError(f"column {header.index('', 1) + 1} has no name in the header, in line {line}.")
+    return line, header
+
+
+def _label_columns(header: list[str], body: list[list[str]]) -> list[int]:
+    """The first column, those of text, and those that featureCounts, scanpy and their like add."""
+    texts = {at for at in range(len(header)) if _is_text(row[at] for row in body)}
+    named = {at for at, found in enumerate(matching(f"{ANNOTATIONS}|{_GENE_ANNOTATIONS}", header)) if found}
+    if min(texts, default=0) > 1 and not (0 in named or _CORNER.fullmatch(header[0])):
+        raise ValueError(f"the names seem to be in the column {header[min(texts)]!r}. Make that the first column.")
+    if named:  # alone, Start and End could be samples
+        named |= {at for at, name in enumerate(header) if _POSITION.fullmatch(name)}
+    return sorted({0} | texts | named)
+
+
+def _is_text(values: Iterable[str]) -> bool:
+    """By the majority, since Excel turns genes such as MARCH1 into numbers. 1,234,567 is a mistake, and no text."""
+    is_word = [not _NUMBER_LIKE.fullmatch(value) for value in values if value.lower() not in _MISSING]
+    return 2 * sum(is_word) > len(is_word)
+
+
+def _decimal_mark(values: list[str], separator: str) -> str:
+    """1,234 can mean two things, as can 1.234 among semicolons. Another value must settle it."""
+    for mark in ",." if separator == ";" else ",":
+        marked = [value for value in values if mark in value and NUMBER.fullmatch(value)]
+        if marked and all(re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", value) for value in marked):
+            raise ValueError(
+                f"the mark in {marked[0]!r} may separate thousands or decimals. "
+                "Save the table with commas between the fields, decimal points, and no thousands separators."
+            )
+        if marked and separator != ",":
+            return mark
+    return "."

@@ -12,6 +12,7 @@ from .._table import METHODS
 
 _INPUT = "an h5ad file, a zarr store, Cell Ranger's .h5 file, a pipeline's folder, or a table of counts (CSV or TSV)"
 _OUTPUT = "an .h5ad file or a .zarr store: all that the input holds, and the result"
+_ANNDATA = (".h5ad", ".zarr")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,16 +25,21 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str, epilog: str = "") -> argparse.ArgumentParser:
-        layout = argparse.RawDescriptionHelpFormatter
-        return commands.add_parser(name, help=summary, description=summary, epilog=epilog, formatter_class=layout)
+    def command(
+        name: str, summary: str, suffixes: tuple[str, ...], metavar: str = "IN", note: str = ""
+    ) -> argparse.ArgumentParser:
+        """One that reads a file, and writes one whose name has one of the `suffixes`."""
+        own = commands.add_parser(name, help=summary, description=summary)
+        own.add_argument("input", metavar=metavar, type=_path, help=_INPUT + note)
+        own.set_defaults(suffixes=suffixes, compression="auto")
+        return own
 
     methods = "\n".join(
         textwrap.fill(f"  {name:15}{method.summary}", 79, subsequent_indent=" " * 17)
         for name, method in METHODS.items()
     )
-    impute = command("impute", "impute from file to file, in fixed memory", f"methods:\n{methods}")
-    impute.add_argument("input", metavar="IN", type=_path, help=_INPUT)
+    impute = command("impute", "impute from file to file, in fixed memory", (*_ANNDATA, ".csv"))
+    impute.epilog, impute.formatter_class = f"methods:\n{methods}", argparse.RawDescriptionHelpFormatter
     impute.add_argument("output", metavar="OUT", type=_path, help=f"{_OUTPUT}; or, with --genes, a .csv table of those")
     impute.add_argument(
         "--method", choices=METHODS, default="impute", metavar="NAME", help="see below (default: impute)"
@@ -43,31 +49,21 @@ def build_parser() -> argparse.ArgumentParser:
     impute.add_argument("--output-scale", choices=["input", "counts", "log1p"], help=summary)
     summary = "give the behaviour of the method's authors, without this package's safeguards"
     impute.add_argument("--published", action="store_true", default=None, help=summary)
-    _add_model(impute)
     impute.add_argument("--scheduler", metavar="ADDRESS", help="work on this dask cluster, from zarr to zarr")
-    _add_compression(impute)
-    _add_genes(impute)
-    _add_network(impute)
-    _add_common(impute)
+    _add_common(impute, "--use-rep", "--reference", "--compression", "--genes", "--network")
 
-    fit = command("fit", "fit the default method's model and store it, without a layer")
-    fit.add_argument("input", metavar="IN", type=_path, help=_INPUT)
+    fit = command("fit", "fit the default method's model and store it, without a layer", _ANNDATA)
     fit.add_argument("output", metavar="OUT", type=_path, help=_OUTPUT)
-    _add_model(fit)
-    _add_compression(fit)
-    _add_network(fit)
-    _add_common(fit)
+    _add_common(fit, "--use-rep", "--reference", "--compression", "--network")
 
-    learn = command("learn-network", "learn a gene network from bulk, pseudobulk or single-cell data")
-    learn.add_argument("input", metavar="BULK", type=_path, help=_INPUT)
+    learn = command("learn-network", "learn a gene network from bulk, pseudobulk or single-cell data", _ANNDATA, "BULK")
     learn.add_argument("output", metavar="OUT", type=_path, help=_OUTPUT)
-    _add_compression(learn)
-    _add_genes(learn)
-    _add_common(learn)
+    _add_common(learn, "--compression", "--genes")
 
-    assess = command("assess", "test whether imputation helps on these data, and whether it invents anything")
-    assess.add_argument("input", metavar="IN", type=_path, help=_INPUT)
-    assess.add_argument("--report", metavar="HTML", type=_path, help="write the verdict, tables and plots as one page")
+    summary = "test whether imputation helps on these data, and whether it invents anything"
+    assess = command("assess", summary, (".html", ".htm"))
+    summary = "write the verdict, tables and plots as one page"
+    assess.add_argument("--report", dest="output", metavar="HTML", type=_path, help=summary)
     summary = "methods of the impute command (default: impute)"
     assess.add_argument("--methods", nargs="+", choices=METHODS, metavar="NAME", help=summary)
     assess.add_argument("--groupby", metavar="COLUMN", help="a column of obs with cell types (default: clusters)")
@@ -75,19 +71,18 @@ def build_parser() -> argparse.ArgumentParser:
     assess.add_argument("--genes", nargs="+", metavar="GENE", help=summary)
     summary = "the embedding in obsm to draw them on (default: UMAP or the like, or else principal components)"
     assess.add_argument("--basis", metavar="KEY", help=summary)
-    _add_network(assess)
-    _add_common(assess)
+    _add_common(assess, "--network")
 
-    markers = command("markers", "find each group's marker genes, and write them as CSV")
-    markers.add_argument("input", metavar="IN", type=_path, help=f"{_INPUT}; a model that it holds is used")
+    summary = "find each group's marker genes, and write them as CSV"
+    markers = command("markers", summary, (".csv",), note="; a model that it holds is used")
     markers.add_argument("--groupby", metavar="COLUMN", required=True, help="a column of obs with the groups")
     markers.add_argument("--groups", nargs="+", metavar="GROUP", help="only these groups (default: all)")
     markers.add_argument("--reference", metavar="GROUP", help="the group to compare with (default: the rest)")
     markers.add_argument("--output", "-o", metavar="CSV", type=_path, help="write here (default: print the table)")
     _add_common(markers)
 
-    responses = command("responses", "find what changes between two conditions in each cell type, and write it as CSV")
-    responses.add_argument("input", metavar="IN", type=_path, help=_INPUT)
+    summary = "find what changes between two conditions in each cell type, and write it as CSV"
+    responses = command("responses", summary, (".csv",))
     responses.add_argument("--condition", metavar="COLUMN", required=True, help="a column of obs with the conditions")
     responses.add_argument("--reference", metavar="NAME", required=True, help="the condition to compare with")
     responses.add_argument("--group", metavar="NAME", help="the condition to test, if there are more than two")
@@ -99,17 +94,16 @@ def build_parser() -> argparse.ArgumentParser:
     responses.add_argument("--output", "-o", metavar="CSV", type=_path, help="write here (default: print the table)")
     _add_common(responses)
 
-    predict = command("predict", "predict the genes that a spatial panel did not measure, from a single-cell reference")
-    predict.add_argument("input", metavar="PANEL", type=_path, help=_INPUT)
+    summary = "predict the genes that a spatial panel did not measure, from a single-cell reference"
+    predict = command("predict", summary, (".h5ad",), "PANEL")
     predict.add_argument("reference_file", metavar="REFERENCE", type=_path, help="the same tissue, with all its genes")
     predict.add_argument("output", metavar="OUT", type=_path, help="an .h5ad file: the cells, with the predicted genes")
     summary = "the reference's layer to read (default: X, or raw if that has more genes)"
     predict.add_argument("--reference-layer", metavar="NAME", help=summary)
-    _add_genes(predict)
-    _add_compression(predict)
-    _add_common(predict)
+    _add_common(predict, "--genes", "--compression")
 
-    demo = command("demo", "impute 700 real blood cells, and draw genes before and after")
+    summary = "impute 700 real blood cells, and draw genes before and after"
+    demo = commands.add_parser("demo", help=summary, description=summary)
     demo.add_argument("folder", nargs="?", type=_path, default=Path(), help="where to write (default: here)")
     demo.add_argument("--force", action="store_true", help="replace the files of an earlier run")
     return parser
@@ -124,28 +118,22 @@ def in_flags(advice: str) -> str:
     return re.sub(rf"\bpp\.({'|'.join(METHODS)})\b(?:\(([^)]*)\))?", flags, advice)
 
 
-def _add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--use-rep", metavar="KEY", help="your own embedding in obsm, for the default method")
+def _add_common(parser: argparse.ArgumentParser, *flags: str) -> None:
+    """The flags of all commands, after the `flags` that only some have."""
+
+    def offer(flag: str, summary: str, **options: Any) -> None:
+        if flag in flags:
+            parser.add_argument(flag, help=summary, **options)
+
+    offer("--use-rep", "your own embedding in obsm, for the default method", metavar="KEY")
     summary = "an output of the fit command: place the cells in its model, and fit none"
-    parser.add_argument("--reference", metavar="FILE", type=_path, help=summary)
-
-
-def _add_compression(parser: argparse.ArgumentParser) -> None:
+    offer("--reference", summary, metavar="FILE", type=_path)
     summary = "of the matrices that are written (default: auto, which follows the input)"
-    parser.add_argument("--compression", choices=["auto", "none", "gzip", "lzf", "zstd"], default="auto", help=summary)
-
-
-def _add_genes(parser: argparse.ArgumentParser) -> None:
+    offer("--compression", summary, choices=["auto", "none", "gzip", "lzf", "zstd"], default="auto")
     summary = "only these genes: names, a text file of names, or a boolean column of var"
-    parser.add_argument("--genes", nargs="+", metavar="GENE", help=summary)
-
-
-def _add_network(parser: argparse.ArgumentParser) -> None:
+    offer("--genes", summary, nargs="+", metavar="GENE")
     summary = "a gene network: an h5ad from learn-network, a CSV or TSV of edges, or ADImpute's .rda"
-    parser.add_argument("--network", metavar="FILE", type=_path, help=summary)
-
-
-def _add_common(parser: argparse.ArgumentParser) -> None:
+    offer("--network", summary, metavar="FILE", type=_path)
     rows = parser.add_mutually_exclusive_group()
     summary = "the input is a table with a row for each cell (default: tell from the names)"
     rows.add_argument("--cells-in-rows", action="store_true", default=None, help=summary)

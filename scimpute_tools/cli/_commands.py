@@ -6,9 +6,11 @@ import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import anndata as ad
 import numpy as np
 import pandas as pd
 from anndata import AnnData
@@ -17,40 +19,41 @@ from .. import pp, tl
 from .._anndata import keys
 from .._anndata.arguments import gene_mask, gene_names
 from .._anndata.batches import as_key, columns_of
+from .._anndata.options import Options
 from .._engine.memory import require_memory
-from .._io.editing import editing
-from .._io.formats import Source, recognise
+from .._io.elements import read_slot, write_annotations
+from .._io.errors import reading
 from .._io.genes import chosen_genes
-from .._io.output import Target, is_zarr
-from .._io.reporting import marker_table, read_model, reporting
-from .._io.sinks import ColumnSink
-from .._io.skeleton import find_basis, loaded
+from .._io.jobs import editing, read_model, reporting
+from .._io.matrices import open_unbuffered, write_blocks
+from .._io.opening import Source, recognise
+from .._io.output import Target, check_output, drafting, is_same_file, is_zarr
+from .._io.prediction import reference_file
+from .._io.sinks import ColumnSink, require_disk
+from .._io.skeleton import read_basis
 from .._numerics.sparse import dense
-from .._numerics.workers import PROGRESS_DELAY
+from .._numerics.workers import PROGRESS_DELAY, serial_libraries
 from .._problems import check_choice, listing
 from .._table import METHODS
 
 #: At the peak, while a number is a string of numpy's.
 _BYTES_PER_CSV_VALUE = 150
+#: Flags that go to the function under their own names.
 _FLAGS = (
-    "layer",
-    "use_raw",
-    "scale",
-    "n_jobs",
-    "rng",
-    "key_added",
-    "output_scale",
-    "published",
-    "use_rep",
-    "reference",
-    "reference_layer",
-    "methods",
-    "groupby",
-    "groups",
-    "condition",
-    "group",
-    "sample_key",
+    *("layer", "use_raw", "scale", "n_jobs", "rng"),  # of all commands
+    *("key_added", "output_scale", "published", "use_rep", "reference"),  # of impute and fit
+    *("methods", "groupby", "groups", "condition", "group", "sample_key", "reference_layer"),
 )
+#: The headers of a table of markers or responses.
+_HEADERS = {
+    "names": "gene",
+    "scores": "score",
+    "logfoldchanges": "log2_fold_change",
+    "standard_errors": "standard_error",
+    "pvals": "p_value",
+    "pvals_adj": "adjusted_p_value",
+}
+_DEMO_GENES = ["CD79B", "CD3D", "GNLY", "FCGR3A"]  # of B cells, T cells, NK cells and some monocytes
 
 
 def run(arguments: Namespace) -> None:
@@ -74,23 +77,25 @@ def run(arguments: Namespace) -> None:
 def _impute(arguments: Namespace) -> None:
     started, method, function = time.perf_counter(), METHODS[arguments.method], getattr(pp, arguments.method)
     options = _options(arguments, function)
-    key, target = options.get("key_added", method.key), _target(arguments)
-    if arguments.scheduler and (method.whole_matrix or not is_zarr(arguments.input) or not target.is_zarr):
+    key, suffix = options.get("key_added", method.key), arguments.output.suffix.lower()
+    if arguments.scheduler and (method.whole_matrix or not is_zarr(arguments.input) or suffix != ".zarr"):
         raise ValueError("--scheduler needs zarr in, zarr out, and a method that streams.")
     if method.whole_matrix:
         _say(f"{arguments.method} cannot stream: it holds the whole matrix in memory.")
-    if is_table := target.path.suffix.lower() == ".csv":
+    if suffix == ".csv":
         opened = _into_table(arguments, options, key, method.whole_matrix)
     else:
-        opened = editing(_source(arguments), target, options, key, method.whole_matrix, arguments.scheduler)
+        opened = editing(*_files(arguments), options, key, method.whole_matrix, arguments.scheduler)
     with opened as adata:
         options |= _gene_mask(adata, arguments)
         _attach_network(adata, arguments)
         _say(f"Running {arguments.method} on {adata.n_obs:,} cells × {adata.n_vars:,} genes")
-        function(adata, **options | _own_model(adata, arguments))
+        if arguments.reference and is_same_file(arguments.reference, arguments.input):
+            options["reference"] = adata
+        function(adata, **options)
     _say_samples(adata, key)
     print(_summary(adata, key))
-    written = "a column for each gene" if is_table else f"layer {key!r}"
+    written = "a column for each gene" if suffix == ".csv" else f"layer {key!r}"
     print(f"Wrote {arguments.output}, {written}, in {time.perf_counter() - started:.1f} s.")
 
 
@@ -99,11 +104,13 @@ def _into_table(arguments: Namespace, options: dict[str, Any], key: str, in_memo
     """Like `editing`, but the output is a CSV table of the chosen genes in the layer `key`."""
     if not arguments.genes:
         raise ValueError("A CSV table is for a few genes: name them with --genes. For all genes, write an .h5ad file.")
-    with reporting(_source(arguments), options, arguments.output, (".csv",), arguments.force, key) as job:
-        columns = np.flatnonzero(gene_mask(job.adata, **_gene_mask(job.adata, arguments)))
-        require_memory(_BYTES_PER_CSV_VALUE * job.adata.n_obs * len(columns), "The table", "Name fewer genes.")
-        job.adata.sink = sink = ColumnSink(job.sink.scratch, columns)
-        adata = loaded(job.adata, options) if in_memory else job.adata
+    with reporting(*_files(arguments), options, key, in_memory=in_memory) as job:
+        adata = job.adata
+        columns = np.flatnonzero(gene_mask(adata, **_gene_mask(adata, arguments)))
+        require_memory(_BYTES_PER_CSV_VALUE * adata.n_obs * len(columns), "The table", "Name fewer genes.")
+        sink = ColumnSink(job.scratch, columns)
+        if not in_memory:
+            adata.sink = sink
         yield adata
         values = dense(adata.layers[key][:, columns]) if in_memory else sink.layers[key]
         names = gene_names(adata, arguments.gene_symbols)[columns]
@@ -115,7 +122,7 @@ def _into_table(arguments: Namespace, options: dict[str, Any], key: str, in_memo
 
 def _fit(arguments: Namespace) -> None:
     started, options = time.perf_counter(), _options(arguments, tl.fit_factors)
-    with editing(_source(arguments), _target(arguments), options, keys.FACTORS) as adata:
+    with editing(*_files(arguments), options, keys.FACTORS) as adata:
         _attach_network(adata, arguments)
         _say(f"Fitting the factor model to {adata.n_obs:,} cells")
         tl.fit_factors(adata, **options)
@@ -127,14 +134,38 @@ def _fit(arguments: Namespace) -> None:
 
 def _predict(arguments: Namespace) -> None:
     from .. import get
-    from ._predict import predict
+    from .._anndata.prediction import Matched, Prediction, is_for_plots
 
-    predict(arguments, _source(arguments), _options(arguments, get.predicted))
+    started, output, given = time.perf_counter(), arguments.output, _options(arguments, get.predicted)
+    if is_same_file(output, arguments.reference_file):
+        raise ValueError(f"{output} is the reference, and the result would replace it. Name another file.")
+    layer, mask = given.pop("reference_layer", None), None
+    options = replace(Options(batch_key="auto", rng=0), **given)
+    with reporting(*_files(arguments), given) as job, serial_libraries():
+        with reference_file(arguments.reference_file, layer) as (reference, sink):
+            matched = Matched.of(job.adata, reference, options, layer, (job.adata.sink, sink))
+        if arguments.genes:
+            var = matched.reference_var
+            mask = gene_mask(AnnData(var=var), chosen_genes(arguments.genes, var, matched.genes.reference_names))
+        targets = matched.chosen(mask)
+        require_disk(4 * job.adata.n_obs * len(targets), job.scratch)
+        prediction, panel = Prediction.of(matched, targets), job.file.root
+        with reading(job.file.name):
+            obs, obsm = ad.io.read_elem(panel["obs"]), read_slot(panel, "obsm")
+            uns = read_slot(panel, "uns", lambda names: filter(is_for_plots, names))
+        assert job.draft is not None
+        with open_unbuffered(job.draft) as root:
+            write_blocks(root, "X", prediction.blocks(), prediction.shape, np.float32, None, arguments.compression)
+            result = prediction.annotated(None, obs, obsm, uns)
+            write_annotations(root, {slot: getattr(result, slot) for slot in ("obs", "var", "obsm", "varm", "uns")})
+    print(result.uns[keys.PREDICTED]["summary"])
+    print(f"{result.obs[keys.UNLIKE_REFERENCE].sum():,} of {result.n_obs:,} cells are unlike any in the reference.")
+    print(f"Wrote {output}, with {result.n_vars:,} genes, in {time.perf_counter() - started:.1f} s.")
 
 
 def _learn_network(arguments: Namespace) -> None:
     options = _options(arguments, tl.learn_network)
-    with editing(_source(arguments), _target(arguments), options, keys.NETWORK) as adata:
+    with editing(*_files(arguments), options, keys.NETWORK) as adata:
         options |= _gene_mask(adata, arguments)
         _say(f"Learning a network from {adata.n_obs:,} samples × {adata.n_vars:,} genes")
         tl.learn_network(adata, **options)
@@ -146,17 +177,17 @@ def _assess(arguments: Namespace) -> None:
     from ._examples import examples_of, own_genes
     from ._report import report_html, verdict_in_commands
 
-    if (arguments.genes or arguments.basis) and not arguments.report:
+    if (arguments.genes or arguments.basis) and not arguments.output:
         raise ValueError("--genes and --basis choose what the report draws. Add --report report.html.")
     options = _options(arguments, tl.assess)
-    with reporting(_source(arguments), options, arguments.report, (".html", ".htm"), arguments.force) as job:
+    with reporting(*_files(arguments), options) as job:
         adata, symbols = job.adata, arguments.gene_symbols
         _attach_network(adata, arguments)
         genes = own_genes(adata, arguments.genes, symbols, options.get("use_raw", False)) if arguments.genes else None
-        basis = find_basis(job.file, arguments.basis) if arguments.report else None
+        basis = read_basis(job.file, arguments.basis) if arguments.output else None
         table = tl.assess(adata, **options)
-        if arguments.report:
-            examples = examples_of(adata, job.file, genes, basis, symbols, arguments.n_jobs)
+        if arguments.output:
+            examples = examples_of(adata, genes, basis, symbols, arguments.n_jobs)
             job.write(report_html(adata, arguments.input.name, examples))
     verdict = verdict_in_commands(adata.uns[keys.ASSESSMENT], str(arguments.input))
     print(table.T.to_string(na_rep=""), verdict, sep="\n\n")
@@ -173,20 +204,45 @@ def _responses(arguments: Namespace) -> None:
 def _write_ranking(
     arguments: Namespace, function: Callable[..., Any], options: dict[str, Any], key: str, *results: str
 ) -> None:
-    with reporting(_source(arguments), options, arguments.output, (".csv",), arguments.force, *results) as job:
+    """A row for each group and gene."""
+    with reporting(*_files(arguments), options, *results) as job:
         function(job.adata, **options)
         record = job.adata.uns[options.get("key_added", key)]
-        genes = job.adata.raw if record["params"]["use_raw"] else job.adata
-        symbols = gene_names(genes, arguments.gene_symbols).to_series(index=genes.var_names)
-        job.write_table(marker_table(record, symbols if arguments.gene_symbols else None))
+        table = pd.concat(
+            pd.DataFrame({"group": group} | {header: record[name][group] for name, header in _HEADERS.items()})
+            for group in record["names"].dtype.names
+        )
+        if arguments.gene_symbols:
+            genes = job.adata.raw if record["params"]["use_raw"] else job.adata
+            symbols = gene_names(genes, arguments.gene_symbols).to_series(index=genes.var_names)
+            table["gene"] = table["gene"].map(symbols[~symbols.index.duplicated()])
+        decimals = table.select_dtypes("float32").columns
+        table[decimals] = table[decimals].astype(float).round(5)
+        job.write_table(table)
 
 
 def _demo(arguments: Namespace) -> None:
     _say("Imputing 700 blood cells. The first run also compiles the kernels, which takes some seconds.")
-    from ._demo import demo
+    import matplotlib
 
-    print(_summary(demo(arguments.folder, arguments.force), "imputed"))
-    print(f"Wrote scimpute_demo.h5ad and scimpute_demo.png in {arguments.folder.resolve()}.")
+    from .. import datasets, pl
+
+    folder, force = arguments.folder, arguments.force
+    data, picture = folder / "scimpute_demo.h5ad", folder / "scimpute_demo.png"
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in (data, picture):
+        check_output(path, (path.suffix,), force)
+    matplotlib.use("agg")
+    adata = datasets.pbmc68k_counts()
+    pp.impute(adata)
+    with drafting(data, force) as draft, ad.settings.override(allow_write_nullable_strings=True):
+        adata.write_h5ad(draft)
+    with drafting(picture, force) as draft:
+        panels = pl.genes(adata, _DEMO_GENES, show=False)
+        assert panels is not None
+        panels.flat[0].figure.savefig(draft, format="png", dpi=100)
+    print(_summary(adata, "imputed"))
+    print(f"Wrote {data.name} and {picture.name} in {folder.resolve()}.")
 
 
 def _say_samples(adata: AnnData, key: str) -> None:
@@ -221,20 +277,12 @@ def _options(arguments: Namespace, function: Callable[..., Any]) -> dict[str, An
     return options
 
 
-def _own_model(adata: AnnData, arguments: Namespace) -> dict[str, Any]:
-    is_own = arguments.reference is not None and arguments.reference.samefile(arguments.input)
-    return {"reference": adata} if is_own else {}
-
-
-def _source(arguments: Namespace) -> Source:
+def _files(arguments: Namespace) -> tuple[Source, Any]:
+    """The source, and the target unless the result is printed."""
     source = recognise(arguments.input, arguments.cells_in_rows)
     if source.path != arguments.input:
         _say(f"Reading {source.path}")
-    return source
-
-
-def _target(arguments: Namespace) -> Target:
-    return Target(arguments.output, arguments.force, arguments.compression)
+    return source, arguments.output and Target(arguments.output, arguments.force, arguments.compression)
 
 
 def _gene_mask(adata: AnnData, arguments: Namespace) -> dict[str, Any]:

@@ -1,14 +1,12 @@
 """The genes that a report draws: a sample of the cells, before and after imputation, on an embedding."""
 
-from __future__ import annotations
-
 import base64
 import io
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from html import escape
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 from anndata import AnnData
@@ -24,8 +22,6 @@ from .._evaluation.assess.groups import principal_map
 from .._evaluation.assess.verdict import helpful
 from .._evaluation.methods import ANSWER, as_by_default, as_data, options_for, sample_of
 from .._io.genes import chosen_genes
-from .._io.opening import Opened
-from .._io.skeleton import coordinates
 from .._numerics.sparse import dense
 from .._numerics.workers import serial_libraries
 from .._problems import ImputationWarning
@@ -46,8 +42,6 @@ _WHY_NOT = {
     "no mixture": "its values could not be parted into dropouts and expression",
     "undecided": "no method was clearly the best for it",
 }
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
@@ -71,9 +65,9 @@ def own_genes(adata: AnnData, words: list[str], symbols: str | None, use_raw: bo
 
 
 def examples_of(
-    adata: AnnData, file: Opened, own: np.ndarray | None, basis: str | None, symbols: str | None, n_jobs: int | None
+    adata: AnnData, own: np.ndarray | None, basis: tuple[str, Any] | None, symbols: str | None, n_jobs: int | None
 ) -> Examples | None:
-    """After `tl.assess`: the user's `own` genes, or else the best, if a method helps."""
+    """After `tl.assess`: the user's `own` genes, or else the best, if a method helps. `basis` is of `read_basis`."""
     record = adata.uns[keys.ASSESSMENT]
     helping = helpful(record["scores"])
     method = helping[0] if helping else record["scores"].index[1]
@@ -86,15 +80,15 @@ def examples_of(
     columns = gene_columns(given.adata.var_names, list(best)) if own is None else own
     with serial_libraries():
         cells = sample_of(given, record["params"]["n_cells"])
-        points = principal_map(cells, given.seed) if basis is None else coordinates(file, basis, cells.rows)
+        points = principal_map(cells, given.seed) if basis is None else basis[1][cells.rows]
     data = _imputed(given, cells.rows, method, columns)
-    data.obsm[BASIS] = points
+    data.obsm[BASIS], key = points, basis[0] if basis else None
     if not (placed := np.isfinite(points).all(axis=1)).any():
-        raise ValueError(f"obsm[{basis!r}] holds only NaN or infinity. Choose another embedding with --basis.")
+        raise ValueError(f"obsm[{key!r}] holds only NaN or infinity. Choose another embedding with --basis.")
     names = {
         str(column): str(name) for column, name in zip(columns, gene_names(given.adata, symbols)[columns], strict=True)
     }
-    return Examples(data if placed.all() else data[placed].copy(), names, method, basis, adata.n_obs, own is not None)
+    return Examples(data if placed.all() else data[placed].copy(), names, method, key, adata.n_obs, own is not None)
 
 
 def _imputed(given: Input, rows: np.ndarray, method: str, columns: np.ndarray) -> AnnData:
@@ -156,7 +150,7 @@ def _picture(examples: Examples, gene: str) -> str:
     return image(figure, f"{examples.names[gene]} on the embedding, measured and after {examples.method}")
 
 
-def image(figure: Figure, description: str) -> str:
+def image(figure: Any, description: str) -> str:
     from matplotlib import rc_context
 
     file = io.BytesIO()

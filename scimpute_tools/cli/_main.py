@@ -6,7 +6,6 @@ import logging
 import os
 import sys
 import warnings
-from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
 
@@ -24,7 +23,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.simplefilter("ignore")  # the libraries' remarks are addressed to programmers
             warnings.simplefilter("default", ImputationWarning)
             warnings.showwarning = lambda message, *_, **__: _tell("warning", in_flags(str(message)))
-            _check_paths(arguments)
+            if "input" in arguments:  # the usual slips need not wait for the imports
+                check_input(arguments.input)
+                if arguments.output:
+                    check_output(arguments.output, arguments.suffixes, arguments.force, arguments.input)
             with _quick_imports() if argv is None else nullcontext():  # with argv, the process is the caller's
                 from . import _commands
 
@@ -44,18 +46,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _check_paths(arguments: Namespace) -> None:
-    """The usual slips, which need not wait for the imports."""
-    if "input" in arguments:
-        check_input(arguments.input)
-        if output := getattr(arguments, "output", None) or getattr(arguments, "report", None):
-            check_output(output, (output.suffix.lower(),), arguments.force, arguments.input)
-
-
 @contextmanager
 def _quick_imports() -> Iterator[None]:
-    """Imports make many objects and no garbage. And anndata would load libraries for arrays that no command has."""
-    unused = {"dask", "xarray"} - sys.modules.keys()
+    """Imports make many objects and no garbage. And anndata and zarr would load libraries that no command uses."""
+    unused = {"dask", "xarray", "fsspec"} - sys.modules.keys()
     sys.modules.update(dict.fromkeys(unused))  # type: ignore[arg-type]  # None stands for "not installed"
     gc.disable()
     try:

@@ -15,6 +15,9 @@ import scipy.sparse as sp
 import zarr
 from file_helpers import assert_result_of, imputed, refusal
 from helpers import cell_types, command, contents, dense, read, write
+from network_helpers import attach_ring
+
+import scimpute_tools as sit
 
 
 @pytest.fixture
@@ -192,6 +195,21 @@ def test_mudata_and_spatialdata(name, group, tmp_path, capsys):
     assert command("impute", source / group / "two", source, "--force") == 1
     assert command("impute", tmp_path / "out.h5ad", source, "--force") == 1
     assert contents(tmp_path) == before
+
+
+def test_a_table_from_one_modality_replaces_an_earlier_one(tmp_path):
+    source, output = container(tmp_path / "a.h5mu", "mod", {"rna": cell_types()}), tmp_path / "out.csv"
+    output.write_text("earlier")
+    assert command("impute", source, output, "--method", "baseline", "--genes", "gene0", "--force") == 0
+    assert list(pd.read_csv(output)) == ["cell", "gene0"]
+
+
+@pytest.mark.skipif(not hasattr(ad, "WriteCompat"), reason="needs anndata 0.14")
+def test_a_network_in_the_opt_in_encodings(tmp_path):
+    attach_ring(known := cell_types())
+    known.write_h5ad(tmp_path / "network.h5ad", compat="0.14")
+    sit.tl.add_network(adata := cell_types(), tmp_path / "network.h5ad")
+    assert adata.varp["gene_network"].nnz == known.varp["gene_network"].nnz > 0
 
 
 def test_a_store_without_a_table(tmp_path, capsys):

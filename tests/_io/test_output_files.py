@@ -14,9 +14,9 @@ from file_helpers import assert_result_of, imputed, refusal, stored
 from helpers import cell_types, command, dense, read, write
 
 import scimpute_tools as sit
-from scimpute_tools._io import writing
-from scimpute_tools._io.editing import editing
-from scimpute_tools._io.formats import recognise
+from scimpute_tools._io import matrices
+from scimpute_tools._io.jobs import editing
+from scimpute_tools._io.opening import recognise
 from scimpute_tools._io.output import Target
 
 
@@ -43,12 +43,11 @@ def change(adata):
     del adata.obsm["X_mine"]
     adata.obs["mine_new"], adata.var["mine_new"] = 0.5, "word"
     adata.obs["added"] = pd.Categorical(["a", None] * (adata.n_obs // 2))
-    adata.obsm["mine_new"][0] = 7
-    adata.uns["mine_new"]["n"] = 2
+    adata.obsm["mine_new"] = adata.obsm["mine_new"] * 7
+    adata.uns["mine_new"] = {"n": 2}
     adata.varp["mine_new"] = adata.varp["mine_kept"] * 2
     adata.varm["added"] = pd.DataFrame({"text": "word"}, index=adata.var_names)
     adata.var = adata.var.copy()
-    assert adata.varp["mine_kept"].has_canonical_format  # only fills a cache
 
 
 @pytest.mark.slow
@@ -132,9 +131,10 @@ def test_qc_metrics_of_the_layer(tmp_path):
 @pytest.mark.parametrize("expected", [10, 10**6])
 @pytest.mark.parametrize("opener", [h5py.File, zarr.open_group])
 def test_indices_widen_with_the_offsets(opener, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(writing, "NARROW_ENTRIES", 3000)
+    monkeypatch.setattr(matrices, "NARROW_ENTRIES", 3000)
     matrix, root = cell_types().X, opener(tmp_path / "store", mode="w")
-    writing.write_blocks(root, "X", [matrix[:30], matrix[30:90], matrix[90:]], matrix.shape, matrix.dtype, expected)
+    blocks = [matrix[:30], matrix[30:90], matrix[90:]]
+    matrices.write_blocks(root, "X", blocks, matrix.shape, matrix.dtype, expected, "auto")
     assert root["X/indices"].dtype == root["X/indptr"].dtype == np.int64
     assert (ad.io.read_elem(root["X"]) != matrix).nnz == 0
 

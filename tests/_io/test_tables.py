@@ -14,8 +14,7 @@ from helpers import as_adata, cell_types, dense
 
 import scimpute_tools as sit
 from scimpute_tools._anndata.features import ANNOTATIONS, matching, seem_cells, seem_genes
-from scimpute_tools._io.formats import recognise
-from scimpute_tools._io.opening import opened
+from scimpute_tools._io.opening import opened, recognise
 
 CLEAN = cell_types()
 CLEAN.var_names = ["NA", "007", "HLA-A", *CLEAN.var_names[3:]]

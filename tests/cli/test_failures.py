@@ -222,8 +222,8 @@ def test_what_another_host_wrote_meanwhile_is_kept(suffix, tmp_path, capsys, mon
     path = write(cell_types(), tmp_path / f"data.{suffix}")
     finish = Copy.finish
 
-    def overtaken(self, changes):
-        finish(self, changes)
+    def overtaken(self, *snapshots):
+        finish(self, *snapshots)
         monkeypatch.setattr(Copy, "finish", finish)
         monkeypatch.setattr(socket, "gethostname", lambda: "elsewhere")
         assert command("impute", path, path, "--force", "--method", "baseline", "--key-added", "theirs") == 0

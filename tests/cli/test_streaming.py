@@ -21,7 +21,7 @@ from helpers import as_adata, cell_types, command, dense, read, write
 
 import scimpute_tools as sit
 from scimpute_tools._engine.disk import DiskMatrix
-from scimpute_tools._io import writing
+from scimpute_tools._io.matrices import write_blocks
 from scimpute_tools._table import METHODS
 
 STREAMING = [name for name, method in METHODS.items() if not method.whole_matrix]
@@ -161,7 +161,7 @@ def test_offsets_and_counts_past_32_bits(tmp_path, monkeypatch):
     last = sp.random(5, 60_000, density=0.01, format="csr", dtype=np.float32, random_state=0)
     shape = (3 * 2**14 + 5, 60_000)
     with h5py.File(tmp_path / "large.h5", "w") as file:
-        writing.write_blocks(file, "X", [Hollow] * 3 + [last], shape, last.dtype, expected=3 * Hollow.nnz)
+        write_blocks(file, "X", [Hollow] * 3 + [last], shape, last.dtype, 3 * Hollow.nnz, "auto")
         assert file["X/indptr"][-1] == len(file["X/data"]) == 3 * Hollow.nnz + last.nnz > 2**31
         assert (DiskMatrix(file["X"]).take(np.arange(shape[0] - 5, shape[0])) != last).nnz == 0
         assert (ad.io.sparse_dataset(file["X"])[shape[0] - 5 :] != last).nnz == 0
