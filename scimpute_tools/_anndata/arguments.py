@@ -1,5 +1,6 @@
 """From the arguments that name parts of an AnnData to checked arrays."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,6 @@ from .._problems import check_choice, listing, warn
 from .._table import METHODS
 from .batches import BatchKey, check_complete, columns_of, group_codes, is_auto, sample_columns
 from .features import seem_barcodes
-from .lazy import load_annotations
 from .options import GeneMask, Seed
 from .sinks import Sink, sink_of
 
@@ -23,7 +23,8 @@ def check_adata(adata: object) -> None:
     """Every function starts here, so that the annotations are pandas' and numpy's from then on."""
     if not isinstance(adata, AnnData):
         raise TypeError(f"Expected an AnnData of cells × genes, not {type(adata).__name__}.")
-    load_annotations(adata)
+    if not (isinstance(adata.obs, pd.DataFrame) and isinstance(adata.var, pd.DataFrame)):
+        _load_annotations(adata)
 
 
 def check_genes(wanted: Iterable[str], names: pd.Index) -> None:
@@ -196,3 +197,23 @@ def starts_non_negative(array: Any) -> bool:
     head = array[:200]
     head = head.compute() if hasattr(head, "compute") else head
     return bool(head.min() >= 0)
+
+
+def _load_annotations(adata: AnnData) -> None:
+    """Of an object from `read_lazy`, whose tables are xarray's. `X`, `layers`, `raw` and `obsp` stay lazy."""
+    for record in adata.uns.values():  # in place, since anndata cannot copy them when it detaches a view
+        if isinstance(record, dict):
+            record.update(_loaded(record))
+    with warnings.catch_warnings(action="ignore"):  # about duplicate names, and views that become objects
+        for slot in ("obs", "var", "uns", "obsm", "varm", "varp"):
+            setattr(adata, slot, _loaded(getattr(adata, slot)))
+        if (raw := adata.raw) is not None:
+            adata.raw = AnnData(raw.X, var=_loaded(raw.var), varm=_loaded(raw.varm))
+
+
+def _loaded(value: Any) -> Any:
+    if hasattr(value, "to_memory"):
+        return value.to_memory()
+    if isinstance(value, Mapping):
+        return {name: _loaded(item) for name, item in value.items()}
+    return value.compute() if hasattr(value, "compute") else value

@@ -47,7 +47,7 @@ def as_key(columns: list[str]) -> str | list[str] | None:
 
 def sample_columns(obs: pd.DataFrame, even_one: bool = False) -> list[str]:
     """The usual columns of samples, each if it parts the cells further. With `even_one`, also one of a single value."""
-    candidates = sorted(filter(names_samples, obs.columns.drop_duplicates(keep=False)), key=_rank)
+    candidates = [name for usual in _USUAL for name in obs.columns.drop_duplicates(keep=False) if _stem(name) == usual]
     chosen: list[str] = []
     codes, n_groups = np.zeros(len(obs), np.int64), 0 if even_one else 1
     for column in candidates:
@@ -58,10 +58,6 @@ def sample_columns(obs: pd.DataFrame, even_one: bool = False) -> list[str]:
     if chosen:
         logger.info("batch_key: found %s samples in obs[%r]. None turns this off.", n_groups, as_key(chosen))
     return chosen
-
-
-def _rank(column: str) -> int:
-    return _USUAL.index(_stem(column))
 
 
 def check_complete(obs: pd.DataFrame, columns: Sequence[Any], argument: str = "batch_key") -> None:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -13,13 +12,12 @@ import scipy.sparse as sp
 from .._engine.cells import Cells, Reader
 from .._engine.dataset import Dataset
 from .._engine.layer import Filled
+from .._engine.matrix import Result
 from .._numerics.workers import serial_libraries
 from .._problems import Declined, listing, warn
 from . import keys
 from .output import Output
 from .prepared import Input
-
-Result = TypeVar("Result")
 
 MIN_CELLS = 3
 MIN_GENES = 2
@@ -96,13 +94,11 @@ class Groupwise:
 
 def groupwise_layer(data: Input, output: Output, name: str, functions: Readouts, blank: float, dtype: np.dtype) -> Any:
     """Each function gives cells × all genes. Other groups, empty cells and unselected genes get `blank`."""
-    block = partial(_dense_block, Groupwise.of(data, functions), data.selected, blank, dtype)
-    return output.write(name, data, block, dtype, dense=True).values
+    groups, unselected = Groupwise.of(data, functions), ~data.selected
 
+    def fill(given: sp.csr_matrix, rows: np.ndarray) -> Filled:
+        result = groups.fill(np.full(given.shape, blank, dtype), given, rows)
+        result[:, unselected] = blank
+        return Filled(result)
 
-def _dense_block(
-    groups: Groupwise, selected: np.ndarray, blank: float, dtype: np.dtype, given: sp.csr_matrix, rows: np.ndarray
-) -> Filled:
-    result = groups.fill(np.full(given.shape, blank, dtype), given, rows)
-    result[:, ~selected] = blank
-    return Filled(result)
+    return output.write(name, data, fill, dtype, dense=True).values

@@ -28,8 +28,8 @@ def _fewest_genes(genes: np.ndarray) -> float:
     weight = np.cumsum(barcodes * np.arange(len(barcodes), dtype=np.float64) ** 2.5)
     typical = int(np.searchsorted(weight, weight[-1] / 2))
     floor = min(typical * ALWAYS_EMPTY, 20)
-    crowd = (genes < min(typical / 5, 200)).mean()
-    if crowd < (0.05 if typical >= WHOLE_TRANSCRIPTOME else 0.5):
+    shallow = (genes < min(typical / 5, 200)).mean()
+    if shallow < (0.05 if typical >= WHOLE_TRANSCRIPTOME else 0.5):
         return floor
     return max(floor, _valley(genes, typical))
 

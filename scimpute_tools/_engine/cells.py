@@ -19,7 +19,7 @@ class Cells:
     Columns are the user's columns. Those that are not gene expression are empty. Treat all arrays as read-only.
     """
 
-    counts: sp.csr_matrix  # float32; molecules or reads, had back or estimated; failing that, the unlogged input
+    counts: sp.csr_matrix  # float32; molecules or reads, recovered or estimated; failing that, the unlogged input
     unit: np.ndarray  # per cell: counts × unit is the unlogged input, but for its rounding
     depth: np.ndarray  # per cell: its total count, including genes that were dropped after normalising
     rows: np.ndarray  # positions in the whole matrix, rising

@@ -1,6 +1,5 @@
 """A few columns of a matrix that is stored by rows."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,8 @@ def read_columns(matrix: Matrix, columns: np.ndarray, workers: Workers) -> sp.cs
     if isinstance(array, np.ndarray):
         return canonical(array[:, columns])
     if not sp.issparse(array):
-        blocks = matrix.map(partial(_columns_of, columns), np.arange(matrix.shape[0]), workers, "Reading")
+        rows = np.arange(matrix.shape[0])
+        blocks = matrix.map(lambda block, _: take_columns(block, columns), rows, workers, "Reading")
         return sp.vstack(list(blocks), format="csr")
     place = np.full(matrix.shape[1], -1, np.int32)
     place[columns] = np.arange(len(columns))
@@ -27,10 +27,6 @@ def read_columns(matrix: Matrix, columns: np.ndarray, workers: Workers) -> sp.cs
     entries = np.concatenate([np.empty(0, np.int64), *found])
     parts = array.data[entries], place[array.indices[entries]], np.searchsorted(entries, array.indptr)
     return canonical(sp.csr_matrix(parts, shape=(matrix.shape[0], len(columns))))
-
-
-def _columns_of(columns: np.ndarray, block: sp.csr_matrix, rows: np.ndarray) -> sp.csr_matrix:
-    return take_columns(block, columns)
 
 
 @kernel

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 import scipy.sparse as sp
@@ -96,11 +95,8 @@ class Dataset:
 
     def map(self, function: Callable[[Cells], Result], label: str = "", stretch: int = 1) -> Iterator[Result]:
         """One pass over all the cells, in order: `function` of each block. It may run in another process."""
-        return self.matrix.map(partial(_on_cells, function, self.reader), self.rows, self.workers, label, stretch)
-
-
-def _on_cells(function: Callable[[Cells], Result], reader: Reader, block: sp.csr_matrix, rows: np.ndarray) -> Result:
-    return function(reader(block, rows))
+        reader = self.reader  # so that the dataset itself is not sent there
+        return self.matrix.map(lambda *block: function(reader(*block)), self.rows, self.workers, label, stretch)
 
 
 def draw_rows(dataset: Dataset, size: int) -> np.ndarray:

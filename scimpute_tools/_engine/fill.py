@@ -100,6 +100,6 @@ class Filler:
 def check_output_scale(output_scale: str, scale: Scale) -> None:
     if output_scale == "counts" and not (scale.kind == "counts" or scale.recovered or scale.umi):
         raise ValueError(
-            "output_scale='counts', but no counts can be had back from these values, as from TPM. "
+            "output_scale='counts', but no counts can be recovered from these values, as from TPM. "
             "Use output_scale='input' or 'log1p'."
         )

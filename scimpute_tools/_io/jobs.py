@@ -15,13 +15,12 @@ from anndata import AnnData
 
 from .._anndata import keys
 from .._anndata.sinks import FileData
-from .cluster import ClusterSink, ClusterWorkers
 from .copy import Copy, snapshot
 from .errors import writing
 from .matrices import compression_of, hdf5_options
 from .opening import Opened, Source, opened, recognise
 from .output import Target, drafting, is_same_file
-from .sinks import FileSink, ScratchSink
+from .sinks import ClusterSink, ClusterWorkers, FileSink, ScratchSink
 from .skeleton import needed_matrix, skeleton
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,15 +12,26 @@ from ..._numerics.sparse import column_sums, keep_columns
 from ..._numerics.workers import Workers, spaced
 from ..matrix import Matrix
 from ..survey import Sketch, Survey
-from .depth import common_target
-from .protocols import UMI_ONES, are_molecules, are_umis, two_protocols
-from .recovery import LINEAR, Ladders, examine
-from .scale import Scale
-from .transforms import ADVICE, LOG_MILLION, MAX_LOG, Claims, Verdict, has_set_totals, judge
+from .scale import LINEAR, Lattices, Scale, examine
+from .transforms import (
+    ADVICE,
+    LOG_MILLION,
+    MAX_LOG,
+    UMI_ONES,
+    Claims,
+    Verdict,
+    are_molecules,
+    are_umis,
+    has_set_totals,
+    judge,
+    two_protocols,
+)
 
 PROBE_CELLS = 500
 PROBE_VALUES = 500_000
-_TELLING_GENES = 30  # with fewer, a cell without a ladder has no shape to go by
+_MIN_GENES = 30  # with fewer, a cell without a lattice has no shape to go by
+
+_MAX_DEPTH = 200_000  # counts; beyond this, float32 cannot show that a depth is whole
 
 
 class Mixture(Exception):
@@ -64,22 +74,23 @@ class Values:
         return Sketch(*(part[self.rows] for part in self.survey.sketch))
 
     def probe(self) -> sp.csr_matrix:
+        """An evenly spaced sample of the cells."""
         size = int(np.clip(PROBE_VALUES // self.n_genes.mean(), 60, PROBE_CELLS))
         return keep_columns(self.matrix.take(spaced(self.rows, size)), self.is_expression)
 
-    def examine(self, transform: float) -> Ladders:
-        blocks = self.matrix.map(partial(_examine, self.is_expression, transform), self.rows, self.workers, "Checking")
-        return Ladders(*np.hstack(list(blocks)))
+    def examine(self, transform: float) -> Lattices:
+        is_expression = self.is_expression
+
+        def of_block(block: sp.csr_matrix, rows: np.ndarray) -> Lattices:
+            return examine(keep_columns(block, is_expression), transform)
+
+        return Lattices(*np.hstack(list(self.matrix.map(of_block, self.rows, self.workers, "Checking"))))
 
     def are_many(self, which: np.ndarray, share: float = 0.02) -> bool:
         """Ten cells or more that are over this share of all, or else three or more that are most of a group."""
         per_group = np.bincount(self.groups, which)
         is_a_group = (per_group >= 3) & (per_group > np.bincount(self.groups) / 2)
         return bool((which.sum() >= 10 and which.mean() > share) or which.mean() > 1 / 3 or is_a_group.any())
-
-
-def _examine(is_expression: np.ndarray, transform: float, block: sp.csr_matrix, rows: np.ndarray) -> np.ndarray:
-    return np.array(examine(keep_columns(block, is_expression), transform))
 
 
 def detect_scale(values: Values, claims: Claims) -> Finding:
@@ -100,7 +111,7 @@ def detect_scale(values: Values, claims: Claims) -> Finding:
         raise ValueError(f"These values fit no scale of expression. {ADVICE}")
     if values.are_many(odd):
         raise Mixture(values.rows[~odd], values.rows[odd])
-    scale, foreign = _describe(values[~odd], claims, verdict, Ladders(*(part[~odd] for part in cells)))
+    scale, foreign = _describe(values[~odd], claims, verdict, Lattices(*(part[~odd] for part in cells)))
     return Finding(scale, np.r_[values.rows[odd], foreign])
 
 
@@ -130,16 +141,16 @@ def _are_too_even(probe: sp.csr_matrix) -> bool:
     return bool(0 < np.median(probe[:, top].toarray().var(axis=0) / means[top]) < 0.4)  # copies of a cell show nothing
 
 
-def _disagree(values: Values, claims: Claims, verdict: Verdict, cells: Ladders) -> np.ndarray:
-    """The cells that contradict the verdict. Those that only fail to bear it out are judged on their own."""
-    sketch, is_log, is_telling = values.sketch, verdict.transform != LINEAR, values.n_genes >= _TELLING_GENES
-    odd = cells.bent > 0
+def _disagree(values: Values, claims: Claims, verdict: Verdict, cells: Lattices) -> np.ndarray:
+    """The cells that contradict the verdict. Those that only fail to confirm it are judged on their own."""
+    sketch, is_log, is_informative = values.sketch, verdict.transform != LINEAR, values.n_genes >= _MIN_GENES
+    odd = cells.distorted > 0
     if is_log:
         odd |= sketch.highest * max(verdict.transform / np.log(2), 1) > MAX_LOG
-        odd |= (sketch.fractional == 0) & (sketch.highest > sketch.lowest + 2) & is_telling
+        odd |= (sketch.fractional == 0) & (sketch.highest > sketch.lowest + 2) & is_informative
     distance = abs(np.log(cells.total / np.quantile(cells.total, 0.5, method="lower")))
     has_target, is_umi = np.mean(distance < 0.02) > 0.4, cells.few.mean() > 0.5
-    is_proven = has_target or verdict.rule == "ladders"
+    is_proven = has_target or verdict.rule == "lattices"
     doubted = ~odd & (cells.evidence + cells.fits == 0) & (distance > 0.05 * has_target)
     if not is_proven:  # then only logarithms among unlogged values stand out
         doubted &= (sketch.highest < np.quantile(sketch.highest, 0.98) / 4) & (not is_log)
@@ -151,7 +162,7 @@ def _disagree(values: Values, claims: Claims, verdict: Verdict, cells: Ladders) 
     except ValueError:
         return odd | doubted
     if theirs.rule in ("peaks", "shape"):  # which say little of few genes; the shape nothing of the shallowest UMIs
-        doubted &= is_telling & (is_proven or not is_umi or theirs.rule == "peaks")
+        doubted &= is_informative & (is_proven or not is_umi or theirs.rule == "peaks")
     # Without a factor per cell to divide out, logarithms at two levels cannot be brought to one.
     is_apart = (distance > 1) & (is_log and verdict.rule == "totals" and has_target and not is_umi)
     return odd | (doubted & (is_apart | (abs(theirs.transform - verdict.transform) > 0.01)))
@@ -178,8 +189,8 @@ def _protocol(values: Values, claims: Claims, ones: np.ndarray, few: np.ndarray)
     return True, values.rows[reads]
 
 
-def _describe(values: Values, claims: Claims, verdict: Verdict, cells: Ladders) -> Finding:
-    has_counts = verdict.rule == "ladders" and cells.fits.mean() >= 0.9
+def _describe(values: Values, claims: Claims, verdict: Verdict, cells: Lattices) -> Finding:
+    has_counts = verdict.rule == "lattices" and cells.fits.mean() >= 0.9
     if claims.kind == "auto" and verdict.transform == LINEAR and _are_unnormalised(values, cells):
         return _counts(values, claims)
     umi, foreign = _protocol(values, claims, cells.ones, cells.few)
@@ -190,12 +201,12 @@ def _describe(values: Values, claims: Claims, verdict: Verdict, cells: Ladders) 
         return Finding(scale, foreign)
     low, high = np.quantile(cells.unit, [0.1, 0.9])
     normalised = high / low > (1.003 if cells.exact.mean() > 0.5 else 1.3)
-    target = common_target(cells) if normalised and has_counts else None
+    target = _common_target(cells) if normalised and has_counts else None
     total = target or (_common_total(cells.total) if normalised else None)
     return Finding(replace(scale, recovered=True, estimated=not has_counts, total=total, target=target), foreign)
 
 
-def _are_unnormalised(values: Values, cells: Ladders) -> bool:
+def _are_unnormalised(values: Values, cells: Lattices) -> bool:
     """Whether one molecule is worth about 1 in every cell, as in whole or corrected counts."""
     is_peaked = (cells.ones >= UMI_ONES) & (cells.ones * values.n_genes >= 8)
     if has_set_totals(cells.total, 2e-3):
@@ -210,3 +221,51 @@ def _common_total(totals: np.ndarray) -> float:
     """The user's own. Samples with different totals have none, and are brought to CPM, as counts are."""
     low, middle, high = np.quantile(totals, [0.05, 0.5, 0.95], method="lower")
     return 1e6 if high > 1.2 * low and has_set_totals(totals, 0.01) else float(middle)
+
+
+def _common_target(cells: Lattices) -> float | None:
+    """The one total to which cells were normalised before genes were dropped, which still tells their depths.
+
+    None where each cell's own counts are the better measure: with all genes, size factors, or several targets.
+    """
+    unit, total = cells.unit, cells.total
+    if has_set_totals(total, 3e-3) or np.count_nonzero(abs(unit - 1) < 1e-5) > 2 + 0.02 * len(unit):
+        return None
+    if cells.exact.mean() > 0.9 and np.median(total / unit) < _MAX_DEPTH / 10:
+        sure = (cells.exact > 0) & (cells.evidence > 0)
+        return _whole_depths(*np.unique([unit[sure], total[sure]], axis=1))  # copies of a cell are no evidence
+    # Under one target, a cell with twice the counts has half the unit, and no total stands apart.
+    depths, distance = -np.log(unit), abs(np.log(total / np.median(total)))
+    (variance, shared), _ = np.cov(depths, np.log(total / unit))
+    is_alike = distance.max() < max(np.log(1.7), 5 * np.median(distance))
+    follows = shared > 0.7 * variance and depths.std() < np.log(total / unit).std() + 0.25
+    return float(np.quantile(total, 0.99)) if follows and is_alike and not has_set_totals(total, 0.02) else None
+
+
+def _whole_depths(unit: np.ndarray, total: np.ndarray) -> float | None:
+    """The least target that gives the cells whole depths, no smaller than the counts that they still hold."""
+    if len(unit) < 5:
+        return None
+    # The shallowest cells have the most exact depths. Those of few counts may show twos and fours as ones and twos.
+    distinct = np.unique(unit[total / unit >= np.median(total / unit) / 2])[::-1]
+    targets = np.arange(np.ceil(total.max() / distinct[0] * (1 - 1e-5)), _MAX_DEPTH) * distinct[0]
+    misses = np.zeros(len(targets))
+    for other in distinct[1:60]:
+        misses += ~_is_whole(targets / other)
+        targets, misses = targets[misses <= 3], misses[misses <= 3]
+    for target in targets[np.argsort(misses, kind="stable")[:5]]:
+        depths = target / unit
+        if np.median(depths) < _MAX_DEPTH and np.mean(_is_whole(depths) & (depths < 20 * np.median(depths))) > 0.97:
+            return None if _share_a_divisor(depths.round()) else float(target)
+    return None
+
+
+def _share_a_divisor(depths: np.ndarray) -> bool:
+    """A common multiple of two targets gives whole depths too, but those of one sample are all multiples."""
+    chance = 1 / np.arange(2, 101)
+    found = np.array([(depths % divisor == 0).sum() for divisor in range(2, 101)])
+    return bool((found > len(depths) * chance + 5 * np.sqrt(len(depths) * chance * (1 - chance)) + 2).any())
+
+
+def _is_whole(depth: np.ndarray) -> np.ndarray:
+    return np.abs(depth - depth.round()) < 1e-3 + 1.5e-6 * depth

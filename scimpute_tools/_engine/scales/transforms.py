@@ -1,4 +1,7 @@
-"""Which transform a sample of cells went through. The rules are tried in turn, and docs/input.md states them."""
+"""Which transform a sample of cells went through, and whether they hold UMIs or reads.
+
+The rules are tried in turn, and docs/input.md states them.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from ..._numerics.sparse import column_sums, per_entry, row_maxima, row_minima, row_sums
-from .protocols import are_molecules
-from .recovery import LINEAR, SURE, examine, undone
+from .scale import LINEAR, SURE, Lattices, examine, undone
 
 MAX_LOG = 40.0  # no logged expression value is larger, in any usual base
 LOG_MILLION = 20.0  # in base 2
@@ -20,10 +22,13 @@ ADVICE = (
     "If you know what they are, pass scale='log', scale='linear' or scale='counts'."
 )
 
+UMI_ONES, _READ_ONES = 0.25, 0.2  # ones are 39-70% of the non-zeros of UMI data, and 4-16% of reads
+_MIN_GENES = 100  # detected in a cell, for its share of ones to tell the protocol
+
 
 @dataclass(frozen=True)
 class Claims:
-    """What is said of the values."""
+    """What the user and the file say of the values."""
 
     kind: str = "auto"
     umi: bool | None = None
@@ -32,7 +37,7 @@ class Claims:
 
 class Verdict(NamedTuple):
     transform: float
-    rule: str  # "ladders", "totals", "ratios", "peaks" or "shape"
+    rule: str  # "lattices", "totals", "ratios", "peaks" or "shape"
 
 
 def judge(probe: sp.csr_matrix, claims: Claims) -> Verdict:
@@ -41,10 +46,10 @@ def judge(probe: sp.csr_matrix, claims: Claims) -> Verdict:
     may_be_logged = claims.kind == "log" or (claims.kind == "auto" and np.mean(tops > MAX_LOG) < 0.7)
     logs = list(dict.fromkeys([claims.noted or LOGS[0], *LOGS])) if may_be_logged else []
     candidates = logs if claims.kind == "log" else [LINEAR, *logs]
-    if (found := _by_ladders(probe, candidates)) is not None:
-        return Verdict(found, "ladders")
+    if (found := _by_lattices(probe, candidates)) is not None:
+        return Verdict(found, "lattices")
     if logs and (found := _by_other_base(probe)) is not None:
-        return Verdict(found, "ladders")
+        return Verdict(found, "lattices")
     if claims.kind == "auto" and (other := _other_transform(probe, candidates)):
         raise ValueError(f"{other} {ADVICE}")
     if logs and (found := _by_totals(probe, candidates)) is not None:
@@ -61,7 +66,7 @@ def judge(probe: sp.csr_matrix, claims: Claims) -> Verdict:
     return Verdict(peaked[1] if peaked else claims.noted or _working_log(probe), "shape")
 
 
-def _by_ladders(probe: sp.csr_matrix, candidates: list[float]) -> float | None:
+def _by_lattices(probe: sp.csr_matrix, candidates: list[float]) -> float | None:
     """The transform under which many cells are whole counts times a factor."""
     probe = probe[row_maxima(probe) > row_minima(probe)]  # one distinct value fits any scale
     evidence = {each: examine(probe, each).evidence for each in candidates if probe.shape[0]}
@@ -78,14 +83,14 @@ def _by_other_base(probe: sp.csr_matrix) -> float | None:
     for _ in range(200):  # the fixed point solves expm1(t × two) = 2 expm1(t × one)
         transforms = np.log(2 - np.exp(-transforms * one)) / (two - one)
     low, middle, high = np.quantile(transforms, [0.3, 0.5, 0.7])
-    return _by_ladders(probe, [float(middle)]) if middle > 0.01 and high - low < 1e-4 * middle else None
+    return _by_lattices(probe, [float(middle)]) if middle > 0.01 and high - low < 1e-4 * middle else None
 
 
 def _other_transform(probe: sp.csr_matrix, candidates: list[float]) -> str | None:
     """What is wrong with these values, if they show it."""
     if has_set_totals(row_sums(probe.power(2)), 1e-3) and not has_set_totals(row_sums(probe), 1e-3):
         return "These values are square roots of expression."
-    if all(examine(probe, each).bent.mean() > 0.3 for each in candidates):
+    if all(examine(probe, each).distorted.mean() > 0.3 for each in candidates):
         return (
             "These values were counts, but neither a factor per cell nor log(1 + x) leads back to them. They may be "
             "roots or arcsinh values, or have been transformed twice."
@@ -97,9 +102,9 @@ def _other_transform(probe: sp.csr_matrix, candidates: list[float]) -> str | Non
 
 def _by_totals(probe: sp.csr_matrix, candidates: list[float]) -> float | None:
     """The transform under which the cells have one total, or a few, far more exactly than under the others."""
-    bunching = np.array([_bunching(row_sums(undone(probe, each))) for each in candidates])
-    best, second = np.sort(bunching)[:2]
-    found = candidates[bunching.argmin()]  # sums of logarithms vary little in any case, so they must be exact
+    spreads = np.array([_local_spread(row_sums(undone(probe, each))) for each in candidates])
+    best, second = np.sort(spreads)[:2]
+    found = candidates[spreads.argmin()]  # sums of logarithms vary little in any case, so they must be exact
     return found if best < min(4e-3 if found else 1e-4, second / 5) else None
 
 
@@ -158,11 +163,53 @@ def _working_log(probe: sp.csr_matrix) -> float:
 
 def has_set_totals(totals: np.ndarray, tolerance: float) -> bool:
     """Whether the totals take one value or a few, as after normalising one sample or several."""
-    return _bunching(totals) < tolerance
+    return _local_spread(totals) < tolerance
 
 
-def _bunching(totals: np.ndarray) -> float:
-    """The usual relative range of a tenth of the totals that lie next to each other."""
+def _local_spread(totals: np.ndarray) -> float:
+    """The median log range of a sliding window over a tenth of the sorted totals."""
     ordered = np.sort(np.log(totals[totals < 1e20]))  # those that overflowed are all alike
     reach = max(len(totals) // 10, min(len(totals) - 1, 5), 2)
     return float(np.median(ordered[reach:] - ordered[:-reach])) if len(ordered) > reach else np.inf
+
+
+def are_umis(ones: np.ndarray, few: np.ndarray, n_genes: np.ndarray) -> bool:
+    """Deep UMI data have fewer ones, but their median stays far below that of reads."""
+    return bool(np.average(ones, weights=n_genes) >= UMI_ONES or np.average(few, weights=n_genes) >= 0.5)
+
+
+def are_molecules(probe: sp.csr_matrix, transform: float, cells: Lattices) -> bool:
+    """Whether the peak of values without a lattice is one of single molecules, and not the mode of a smooth density."""
+    n_cells, n_genes = probe.shape[0], np.diff(probe.indptr)
+    linear, rate = undone(probe, transform).data, (probe.getnnz(axis=0) / n_cells)[probe.indices]
+    counts = linear / per_entry(probe, cells.unit)
+    # A gene with single molecules has zeros too, and at least those of a Poisson distribution with its mean.
+    poisson = np.exp(-np.bincount(probe.indices, counts) / n_cells)[probe.indices]
+    is_low, lacks_zeros = counts < 1.001, 1 - rate < np.maximum(poisson - 0.1, 0.1)
+    if n_cells >= 5 and lacks_zeros[is_low].sum() > 0.15 * is_low.sum():
+        return False
+    # A correction only takes away from a molecule, while reads give it a long upper tail. Rare genes show which it is,
+    # except in sparse data such as a panel, where they are markers with several molecules.
+    is_blurred, rare = np.average(cells.ones, weights=n_genes) < _READ_ONES, rate < 0.25
+    if is_blurred and rare.sum() >= 100 and n_genes.mean() > 0.3 * probe.shape[1]:
+        relative = linear / per_entry(probe, cells.total / n_genes)
+        low, middle, high = np.log(np.quantile(relative[rare], [0.05, 0.5, 0.9]))
+        if high - middle > 0.6 * (middle - low):
+            return False
+    return are_umis(cells.ones, cells.few, n_genes)
+
+
+def two_protocols(
+    ones: np.ndarray, few: np.ndarray, n_genes: np.ndarray, n_columns: int
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Which cells are plainly UMIs and which plainly reads, if there are both, with a gap between them.
+
+    `ones` and `few` are the shares of each cell's non-zeros that are one count, and at most `FEW`.
+    """
+    informative = n_genes >= _MIN_GENES
+    # Deep UMIs lack ones too, in genes that are so abundant that they also lack zeros.
+    reads = informative & (ones < _READ_ONES) & (few < 0.4) & (n_genes < 0.8 * n_columns)
+    # Few genes are enough for UMIs, as in a panel, but only where such cells are many.
+    umis = (ones >= 0.35) & (informative | ((~informative).mean() > 0.3))
+    n_between = np.count_nonzero(informative & ~reads & ~umis)
+    return (umis, reads) if umis.sum() > n_between and reads.sum() > n_between / 4 else None
