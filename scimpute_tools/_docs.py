@@ -1,6 +1,8 @@
 """Docstring paragraphs that many public functions share."""
 
 import inspect
+import re
+import textwrap
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -32,6 +34,7 @@ _PARAGRAPHS = {
     "scale": """
         What the values are: `"counts"`, `"linear"` (normalised counts, CPM, TPM, expected counts), `"log"`, or
         `"auto"` to tell from the values. Imputed values are on the same scale by default.""",
+    "reading: scale": 'What the values are: `"counts"`, `"linear"`, `"log"`, or `"auto"` to tell from the values.',
     "umi": "Whether the counts are UMIs rather than reads. By default this is told from the values.",
     "batch_key": """
         A column of `obs`, such as the condition or the sample, or a list of columns. Each group keeps its own level
@@ -56,26 +59,40 @@ _PARAGRAPHS = {
     "calibrate": """
         Scale each estimate down by the gene's detection rate among similar cells. `"auto"` does so for UMI data,
         where the estimate would otherwise be 10 to 25 times too high.""",
+    "labels_key": "A column of `obs` with cell types. Without it, the cells are clustered.",
+    "n_clusters": "The number of clusters. By default one for every 50 cells, and at most 10.",
+    "k_range": "The smallest and the largest number of subspaces to try.",
     "keep_measured": "Keep the non-zero values as they are.",
     "gene_symbols": "A column of `var` to name genes by, instead of `var_names`.",
     "batch": "If the result was made with `batch_key`, the group to show.",
     "palette": "A list of colours, or the name of a colour map. By default, scanpy's.",
+    "size": "The area of a point.",
+    "color": "A column of `obs` to colour the cells by.",
     "ax": "The axes to draw on, one for each panel.",
     "show": "Show the figure, or with False return its axes. By default as in scanpy, unless `ax` is given.",
+}
+#: Sections that stand for a line of their name.
+_SECTIONS = {
+    "{imputing}": """
+        Parameters
+        ----------
+        {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale}
+        {n_jobs, rng, copy, umi}""",
+    "{returns a layer}": """
+        Returns
+        -------
+        None, or a copy if `copy`. Sets `layers[key_added]`, `var[f"{key_added}_status"]` and `uns[key_added]`.""",
 }
 
 
 def documented(function: Function) -> Function:
-    """Expand each docstring line of the form `{adata, layer}` into those parameters' paragraphs."""
-    lines = []
-    for line in inspect.cleandoc(function.__doc__ or "").splitlines():
-        if line.startswith("{") and line.endswith("}"):
-            for name in line[1:-1].split(", "):
-                lines += [
-                    name.rpartition(" ")[2],
-                    *(f"    {text}" for text in inspect.cleandoc(_PARAGRAPHS[name]).splitlines()),
-                ]
-        else:
-            lines.append(line)
-    function.__doc__ = "\n".join(lines)
+    """Expand the sections, and each docstring line of the form `{adata, layer}` into those parameters' paragraphs."""
+    text = inspect.cleandoc(function.__doc__ or "")
+    for name, section in _SECTIONS.items():
+        text = text.replace(name, inspect.cleandoc(section))
+    function.__doc__ = re.sub(r"^\{(.*)\}$", lambda line: "\n".join(map(_entry, line[1].split(", "))), text, flags=re.M)
     return function
+
+
+def _entry(name: str) -> str:
+    return f"{name.rpartition(' ')[2]}\n{textwrap.indent(inspect.cleandoc(_PARAGRAPHS[name]), '    ')}"

@@ -1,6 +1,7 @@
 """The table of methods, which the command line, the ensemble and the contract tests all read."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -38,4 +39,22 @@ METHODS = {
     "ensemble": MethodInfo(
         "ADImpute's ensemble: each gene from its best method", "ensemble", whole_matrix=True, var=("method",)
     ),
+}
+
+
+_UNGUARDED = {"dropouts": "all", "calibrate": False}
+#: The arguments of `tl.evaluate_methods` that follow ADImpute's package.
+PUBLISHED_PLAN: dict[str, Any] = {"criterion": "error", "masking": "uniform", "share": 0.1, "shrink": 0}
+#: What `published=True` sets, in each function that has it.
+PUBLISHED: dict[str, dict[str, Any]] = {
+    "scisr": {"dropouts": "hypergeometric", "calibrate": False},
+    "network": _UNGUARDED,
+    "baseline": _UNGUARDED | {"cell_offset": False},
+    "scimpute": {"dropouts": "mixture", "calibrate": False, "keep_measured": False},
+    "drimpute": _UNGUARDED,
+    "saver": {"dropouts": "all", "keep_measured": False},
+    "scrabble": _UNGUARDED | {"keep_measured": False, "max_cells": 5000},
+    "knn_smoothing": {"dropouts": "all", "keep_measured": False},
+    "ensemble": _UNGUARDED | {"undecided": "baseline"},
+    "evaluate_methods": _UNGUARDED | PUBLISHED_PLAN,
 }

@@ -24,8 +24,9 @@ from .trial import Trial
 
 Candidate: TypeAlias = str | Callable[..., Any]
 Candidates: TypeAlias = Candidate | Sequence[Candidate] | Mapping[str, Candidate]
-
 Functions: TypeAlias = Mapping[str, Callable[..., Any]]
+#: Cells × genes, on the user's scale.
+Values: TypeAlias = np.ndarray | sp.csr_matrix
 
 ANSWER = "answer"
 #: What our own functions are told of the data that they are given, and where to put their answer.
@@ -36,7 +37,7 @@ _CELLS_PER_BATCH, _CELLS_PER_SAMPLE = 1000, 200
 _VIEWS = {"impute": "imputed", "denoise": "denoised"}
 
 
-def named(methods: Candidates, ours: Mapping[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
+def named(methods: Candidates, ours: Functions) -> dict[str, Callable[..., Any]]:
     """Each method's function, under its name in the results. `ours` are the functions of `pp`."""
     if isinstance(methods, Mapping):
         pairs = [(str(name), method) for name, method in methods.items()]
@@ -142,7 +143,7 @@ def as_data(
 
 
 class MethodResult(NamedTuple):
-    values: np.ndarray | sp.csr_matrix
+    values: Values
     notes: str  # its warnings, for the user
     declined: str | None  # why one of our methods passed cells through
 

@@ -1,9 +1,8 @@
 """Real and simulated data."""
 
 from ._adimpute import adimpute_network
-from ._counts import simulate_counts
 from ._pbmc import pbmc68k_counts
-from ._shifts import simulate_correlated_groups, simulate_normal_dropout, simulate_uniform_dropout
+from ._simulations import simulate_correlated_groups, simulate_counts, simulate_normal_dropout, simulate_uniform_dropout
 
 __all__ = [
     "adimpute_network",

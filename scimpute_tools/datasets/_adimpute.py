@@ -1,7 +1,5 @@
 """ADImpute's published network. It is under the GPL-3, so users download it and this package never ships it."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Real counts that need no download."""
 
-from __future__ import annotations
-
 import warnings
 
 import numpy as np

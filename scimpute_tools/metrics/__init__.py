@@ -1,7 +1,5 @@
 """The measures of the scISR and ADImpute papers. They return their result, and store nothing."""
 
-from ._clusters import ari, jaccard, purity
-from ._distance import distance_correlation
-from ._genes import dispersion, errors_by_quartile, gene_errors
+from ._measures import ari, dispersion, distance_correlation, errors_by_quartile, gene_errors, jaccard, purity
 
 __all__ = ["ari", "dispersion", "distance_correlation", "errors_by_quartile", "gene_errors", "jaccard", "purity"]

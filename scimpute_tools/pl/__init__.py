@@ -1,12 +1,9 @@
 """Plots. As in scanpy, each draws on `ax` if given one, and returns its axes if `show` is False."""
 
-from ._assessment import assessment
-from ._dotplot import dotplot
-from ._genes import genes
-from ._methods import methods_compared
-from ._network import network
+from ._genes import dotplot, genes
 from ._pairs import scatter, trends
-from ._scisr import dropout_test, subspace_stability
+from ._results import dropout_test, network, subspace_stability
+from ._scores import assessment, methods_compared
 
 __all__ = [
     "assessment",

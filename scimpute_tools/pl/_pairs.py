@@ -49,12 +49,7 @@ def scatter(
         The gene along the horizontal axis.
     y
         The gene along the vertical axis.
-    color
-        A column of `obs` to colour the cells by.
-    {estimate: key, fitted: layer, fitted: use_raw, gene_symbols, palette}
-    size
-        The area of a point.
-    {ax, show}
+    {color, estimate: key, fitted: layer, fitted: use_raw, gene_symbols, palette, size, ax, show}
     """
     values = shown_values(adata, [x, y], [key], layer, use_raw, "auto", gene_symbols, per_depth=True)[0]
     order = np.random.default_rng(0).permutation(adata.n_obs)
@@ -100,8 +95,7 @@ def trends(
     {adata, genes}
     along
         A numeric column of `obs`. Cells where it is missing or infinite are left out.
-    color
-        A column of `obs` to colour the cells by.
+    {color}
     branch_key
         A column of `obs` with each cell's branch. Cells where it is missing are the trunk, and count in every branch.
         `"auto"` takes a column named `branch` or `lineage`, or else `color` if that has categories. None draws one
@@ -109,10 +103,7 @@ def trends(
     {estimate: key}
     width
         The share of a branch's cells that the running mean spans.
-    {fitted: layer, fitted: use_raw, gene_symbols, palette}
-    size
-        The area of a point.
-    {ax, show}
+    {fitted: layer, fitted: use_raw, gene_symbols, palette, size, ax, show}
     """
     check_adata(adata)
     check_choice("obs column for along", along, adata.obs.columns)

@@ -20,7 +20,6 @@ from .._anndata.arguments import (
     open_matrix,
     starts_non_negative,
 )
-from .._anndata.factors.values import Columns, source_of
 from .._anndata.options import Options
 from .._anndata.prepared import prepare
 from .._anndata.raw import raw_data
@@ -29,6 +28,7 @@ from .._engine.columns import read_columns
 from .._engine.fill import LOG1P_TOTAL
 from .._engine.scales.scale import Scale
 from .._problems import check_choice
+from ..get._values import columns_of
 
 UNIT = "log(1 + counts per 10,000)"
 _VIEWS = {"imputed": False, "denoised": True}
@@ -55,7 +55,7 @@ def shown_values(
         check_choice("key", name, [*layers, *from_model])
     shown, distinct = {}, list(dict.fromkeys(genes))
     if from_model:
-        columns = Columns.of(source_of(adata, layer, use_raw, None, distinct, gene_symbols), distinct, gene_symbols)
+        columns = columns_of(adata, distinct, layer, use_raw, gene_symbols, None)
         shown = {name: columns.estimated(_VIEWS.get(name), "log1p")[0] for name in ["", *from_model]}
     unit = UNIT
     stored = [name for name in results if name not in from_model]

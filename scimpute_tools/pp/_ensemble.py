@@ -1,27 +1,65 @@
 """ADImpute's ensemble."""
 
-from __future__ import annotations
-
 from anndata import AnnData
 
-from .. import pp
 from .._anndata import keys
 from .._anndata.arguments import check_adata
 from .._anndata.batches import BatchKey
+from .._anndata.network.attached import attached_weights
 from .._anndata.options import GeneMask, Seed, split_arguments
 from .._anndata.output import start
+from .._anndata.prepared import Input
 from .._docs import documented
 from .._dropouts.calibration import Calibrate
-from .._dropouts.detectors import Dropouts
-from .._evaluation.ensemble.members import Members
+from .._dropouts.detectors import Dropouts, uses_neighbors
+from .._dropouts.neighbors import NeighborDetector
+from .._dropouts.rule import FillRule
+from .._engine.dataset import Dataset
+from .._engine.model import Fit, Method
+from .._evaluation.ensemble.members import Imputer, Members
 from .._evaluation.ensemble.run import members_for, run_ensemble
-from .._evaluation.methods import Candidates, Functions
+from .._evaluation.methods import Candidates
+from .._factors.fit import fit_factor_model
+from .._methods.factors import view_of
 from .._problems import check_choice
-from .._table import METHODS
-from ._published import as_published
+from ._cells import drimpute, drimpute_method, knn_smoothing, knn_smoothing_method, scimpute, scimpute_method
+from ._default import denoise, impute
+from ._genes import baseline, baseline_method, network, network_method, saver, saver_method, scrabble, scrabble_method
+from ._scisr import scisr, scisr_method
+from ._shared import Params, as_published
 
 
-@as_published(dropouts="all", calibrate=False, undecided="baseline")
+def _factor_method(data: Input, params: Params) -> Method:
+    """`pp.impute` with a new model, or without `dropouts`, `pp.denoise`."""
+    dropouts, weights = params.get("dropouts"), attached_weights(data.adata)
+    keep_off = uses_neighbors(dropouts)  # the model itself knows where a gene is off
+
+    def estimator(dataset: Dataset) -> Fit:
+        if isinstance(dropouts, NeighborDetector) and weights is None:
+            model = dropouts.model
+        else:
+            model = fit_factor_model(dataset, weights)
+        return view_of(model, dataset.wanted, dropouts is None, keep_off)
+
+    return (lambda joint: estimator) if dropouts is None or keep_off else FillRule(dropouts).around(estimator)
+
+
+#: What the ensemble can choose among, in the order that breaks ties.
+IMPUTERS = {
+    "impute": Imputer(impute, _factor_method, joins_groups=True),
+    "denoise": Imputer(denoise, _factor_method, joins_groups=True),
+    "scisr": Imputer(scisr, scisr_method),
+    "network": Imputer(network, network_method),
+    "baseline": Imputer(baseline, baseline_method),
+    "scimpute": Imputer(scimpute, scimpute_method),
+    "drimpute": Imputer(drimpute, drimpute_method),
+    "saver": Imputer(saver, saver_method),
+    "scrabble": Imputer(scrabble, scrabble_method),
+    "knn_smoothing": Imputer(knn_smoothing, knn_smoothing_method),
+}
+
+
+@as_published
 @documented
 def ensemble(
     adata: AnnData,
@@ -51,10 +89,8 @@ def ensemble(
     member is run only for the genes that it won. If it fails or declines, they go to the next best, with a warning.
     It needs the whole matrix in memory.
 
-    Parameters
-    ----------
-    {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale}
-    {n_jobs, rng, copy, umi, published}
+    {imputing}
+    {published}
     dropouts
         Which zeros to fill, as in :func:`baseline`, for all members. By default each has its own detector, and your own
         functions get `"neighbors"`.
@@ -78,13 +114,9 @@ def ensemble(
     options, params = split_arguments(locals())
     check_choice("undecided", undecided, ("keep", "baseline"))
     check_adata(adata)
-    ours = member_functions()
-    functions, is_stored = members_for(adata, methods, ours, choice_key, published)
-    data, output = start(adata, "ensemble", options, params | {"methods": list(functions)})
-    members = Members(data, functions, ours, dropouts, calibrate, published)
-    return run_ensemble(members, output, choice_key, is_stored, undecided == "baseline")
-
-
-def member_functions() -> Functions:
-    """The functions that the ensemble can choose among."""
-    return {name: getattr(pp, name) for name in METHODS if name != "ensemble"}
+    chosen, is_stored = members_for(adata, methods, IMPUTERS, choice_key, published)
+    data, output = start(adata, "ensemble", options, params | {"methods": list(chosen)})
+    members = Members(data, chosen, dropouts, calibrate, published)
+    return run_ensemble(
+        members, output, choice_key, is_stored, IMPUTERS["baseline"] if undecided == "baseline" else None
+    )

@@ -1,7 +1,5 @@
 """Length normalisation."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import numpy as np
@@ -63,20 +61,13 @@ def normalize_tpm(
             "Give them one, or remove them."
         )
     dense = not data.matrix.is_sparse
-    block = partial(_tpm, reader=data.reader, lengths=per_gene, total=target_sum, dtype=data.dtype, dense=dense)
-    return output.store_from(
-        data, {}, layers={output.key: output.write(output.key, data, block, data.dtype, dense).values}
-    )
+    block = partial(_tpm, data.reader, per_gene, target_sum, data.dtype, dense)
+    written = output.write(output.key, data, block, data.dtype, dense)
+    return output.store_from(data, {}, layers={output.key: written.values})
 
 
 def _tpm(
-    given: sp.csr_matrix,
-    rows: np.ndarray,
-    reader: Reader,
-    lengths: np.ndarray,
-    total: float,
-    dtype: np.dtype,
-    dense: bool,
+    reader: Reader, lengths: np.ndarray, total: float, dtype: np.dtype, dense: bool, given: sp.csr_matrix, _: np.ndarray
 ) -> Filled:
     genes = reader.scale.unlog(keep_columns(given, reader.is_expression))
     rates = with_data(genes, genes.data / lengths[genes.indices])

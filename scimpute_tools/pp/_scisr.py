@@ -1,32 +1,31 @@
 """scISR."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 
 from anndata import AnnData
 
 from .._anndata.batches import BatchKey
-from .._anndata.imputation import detector_of, run_method
+from .._anndata.imputation import run_method
 from .._anndata.options import GeneMask, Seed, split_arguments
 from .._anndata.output import start
+from .._anndata.prepared import Input
 from .._docs import documented
 from .._dropouts.calibration import Calibrate, is_calibrated
 from .._dropouts.detectors import Dropouts, is_named
 from .._dropouts.hypergeometric import check_alpha, fit_hypergeometric_detector
 from .._dropouts.inflation import LEAST_GAP, InflatedZeros, gap_above_zero
 from .._dropouts.neighbors import fit_neighbor_detector
-from .._dropouts.rule import FillRule, restricted
+from .._dropouts.rule import restricted
 from .._engine.dataset import Dataset
-from .._engine.model import Estimator
+from .._engine.model import Estimator, Method
 from .._methods.scisr.fit import MAX_PREDICTORS, bounded, check_applicable, fit_scisr
 from .._methods.scisr.subspaces import ks_of
 from .._problems import check_count
-from ._published import as_published
+from ._shared import Params, as_published, fill_rule
 
 
-@as_published(dropouts="hypergeometric", calibrate=False)
+@as_published
 @documented
 def scisr(
     adata: AnnData,
@@ -60,16 +59,13 @@ def scisr(
     By default, such a gene is filled wherever similar cells express it, provided that it varies between cells by more
     than chance. With `published=True`, `calibrate=False` or `force=True`, the test alone decides which zeros to fill.
 
-    Parameters
-    ----------
-    {adata, layer, use_raw, scale, batch_key, mask_var, gene_symbols, key_added, output_scale}
-    {n_jobs, rng, copy, umi, published, dropouts, calibrate}
+    {imputing}
+    {published, dropouts, calibrate}
     alpha
         The significance level of the test.
     n_predictors
         The number of training genes that each gene is regressed on, at most 100.
-    k_range
-        The smallest and the largest number of subspaces to try.
+    {k_range}
     force
         Run however few training genes there are, and fill every zero that the test takes for a dropout, even in genes
         that are faint or are dropouts in most cells. This can blur cell types and make false markers.
@@ -83,28 +79,31 @@ def scisr(
     options, params = split_arguments(locals())
     check_alpha(alpha)
     check_count("n_predictors", n_predictors, most=MAX_PREDICTORS)
-    ks = ks_of(k_range)
+    ks_of(k_range)
     data, output = start(adata, "scisr", options, params)
-    rule = FillRule(detector_of(data, dropouts), calibrate)
+    advice = "Try pp.impute, or published=True for the authors' behaviour."
+    return run_method(data, scisr_method(data, params), output, advice=advice)
+
+
+def scisr_method(data: Input, params: Params) -> Method:
+    rule, force, ks = fill_rule(data, params), params["force"], ks_of(params["k_range"])
 
     def method(joint: Dataset) -> Estimator:
         joint = bounded(joint)
-        test = fit_hypergeometric_detector(joint, alpha, force)
+        test = fit_hypergeometric_detector(joint, params["alpha"], force)
         check_applicable(test, force)
-        fit = partial(fit_scisr, n_predictors=n_predictors, ks=ks, calibrated=is_calibrated(calibrate, joint.scale.umi))
-        n_zeros = len(joint) - joint.cells_per_gene
-        if not is_named(dropouts, "hypergeometric"):
+        calibrated, n_zeros = is_calibrated(rule.calibrate, joint.scale.umi), len(joint) - joint.cells_per_gene
+        fit = partial(fit_scisr, n_predictors=params["n_predictors"], ks=ks, calibrated=calibrated)
+        if not is_named(rule.dropouts, "hypergeometric"):
             return rule.fit(partial(fit, test=test, n_dropouts=n_zeros), joint)
-        if force or not calibrate:
+        if force or not rule.calibrate:
             n_dropouts = n_zeros if test.by_gene else test.n_imputable
             return replace(rule, dropouts=test).fit(partial(fit, test=test, n_dropouts=n_dropouts), joint)
         # The test knows nothing of cell types, and picks its zeros by the cell's depth. So it only chooses the genes.
         test = replace(test, by_gene=True)
         estimator = restricted(partial(fit, test=test, n_dropouts=n_zeros), test.status)
         neighbors = fit_neighbor_detector(joint)
-        is_inflated = gap_above_zero(joint, test) > LEAST_GAP
-        return replace(rule, dropouts=InflatedZeros(neighbors, test) if is_inflated else neighbors).fit(
-            estimator, joint
-        )
+        detector = InflatedZeros(neighbors, test) if gap_above_zero(joint, test) > LEAST_GAP else neighbors
+        return replace(rule, dropouts=detector).fit(estimator, joint)
 
-    return run_method(data, method, output, advice="Try pp.impute, or published=True for the authors' behaviour.")
+    return method

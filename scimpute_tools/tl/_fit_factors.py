@@ -1,6 +1,4 @@
-"""The factor model, fitted and stored."""
-
-from __future__ import annotations
+"""The factor model, fitted and stored. It stands alone, since the tests of `_answers` are slow to import."""
 
 from anndata import AnnData
 

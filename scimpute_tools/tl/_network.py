@@ -1,7 +1,5 @@
 """Learning, attaching and scoring gene networks."""
 
-from __future__ import annotations
-
 import logging
 import os
 from pathlib import Path
@@ -54,9 +52,7 @@ def learn_network(
     ----------
     adata
         Samples × genes: bulk or pseudobulk profiles, or single cells. Log values may be centred.
-    {layer, use_raw}
-    scale
-        What the values are: `"counts"`, `"linear"`, `"log"`, or `"auto"` to tell from the values.
+    {layer, use_raw, reading: scale}
     batch_key
         A column of `obs` that names each sample's source. Genes are centred within each, and one network is learned.
     mask_var
@@ -143,10 +139,8 @@ def add_network(
     origin = Path(network).name if isinstance(network, str | os.PathLike) else f"<{type(network).__name__}>"
     output = reserve(adata, "add_network", keys.NETWORK, {"network": origin, "gene_symbols": gene_symbols}, copy)
     aligned, counts = align(*open_network(network), adata, gene_symbols)
-    logger.info(
-        "add_network: matched %s of %s genes and %s of %s edges",
-        *(counts["n_genes"], counts["n_genes_given"], aligned.weights.nnz, counts["n_edges_given"]),
-    )
+    matched = counts["n_genes"], counts["n_genes_given"], aligned.weights.nnz, counts["n_edges_given"]
+    logger.info("add_network: matched %s of %s genes and %s of %s edges", *matched)
     return store_network(output, aligned, counts)
 
 
@@ -172,9 +166,7 @@ def score_network(
     ----------
     adata
         Samples × genes, with a network from :func:`add_network`. Log values may be centred.
-    {layer, use_raw}
-    scale
-        What the values are: `"counts"`, `"linear"`, `"log"`, or `"auto"` to tell from the values.
+    {layer, use_raw, reading: scale}
     batch_key
         A column of `obs`. Genes are centred within each of its groups, so that their differences earn no credit.
     copy_number

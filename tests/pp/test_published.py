@@ -42,6 +42,11 @@ def test_an_argument_that_contradicts_it_is_refused(option):
         sit.pp.baseline(cell_types(), published=True, **option)
 
 
+def test_an_argument_that_agrees_with_it_is_accepted_in_any_type():
+    sit.tl.evaluate_methods(adata := cell_types(), "baseline", published=True, shrink=0.0, calibrate=np.False_)
+    assert adata.uns["best_method"]["params"]["shrink"] == 0
+
+
 def test_scrabble_refuses_more_cells_than_it_can_complete_at_once():
     with pytest.raises(ValueError, match="5,000"):
         sit.pp.scrabble(as_adata(np.random.default_rng(0).poisson(2, (5001, 20))), published=True)
