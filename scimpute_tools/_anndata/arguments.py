@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,12 +11,11 @@ from anndata import AnnData
 from .._engine.matrix import Matrix
 from .._engine.survey import BadValue
 from .._numerics.sparse import dense
-from .._problems import check_choice, listing, warn
+from .._problems import check_choice, check_count, listing
 from .._table import METHODS
 from .batches import BatchKey, check_complete, columns_of, group_codes, is_auto, sample_columns
-from .features import seem_barcodes
 from .options import GeneMask, Seed
-from .sinks import Sink, sink_of
+from .sinks import sink_of
 
 
 def check_adata(adata: object) -> None:
@@ -44,7 +43,7 @@ def is_imputed(adata: AnnData, layer: str) -> bool:
     return isinstance(record, Mapping) and record.get("method") in METHODS
 
 
-def open_matrix(adata: AnnData, layer: str | None, sink: Sink | None = None) -> Matrix:
+def open_matrix(adata: AnnData, layer: str | None) -> Matrix:
     check_adata(adata)
     if layer is not None:
         check_choice("layer", layer, layer_names(adata))
@@ -57,7 +56,7 @@ def open_matrix(adata: AnnData, layer: str | None, sink: Sink | None = None) -> 
         raise ValueError(f"There is nothing to work on: the data have {adata.n_obs} cells and {adata.n_vars} genes.")
     if np.dtype(array.dtype).kind not in "biuf":
         raise TypeError(f"The values must be numbers, not {array.dtype}.")
-    return (sink or sink_of(adata)).open(array)
+    return sink_of(adata).open(array)
 
 
 def gene_names(adata: AnnData, gene_symbols: str | None) -> pd.Index:
@@ -169,11 +168,6 @@ def seed_of(rng: Seed) -> int:
         raise ValueError(f"rng must be a whole number of at least 0, a numpy Generator or None, not {rng!r}.") from None
 
 
-def warn_if_transposed(adata: AnnData) -> None:
-    if seem_barcodes(names := adata.var_names):
-        warn(f"Gene names such as {names[0]!r} look like cell barcodes: the matrix seems transposed. Try adata.T.")
-
-
 def explain(bad: BadValue, adata: AnnData, layer: str | None) -> str:
     where = "X" if layer is None else f"Layer {layer!r}"
     first = f"first in cell {adata.obs_names[bad.cell]!r}, gene {adata.var_names[bad.gene]!r}"
@@ -217,3 +211,37 @@ def _loaded(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {name: _loaded(item) for name, item in value.items()}
     return value.compute() if hasattr(value, "compute") else value
+
+
+GeneValues: TypeAlias = str | Sequence[float] | np.ndarray | pd.Series
+
+
+def mixture_labels(adata: AnnData, labels_key: str | None, n_clusters: int | None) -> np.ndarray | None:
+    """Each cell's label as a number, or None if the cells are to be clustered."""
+    if n_clusters is not None:
+        check_count("n_clusters", n_clusters)
+        if labels_key is not None:
+            raise ValueError("Give labels_key or n_clusters, not both.")
+    return None if labels_key is None else groups_of(adata, labels_key, "labels_key")[0]
+
+
+def gene_values(adata: AnnData, values: GeneValues, name: str, gene_symbols: str | None) -> np.ndarray:
+    """A number per gene, or NaN: from a `var` column, a Series indexed by gene names, or an array."""
+    genes = gene_names(adata, gene_symbols)
+    if isinstance(values, str):
+        check_choice(f"var column for {name}", values, adata.var.columns)
+        values = adata.var[values]
+    elif isinstance(values, pd.Series) and not values.index.equals(adata.var_names):
+        if not values.index.is_unique or not values.index.isin(genes).any():
+            raise ValueError(f"As a Series, {name} must be indexed by the data's gene names, each at most once.")
+        values = values.reindex(genes)
+    column = pd.Series(np.ravel(np.asarray(values))).infer_objects()
+    if len(column) != adata.n_vars:
+        raise ValueError(f"{name} has {len(column)} values, but there are {adata.n_vars} genes.")
+    try:
+        numbers = column.to_numpy(np.float64, na_value=np.nan)
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must hold numbers.") from None
+    if (bad := np.isinf(numbers) | (numbers < 0)).any():
+        raise ValueError(f"{name} is negative or infinite, first for gene {adata.var_names[bad.argmax()]!r}.")
+    return numbers

@@ -19,11 +19,11 @@ from .._panels.slide import Slide, fit_slide
 from .._problems import listing
 from . import arguments, keys, prediction_notes
 from .batches import check_complete, columns_of
-from .matching import GeneMatch, match_genes
+from .features import GeneMatch, match_genes
 from .options import Options
 from .prepared import Input, prepare
 from .raw import raw_data
-from .sinks import Sink
+from .sinks import stand_in
 
 REFERENCE_CELLS, ANCHOR_CELLS = 20_000, 5000
 MIN_CELLS, MIN_GENES = 50, 10
@@ -52,13 +52,12 @@ class Matched:
         reference: AnnData,
         options: Options,
         reference_layer: str | None,
-        sinks: tuple[Sink | None, Sink | None] = (None, None),
     ) -> Matched:
         if options.batch_key != "auto":
             check_complete(adata.obs, columns_of(options.batch_key))
-        panel = _prepared(adata, options, sinks[0])
+        panel = _prepared(adata, options)
         try:
-            known = _prepared(reference, _reference_options(reference, reference_layer, options), sinks[1])
+            known = _prepared(reference, _reference_options(reference, reference_layer, options))
         except ValueError as error:
             raise ValueError(f"In the reference: {error}") from None
         dataset = max(known.protocols, key=len)
@@ -151,7 +150,7 @@ def is_for_plots(uns_key: str) -> bool:
     return uns_key.endswith("_colors") or uns_key == "spatial"
 
 
-def _prepared(adata: AnnData, options: Options, sink: Sink | None) -> Input:
+def _prepared(adata: AnnData, options: Options) -> Input:
     """With control probes set aside, as antibodies are."""
     arguments.check_adata(adata)
     if options.use_raw:
@@ -160,8 +159,8 @@ def _prepared(adata: AnnData, options: Options, sink: Sink | None) -> Input:
         types = np.where(is_control, "Control", adata.var.get("feature_types", "Gene Expression"))
         layers = {name: adata.layers[name] for name in arguments.layer_names(adata)}
         var = adata.var.assign(feature_types=types)
-        adata = AnnData(adata.X, adata.obs.copy(deep=False), var, dict(adata.uns), layers=layers)
-    return prepare(adata, replace(options, gene_symbols=None), sink)
+        adata = stand_in(adata, adata.X, var, layers=layers)
+    return prepare(adata, replace(options, gene_symbols=None))
 
 
 def _reference_options(reference: AnnData, layer: str | None, options: Options) -> Options:

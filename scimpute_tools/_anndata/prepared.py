@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from .._engine.barcodes import near_empty
 from .._engine.cells import Reader
 from .._engine.dataset import Dataset, Groups
 from .._engine.fill import check_output_scale
@@ -17,14 +16,13 @@ from .._engine.matrix import Matrix, OnBlock, Result
 from .._engine.scales.detection import Finding, Mixture, Values, detect_scale
 from .._engine.scales.scale import Scale
 from .._engine.scales.transforms import Claims
-from .._engine.survey import BadValue, Survey, survey, without
+from .._engine.survey import BadValue, Survey, near_empty, survey, without
 from .._numerics.workers import Workers
 from .._problems import warn
 from . import arguments, raw
 from .batches import BatchKey
-from .features import expression_columns
+from .features import expression_columns, warn_if_transposed
 from .options import Options
-from .sinks import Sink
 
 
 @dataclass(frozen=True)
@@ -128,7 +126,7 @@ class Input:
         return Dataset(self.matrix, reader, rows, detected, detections, wanted, self.workers, self.seed, described)
 
 
-def prepare(adata: AnnData, options: Options, sink: Sink | None = None, *, signed: bool = False) -> Input:
+def prepare(adata: AnnData, options: Options, *, signed: bool = False) -> Input:
     """Check the input in one pass, and find its scale.
 
     With `signed`, negative values are taken for centred logarithms, which a reader must not be given.
@@ -139,9 +137,9 @@ def prepare(adata: AnnData, options: Options, sink: Sink | None = None, *, signe
         adata, columns = raw.widened(adata)
         selected = np.isin(np.arange(adata.n_vars), columns[selected])
     group_of, group_names = arguments.groups_of(adata, options.batch_key)
-    matrix = arguments.open_matrix(adata, options.layer, sink)
+    matrix = arguments.open_matrix(adata, options.layer)
     is_expression = expression_columns(adata)
-    arguments.warn_if_transposed(adata)
+    warn_if_transposed(adata)
     arguments.refuse_positions(adata, options.use_rep)
     found, readers, notes = _inspect(adata, matrix, options, is_expression, group_of, workers, signed)
     usable = found.genes_per_cell > 0

@@ -1,6 +1,5 @@
 """`use_raw`: a call works on the genes of `raw`, and its results are cut down to those of the object."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,19 +12,14 @@ from .._network.graph import moved
 from .._problems import listing
 from . import keys
 from .arguments import places_by_name
-from .sinks import FileData, sink_of
+from .sinks import stand_in
 
 
 def raw_data(adata: AnnData) -> AnnData:
     """`raw` with the object's cells, their annotation and `uns`. No matrix is copied."""
     if adata.raw is None:
         raise ValueError("use_raw=True, but adata.raw is empty. Leave use_raw out to read X, or name a layer.")
-    with warnings.catch_warnings(action="ignore"):  # about duplicate names, which the user has heard of
-        data = FileData(
-            adata.raw.X, adata.obs.copy(deep=False), adata.raw.var.copy(), dict(adata.uns), obsm=dict(adata.obsm)
-        )
-    data.sink = sink_of(adata)
-    return data
+    return stand_in(adata, adata.raw.X, adata.raw.var.copy(), obsm=dict(adata.obsm))
 
 
 def widened(adata: AnnData) -> tuple[AnnData, np.ndarray]:

@@ -1,12 +1,13 @@
 """Where layers go. This module has memory and dask; `_io` has a file and a cluster."""
 
+import warnings
 from typing import Any
 
+import pandas as pd
 from anndata import AnnData
 
-from .._engine.collect import collect_dense, collect_sparse
 from .._engine.disk import DiskMatrix
-from .._engine.layer import Layer
+from .._engine.layer import Layer, collect_dense, collect_sparse
 from .._engine.matrix import Matrix
 from .._engine.memory import require_memory
 from .._engine.model import Fit
@@ -63,6 +64,14 @@ class FileData(AnnData):
 
 def sink_of(adata: AnnData) -> Sink:
     return adata.sink if isinstance(adata, FileData) else Sink()
+
+
+def stand_in(adata: AnnData, matrix: Any, var: pd.DataFrame, **slots: Any) -> AnnData:
+    """The cells, `uns` and sink of `adata`, with another matrix and other genes. No matrix is copied."""
+    with warnings.catch_warnings(action="ignore"):  # about duplicate names, which the user has heard of
+        data = FileData(matrix, adata.obs.copy(deep=False), var, dict(adata.uns), **slots)
+    data.sink = sink_of(adata)
+    return data
 
 
 def check_memory(n_bytes: int) -> None:

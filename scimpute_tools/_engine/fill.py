@@ -1,4 +1,4 @@
-"""Applying fitted models to one block."""
+"""Applying fitted models to one block: the one place where estimates meet measured values."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,10 +8,10 @@ from typing import Protocol
 import numpy as np
 import scipy.sparse as sp
 
+from .._jit import kernel
 from .._numerics.sparse import per_entry, with_data
 from .cells import Cells
 from .layer import Filled
-from .merge import merge
 from .model import Model
 from .scales.scale import Scale
 
@@ -103,3 +103,115 @@ def check_output_scale(output_scale: str, scale: Scale) -> None:
             "output_scale='counts', but no counts can be recovered from these values, as from TPM. "
             "Use output_scale='input' or 'log1p'."
         )
+
+
+def merge(
+    given: sp.csr_matrix, values: np.ndarray, genes: np.ndarray, keep_measured: bool, dense: bool
+) -> tuple[sp.csr_matrix | np.ndarray, int]:
+    """`given` with `values` in the columns `genes`, and the number of zeros filled.
+
+    Only finite, positive values are taken. With `keep_measured`, they go into zeros alone. `values` is overwritten.
+    """
+    values = values if dense else values.astype(given.dtype, copy=False)  # it is to hold measured values too
+    arguments = given.data, given.indices, given.indptr, values, genes.astype(np.int32), keep_measured
+    if dense:
+        result = np.zeros(given.shape, given.dtype)
+        return result, _merge_dense(*arguments, result)
+    # Each gene's column in `values`, or for the others, -1 less the number of columns before it.
+    place = (-1 - np.searchsorted(genes, np.arange(given.shape[1]))).astype(np.int32)
+    place[genes] = np.arange(len(genes))
+    room = values.size + given.nnz + 1  # what is never written costs no memory
+    data, indices, indptr = np.empty(room, given.dtype), np.empty(room, np.int32), np.zeros_like(given.indptr)
+    n_filled = _merge_sparse(*arguments, place, data, indices, indptr)
+    return sp.csr_matrix((data[: indptr[-1]], indices[: indptr[-1]], indptr), shape=given.shape), n_filled
+
+
+def add_columns(
+    values: np.ndarray, measured: sp.csr_matrix, genes: np.ndarray, weights: np.ndarray, kept: float
+) -> None:
+    """At the non-zeros of measured[:, genes]: values = kept × values + weights × measured."""
+    place = np.full(measured.shape[1], -1, np.int32)
+    place[genes] = np.arange(len(genes))
+    _add_columns(values, measured.data, measured.indices, measured.indptr, place, weights, np.float32(kept))
+
+
+@kernel
+def _add_columns(
+    values: np.ndarray,
+    data: np.ndarray,
+    indices: np.ndarray,
+    indptr: np.ndarray,
+    place: np.ndarray,
+    weights: np.ndarray,
+    kept: np.float32,
+) -> None:
+    for cell in range(len(values)):
+        for entry in range(indptr[cell], indptr[cell + 1]):
+            column = place[indices[entry]]
+            if column >= 0:
+                values[cell, column] = kept * values[cell, column] + weights[column] * data[entry]
+
+
+@kernel
+def _merge_dense(
+    data: np.ndarray,
+    indices: np.ndarray,
+    indptr: np.ndarray,
+    values: np.ndarray,
+    genes: np.ndarray,
+    keep_measured: bool,
+    out: np.ndarray,
+) -> int:
+    n_filled = 0
+    for cell in range(len(out)):
+        row = out[cell]
+        for entry in range(indptr[cell], indptr[cell + 1]):
+            row[indices[entry]] = data[entry]
+        for column in range(len(genes)):
+            measured, value = row[genes[column]], values[cell, column]
+            usable = (value > 0) & (value < np.inf)
+            n_filled += usable & (measured == 0)
+            row[genes[column]] = measured if keep_measured and measured > 0 else value if usable else 0
+    return n_filled
+
+
+@kernel
+def _merge_sparse(
+    data: np.ndarray,
+    indices: np.ndarray,
+    indptr: np.ndarray,
+    values: np.ndarray,
+    genes: np.ndarray,
+    keep_measured: bool,
+    place: np.ndarray,
+    out_data: np.ndarray,
+    out_indices: np.ndarray,
+    out_indptr: np.ndarray,
+) -> int:
+    end, n_measured = np.uint64(0), 0
+    others = np.empty(len(place) + 1, np.int64)  # a cell's entries outside `genes`
+    for cell in range(len(values)):
+        row, n_others = values[cell], 0
+        for at in range(len(row)):  # apart, since this loop vectorises
+            row[at] = row[at] if row[at] < np.inf else 0
+        for entry in range(indptr[cell], indptr[cell + 1]):
+            column = place[indices[entry]]
+            others[n_others] = entry
+            n_others += column < 0
+            if column >= 0:
+                row[column] = data[entry] if keep_measured else row[column]
+                n_measured += row[column] > 0
+        n_measured += n_others
+        first = np.uint64(0)
+        for other in range(n_others + 1):
+            last = np.uint64(len(genes) if other == n_others else -1 - place[indices[others[other]]])
+            for kept in range(first, last):  # written first and kept by advancing, since no branch could be predicted
+                estimate = row[kept]
+                out_data[end], out_indices[end] = estimate, genes[kept]
+                end += np.uint64(estimate > 0)
+            first = last
+            if other < n_others:
+                out_data[end], out_indices[end] = data[others[other]], indices[others[other]]
+                end += np.uint64(1)
+        out_indptr[cell + 1] = end
+    return int(end) - n_measured

@@ -13,8 +13,8 @@ from anndata import AnnData
 from .._anndata import keys
 from .._anndata.arguments import layer_names
 from .._anndata.batches import as_labels, columns_of
-from .._anndata.entries import record_in
 from .._anndata.network.attached import attached_weights
+from .._anndata.output import record_in
 from .._anndata.prepared import Input
 from .._engine.cells import Cells
 from .._engine.scales.scale import Scale

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import scipy.sparse as sp
 
-from .._engine.barcodes import ALWAYS_EMPTY, WHOLE_TRANSCRIPTOME
 from .._engine.cells import Cells
 from .._engine.scales.scale import Scale
+from .._engine.survey import ALWAYS_EMPTY, WHOLE_TRANSCRIPTOME
 from .._numerics.sparse import column_sums, dense, row_sums, scale_rows
 from .decoys import drawn_markers, drawn_noise, marker_models, noise_models, shuffled
 from .masking import Masking

@@ -14,7 +14,7 @@ import scipy.sparse as sp
 import zarr
 from anndata import AnnData
 
-from .._anndata.entries import Entry
+from .._anndata.output import Entry
 from .._interrupts import stop_if_interrupted
 from .._numerics.workers import slices
 from .elements import Entries, encoding, move, write_element

@@ -18,10 +18,9 @@ from .._anndata.sinks import FileData
 from .copy import Copy, snapshot
 from .errors import writing
 from .matrices import compression_of, hdf5_options
-from .opening import Opened, Source, opened, recognise
+from .opening import Opened, Source, needed_matrix, opened, recognise, skeleton
 from .output import Target, drafting, is_same_file
 from .sinks import ClusterSink, ClusterWorkers, FileSink, ScratchSink
-from .skeleton import needed_matrix, skeleton
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,8 @@ def reporting(
     if target and is_same_file(target.path, source.path):
         raise ValueError(f"{target.path} is the input, and the result would replace it. Name another file.")
     with ExitStack() as stack:
-        if draft := target and stack.enter_context(drafting(target.path, target.force)):
+        draft = stack.enter_context(drafting(target.path, target.force)) if target else None
+        if draft:
             scratch = draft.parent
         else:
             stack.enter_context(writing("temporary files", "Set TMPDIR to a folder with more room."))
@@ -102,6 +102,13 @@ def editing(
         before = snapshot(adata)
         yield adata
         copy.finish(before, snapshot(adata))
+
+
+@contextmanager
+def reference_file(path: Path, layer: str | None) -> Iterator[AnnData]:
+    """A reference for a panel, whose matrices stay on disk."""
+    with reporting(recognise(path), None, {"layer": layer}) as job:
+        yield job.adata
 
 
 def read_model(path: Path) -> AnnData:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._engine.cells import Cells, unlogged
-from .._engine.merge import add_columns
+from .._engine.fill import add_columns
 from .._engine.model import IMPUTED, Estimate, Fit
 from .._factors.model import FactorModel
 from .._factors.sample import Sample

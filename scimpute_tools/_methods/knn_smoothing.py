@@ -7,7 +7,7 @@ import scipy.sparse as sp
 
 from .._engine.cells import Cells, places_in
 from .._engine.dataset import SAMPLE_SIZE, Dataset
-from .._engine.merge import add_columns
+from .._engine.fill import add_columns
 from .._engine.model import Estimate, Fit, status_of
 from .._jit import kernel
 from .._numerics.components import Components, principal_components

@@ -24,13 +24,11 @@ from .._engine.memory import require_memory
 from .._io.elements import read_slot, write_annotations
 from .._io.errors import reading
 from .._io.genes import chosen_genes
-from .._io.jobs import editing, read_model, reporting
+from .._io.jobs import editing, read_model, reference_file, reporting
 from .._io.matrices import open_unbuffered, write_blocks
-from .._io.opening import Source, recognise
+from .._io.opening import Source, read_basis, recognise
 from .._io.output import Target, check_output, drafting, is_same_file, is_zarr
-from .._io.prediction import reference_file
 from .._io.sinks import ColumnSink, require_disk
-from .._io.skeleton import read_basis
 from .._numerics.sparse import dense
 from .._numerics.workers import PROGRESS_DELAY, serial_libraries
 from .._problems import check_choice, listing
@@ -142,8 +140,8 @@ def _predict(arguments: Namespace) -> None:
     layer, mask = given.pop("reference_layer", None), None
     options = replace(Options(batch_key="auto", rng=0), **given)
     with reporting(*_files(arguments), given) as job, serial_libraries():
-        with reference_file(arguments.reference_file, layer) as (reference, sink):
-            matched = Matched.of(job.adata, reference, options, layer, (job.adata.sink, sink))
+        with reference_file(arguments.reference_file, layer) as reference:
+            matched = Matched.of(job.adata, reference, options, layer)
         if arguments.genes:
             var = matched.reference_var
             mask = gene_mask(AnnData(var=var), chosen_genes(arguments.genes, var, matched.genes.reference_names))
@@ -174,8 +172,7 @@ def _learn_network(arguments: Namespace) -> None:
 
 
 def _assess(arguments: Namespace) -> None:
-    from ._examples import examples_of, own_genes
-    from ._report import report_html, verdict_in_commands
+    from ._report import examples_of, own_genes, report_html, verdict_in_commands
 
     if (arguments.genes or arguments.basis) and not arguments.output:
         raise ValueError("--genes and --basis choose what the report draws. Add --report report.html.")

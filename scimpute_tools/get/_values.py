@@ -20,7 +20,7 @@ from .._anndata.options import Options, Seed
 from .._anndata.prediction import Matched, Prediction, is_for_plots
 from .._anndata.raw import raw_data
 from .._docs import documented
-from .._engine.collect import collect_dense
+from .._engine.layer import collect_dense
 from .._engine.memory import require_memory
 from .._numerics.workers import Workers, serial_libraries
 
@@ -276,9 +276,8 @@ def _matched(
     adata: AnnData, reference: AnnData | str | PathLike[str], options: Options, reference_layer: str | None
 ) -> Matched:
     with ExitStack() as stack:
-        sink = None
         if isinstance(reference, str | PathLike):
-            from .._io.prediction import reference_file
+            from .._io.jobs import reference_file
 
-            reference, sink = stack.enter_context(reference_file(Path(reference).expanduser(), reference_layer))
-        return Matched.of(adata, reference, options, reference_layer, (None, sink))
+            reference = stack.enter_context(reference_file(Path(reference).expanduser(), reference_layer))
+        return Matched.of(adata, reference, options, reference_layer)

@@ -24,8 +24,8 @@ from .._anndata.options import Options
 from .._anndata.prepared import prepare
 from .._anndata.raw import raw_data
 from .._engine.cells import Reader
-from .._engine.columns import read_columns
 from .._engine.fill import LOG1P_TOTAL
+from .._engine.matrix import read_columns
 from .._engine.scales.scale import Scale
 from .._problems import check_choice
 from ..get._values import columns_of

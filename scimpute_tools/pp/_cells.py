@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from anndata import AnnData
 
-from .._anndata.annotations import mixture_labels
+from .._anndata.arguments import mixture_labels
 from .._anndata.batches import BatchKey
 from .._anndata.imputation import run_method
 from .._anndata.options import GeneMask, Seed, split_arguments

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from anndata import AnnData
 
-from .._anndata.annotations import GeneValues, gene_values
+from .._anndata.arguments import GeneValues, gene_values
 from .._anndata.batches import BatchKey
 from .._anndata.imputation import run_method
 from .._anndata.network.attached import attached_network

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 from anndata import AnnData
 
-from .._anndata.annotations import GeneValues, gene_values
+from .._anndata.arguments import GeneValues, gene_values
 from .._anndata.options import Options
 from .._anndata.output import start
 from .._docs import documented

@@ -11,7 +11,7 @@ from .. import pp
 from .._anndata import keys
 from .._anndata.arguments import check_adata
 from .._anndata.batches import BatchKey
-from .._anndata.fitting import fit_groups, without_declined
+from .._anndata.imputation import fit_groups, without_declined
 from .._anndata.options import GeneMask, Seed, split_arguments
 from .._anndata.output import start
 from .._anndata.prepared import prepare

@@ -9,9 +9,9 @@ import scipy.sparse as sp
 from anndata import AnnData
 
 from .._anndata import keys
-from .._anndata.annotations import mixture_labels
+from .._anndata.arguments import mixture_labels
 from .._anndata.batches import BatchKey
-from .._anndata.fitting import Groupwise, combine, fit_each, groupwise_layer, per_group
+from .._anndata.imputation import Groupwise, combine, fit_each, groupwise_layer, per_group
 from .._anndata.options import GeneMask, Seed, split_arguments
 from .._anndata.output import Output, start
 from .._anndata.prepared import Input

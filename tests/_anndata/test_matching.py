@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from scimpute_tools._anndata.matching import match_genes
+from scimpute_tools._anndata.features import match_genes
 
 SYMBOLS = np.array(["CD3E", "MS4A1", "AL627309.1", "AL627309.3", "LYZ", "C3"], object)
 IDS = np.array([f"ENSG{number:011d}" for number in range(6)], object)

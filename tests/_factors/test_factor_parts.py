@@ -7,9 +7,8 @@ from scipy import optimize, stats
 from sklearn.decomposition import PCA
 from sklearn.linear_model import Ridge
 
-from scimpute_tools._engine.columns import read_columns
-from scimpute_tools._engine.matrix import Matrix
-from scimpute_tools._engine.merge import merge
+from scimpute_tools._engine.fill import merge
+from scimpute_tools._engine.matrix import Matrix, read_columns
 from scimpute_tools._factors import loadings, summary
 from scimpute_tools._factors.embedding import Features
 from scimpute_tools._factors.evidence import Similarity, structure_pvalues

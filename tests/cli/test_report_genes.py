@@ -10,7 +10,6 @@ from assess_helpers import noise, on_scale, typed
 from helpers import command, dense, write
 
 import scimpute_tools as sit
-from scimpute_tools.cli import _examples
 
 ODD = r"$\x{$<i>&ü"
 
@@ -19,7 +18,7 @@ ODD = r"$\x{$<i>&ü"
 def drawn(monkeypatch):
     """What the report hands to the plot."""
     samples, plot = [], sit.pl.genes
-    monkeypatch.setattr(_examples.pl, "genes", lambda data, *a, **k: (samples.append(data), plot(data, *a, **k)))
+    monkeypatch.setattr(sit.pl, "genes", lambda data, *a, **k: (samples.append(data), plot(data, *a, **k)))
     return samples
 
 

@@ -22,7 +22,7 @@ from ..._problems import warn
 from .. import keys
 from ..arguments import check_adata, places_by_name
 from ..batches import as_key, columns_of, is_auto, sample_columns
-from ..matching import GeneMatch, match_genes
+from ..features import GeneMatch, match_genes
 from ..options import Options
 from ..prepared import Input
 from .placing import one_kind, with_all_cells

@@ -10,9 +10,8 @@ import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
 
-from ..._engine.columns import read_columns
 from ..._engine.fill import OUTPUT_SCALES, Filler, check_output_scale
-from ..._engine.matrix import Matrix
+from ..._engine.matrix import Matrix, read_columns
 from ..._engine.memory import require_memory
 from ..._factors.model import FactorModel
 from ..._methods.factors import view_of
@@ -22,7 +21,6 @@ from ..arguments import gene_columns, gene_names, layer_names, open_matrix, star
 from ..options import Options
 from ..prepared import prepare
 from ..raw import raw_data
-from ..sinks import Sink
 from .stored import fitted_scale, gene_tables, load_model, model_record
 from .units import KnownUnits, known_units
 
@@ -46,7 +44,6 @@ def source_of(
     genes: Sequence[str] = (),
     gene_symbols: str | None = None,
     prefer_raw: bool = False,
-    sink: Sink | None = None,
 ) -> Source:
     """The stored model with its values, which are refused if it no longer describes them.
 
@@ -68,9 +65,9 @@ def source_of(
             bool(record["params"].get("use_raw")) or values is None or not (has_genes and starts_non_negative(values))
         )
     data, layer = (raw_data(adata), None) if use_raw else (adata, layer)
-    matrix, model = open_matrix(data, layer, sink), load_model(adata, data.var_names)
+    matrix, model = open_matrix(data, layer), load_model(adata, data.var_names)
     options = Options(layer, n_jobs=n_jobs, umi=model.umi)
-    reader = known_units(adata, model, data, layer, matrix, lambda: prepare(data, options, sink))
+    reader = known_units(adata, model, data, layer, matrix, lambda: prepare(data, options))
     return Source(data, matrix, reader, model, workers)
 
 

@@ -15,8 +15,7 @@ from anndata import AnnData
 
 from ..._anndata import keys
 from ..._anndata.arguments import groups_of
-from ..._anndata.fitting import fit_groups
-from ..._anndata.imputation import detector_of
+from ..._anndata.imputation import detector_of, fit_groups
 from ..._anndata.options import Options
 from ..._anndata.output import start
 from ..._anndata.prepared import Input, prepare

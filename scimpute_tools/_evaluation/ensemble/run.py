@@ -16,8 +16,7 @@ import scipy.sparse as sp
 from anndata import AnnData
 
 from ..._anndata import keys
-from ..._anndata.fitting import fit_groups
-from ..._anndata.imputation import run_method
+from ..._anndata.imputation import fit_groups, run_method
 from ..._anndata.output import Output, reserve
 from ..._anndata.prepared import Input
 from ..._dropouts.rule import FillRule

@@ -10,7 +10,7 @@ from ..._dropouts.mixture.fit import Mixture, log_excess, mixture_sample
 from ..._dropouts.mixture.groups import Clusters, Embedding, embed
 from ..._engine.cells import Cells, places_in
 from ..._engine.dataset import Dataset
-from ..._engine.merge import add_columns
+from ..._engine.fill import add_columns
 from ..._engine.model import Estimate, Fit, status_of
 from ..._jit import kernel
 from ..._numerics.neighbors import nearest
