@@ -1,12 +1,13 @@
 """Where layers go. This module has memory and dask; `_io` has a file and a cluster."""
 
 import warnings
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from anndata import AnnData
 
-from .._engine.disk import DiskMatrix
+from .._engine.disk import DiskMatrix, StripedMatrix
 from .._engine.layer import Layer, collect_dense, collect_sparse
 from .._engine.matrix import Matrix
 from .._engine.memory import require_memory
@@ -16,6 +17,9 @@ from .._engine.model import Fit
 class Sink:
     """Gathers layers in memory."""
 
+    def __init__(self, scratch: Path | None = None) -> None:
+        self.scratch = scratch  # a folder that is removed afterwards
+
     def open(self, array: Any) -> Matrix:
         """The input, for reading by cells. That is the sink's to arrange, since it has the room and the workers."""
         if hasattr(array, "__dask_graph__"):
@@ -24,9 +28,11 @@ class Sink:
             return LazyMatrix(array)
         if not hasattr(array, "group"):
             return Matrix(array)
-        if array.format != "csr":
+        if array.format == "csr":
+            return DiskMatrix(array.group)
+        if self.scratch is None:
             raise ValueError("A backed CSC matrix cannot be read by cells. Use adata.to_memory(), or the command line.")
-        return DiskMatrix(array.group)
+        return StripedMatrix(array.group, self.scratch)
 
     def check_room(self, n_bytes: int) -> None:
         """Refuse a result that would not fit."""

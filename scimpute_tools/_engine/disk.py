@@ -1,6 +1,7 @@
 """Sparse matrices in an HDF5 or zarr group, read by rows in bounded memory."""
 
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ class DiskMatrix(Matrix):
 class StripedMatrix(Matrix):
     """A CSC matrix on disk, rewritten once into `scratch` as stripes of columns, each of them CSR."""
 
-    def __init__(self, group: Any, scratch: str, shape: tuple[int, int] | None = None) -> None:
+    def __init__(self, group: Any, scratch: Path, shape: tuple[int, int] | None = None) -> None:
         self.shape, self.dtype, self.is_sparse = shape or _shape(group), np.dtype(group["data"].dtype), True
         indptr = np.asarray(group["indptr"][:], np.int64)
         cuts = [0, *np.flatnonzero(np.diff(indptr[:-1] // (4 * READ_ENTRIES))) + 1, self.shape[1]]
@@ -53,7 +54,7 @@ class StripedMatrix(Matrix):
             offsets = indptr[cuts[number] : cuts[number + 1] + 1]
             values, cells = _read_entries(group["data"], group["indices"], offsets[0], offsets[-1])
             stripe = _checked(values, cells, offsets - offsets[0], self.shape[0]).T.tocsr()
-            stored = zarr.open_group(f"{scratch}/stripe{number}", mode="w", attributes={"shape": stripe.shape})
+            stored = zarr.open_group(scratch / f"stripe{number}", mode="w", attributes={"shape": stripe.shape})
             for name in ("data", "indices", "indptr"):
                 stored.create_array(name, data=getattr(stripe, name), chunks=(2**16,), compressors=None)
             self.stripes.append(DiskMatrix(stored))

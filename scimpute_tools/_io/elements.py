@@ -1,10 +1,10 @@
-"""The elements of an AnnData on disk, by name, so that one can be read or replaced without touching the others.
+"""The slots of an AnnData on disk, entry by entry, so that one can be read or replaced without touching the others.
 
-Values are read and written by `anndata.io`. It has no call that lists or replaces one column of a stored data frame,
-so `Entries` keeps the list of names as anndata's on-disk format specifies it.
+anndata reads and writes all values, and lays out all groups. It has no call that lists or removes one column of a
+stored data frame, so the attribute `column-order` is kept here, as its specification of the format describes it.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,7 @@ import anndata as ad
 import h5py
 import numpy as np
 import pandas as pd
-
-#: anndata 0.14 can number a group's children, and list their names: the list, its attribute, the children's prefix.
-_NUMBERED = {
-    ("dataframe", "0.3.0"): ("columns", "df:columns", "column"),
-    ("dict", "0.2.0"): ("keys", "dict:keys", "item"),
-}
+import zarr
 
 #: What this package reads or edits piece by piece. Any other element is read by anndata, which checks it itself.
 _KNOWN = {
@@ -30,6 +25,8 @@ _KNOWN = {
     ("csr_matrix", "0.1.0"),
     ("csc_matrix", "0.1.0"),
 }
+#: Written with `compat="0.14"`. Their children are numbered, and only anndata knows which has which name.
+_NUMBERED = _NUMBERED_FRAME, _NUMBERED_DICT = ("dataframe", "0.3.0"), ("dict", "0.2.0")
 
 
 def encoding(element: Any) -> tuple[str, str]:
@@ -49,85 +46,72 @@ def check_encoding(element: Any) -> None:
     raise ValueError(f"{element.name} has the unknown encoding {found[0]!r}, version {found[1]}. {advice}.")
 
 
-class Entries:
-    """The columns of a data frame, or the entries of a slot such as `uns`."""
-
-    def __init__(self, group: Any) -> None:
-        check_encoding(group)
-        self.group, self.numbered = group, _NUMBERED.get(encoding(group))
-        self.is_frame = encoding(group)[0] == "dataframe"
-        self.index_at = group.attrs.get("df:index")  # numbered columns have the index among them
-        if self.numbered:
-            array, attribute, _ = self.numbered
-            listed = group.attrs[attribute] if attribute in group.attrs else ad.io.read_elem(group[array])
-        else:
-            listed = np.atleast_1d(group.attrs["column-order"]) if self.is_frame else group
-        self.listed: list[str] = np.array(list(listed), str).tolist()
-
-    @property
-    def names(self) -> list[str]:
-        return [name for at, name in enumerate(self.listed) if at != self.index_at]
-
-    def __getitem__(self, name: str) -> Any:
-        return self.group[self._key(self._place(name))]
-
-    def index(self) -> pd.Index:
-        if self.numbered and self.index_at is None:
-            return pd.RangeIndex(self.group.attrs["df:shape"][0]).astype(str)
-        key = self._key(self.index_at) if self.numbered else self.group.attrs["_index"]
-        return pd.Index(ad.io.read_elem(self.group[key]), dtype=object)
-
-    def vacate(self, name: str) -> tuple[Any, str]:
-        """The group and the free key under which the caller is to write `name`."""
-        if name in self.names:
-            del self.group[self._key(self._place(name))]
-        else:
-            self.listed.append(name)
-            self._save_names()
-        folder, _, key = self._key(self._place(name)).rpartition("/")  # a slash in a name makes a group
-        return self.group.require_group(folder) if folder else self.group, key
-
-    def remove(self, name: str) -> None:
-        if name not in self.names:
-            return
-        place = self._place(name)
-        del self.group[self._key(place)]
-        if self.numbered:
-            for later in range(place + 1, len(self.listed)):
-                move(self.group, self._key(later), self.group, self._key(later - 1))
-        if self.index_at is not None and self.index_at > place:
-            self.index_at = self.group.attrs["df:index"] = int(self.index_at) - 1
-        del self.listed[place]
-        self._save_names()
-
-    def _place(self, name: str) -> int:
-        return next(at for at, own in enumerate(self.listed) if own == name and at != self.index_at)
-
-    def _key(self, place: int) -> str:
-        return f"{self.numbered[2]}_{place}" if self.numbered else self.listed[place]
-
-    def _save_names(self) -> None:
-        attributes = self.group.attrs
-        if self.numbered:
-            array, attribute, _ = self.numbered
-            attributes.pop(attribute, None)
-            write_element(self.group, array, np.array(self.listed, object))
-            if self.is_frame:
-                attributes["df:shape"] = [int(attributes["df:shape"][0]), len(self.listed)]
-        elif self.is_frame:
-            attributes["column-order"] = self.listed
-
-
-def slot_elements(root: Any, slot: str, pick: Callable[[list[str]], Iterable[str]] = list) -> dict[str, Any]:
-    """The unread elements of a slot, which the file may lack. `pick` chooses among their names."""
+def elements(root: Any, slot: str) -> dict[str, Any]:
+    """The unread entries of a slot, which the file may lack. The columns of a numbered data frame are read, though."""
     if slot not in root:
         return {}
-    entries = Entries(root[slot])
-    return {name: entries[name] for name in pick(entries.names)}
+    check_encoding(group := root[slot])
+    if encoding(group) == _NUMBERED_FRAME:
+        return {name: column.array for name, column in ad.io.read_elem(group).items()}
+    if encoding(group) == _NUMBERED_DICT:
+        return ad.experimental.read_dispatched(group, lambda read, _, own, iospec: read(own) if own is group else own)
+    return {name: group[name] for name in _names(group)}
 
 
 def read_slot(root: Any, slot: str, pick: Callable[[list[str]], Iterable[str]] = list) -> dict[str, Any]:
-    return {name: ad.io.read_elem(element) for name, element in slot_elements(root, slot, pick).items()}
+    """`pick` chooses among the names of the entries."""
+    found = elements(root, slot)
+    return {name: ad.io.read_elem(found[name]) if _is_stored(found[name]) else found[name] for name in pick([*found])}
+
+
+def read_index(frame: Any) -> pd.Index:
+    if encoding(frame) == _NUMBERED_FRAME:
+        return ad.io.read_elem(frame).index.astype(str)
+    return pd.Index(ad.io.read_elem(frame[frame.attrs["_index"]]), dtype=object)
+
+
+def edit_slot(root: Any, slot: str, new: Mapping[str, Any], removed: Collection[str] = ()) -> None:
+    """A `new` value that is an element of this file is moved into the slot."""
+    if slot not in root:
+        write_element(root, slot, {})
+    check_encoding(group := root[slot])
+    if encoding(group) == _NUMBERED_FRAME:
+        frame = ad.io.read_elem(group).drop(columns=list(removed)).assign(**_plain(new))
+        ad.io.write_elem(root, slot, frame, compat="0.14")
+    elif encoding(group) == _NUMBERED_DICT:  # anndata numbers placeholders, and the entries take their places
+        move(group, root, "earlier")
+        entries = {name: own for name, own in elements(root, "earlier").items() if name not in removed} | dict(new)
+        ad.io.write_elem(root, slot, dict.fromkeys(entries, 0), compat="0.14")
+        for name, placeholder in elements(root, slot).items():
+            _put(root[slot], placeholder.name.rpartition("/")[2], entries[name])
+        del root["earlier"]
+    else:
+        names = _names(group)
+        for name in set(removed) & set(names):
+            del group[name]
+        for name, value in new.items():
+            folder, _, key = name.rpartition("/")  # anndata reads names with a slash, but refuses to write them
+            _put(group.require_group(folder) if folder else group, key, value)
+        if encoding(group)[0] == "dataframe":
+            group.attrs["column-order"] = [name for name in dict.fromkeys([*names, *new]) if name not in removed]
+
+
+def _names(group: Any) -> list[str]:
+    is_frame = encoding(group)[0] == "dataframe"
+    return np.array(group.attrs["column-order"], str, ndmin=1).tolist() if is_frame else list(group)
+
+
+def _is_stored(value: Any) -> bool:
+    return isinstance(value, h5py.Group | h5py.Dataset | zarr.Group | zarr.Array)
+
+
+def _put(group: Any, key: str, value: Any) -> None:
+    if key in group:
+        del group[key]
+    if _is_stored(value):
+        move(value, group, key)
+    else:
+        write_element(group, key, value)
 
 
 def write_element(group: Any, key: str, value: Any, **dataset_kwargs: Any) -> None:
@@ -146,17 +130,15 @@ def write_annotations(group: Any, slots: Mapping[str, Any], kind: str = "anndata
         if "_index" in value:  # SeuratDisk leaves the names in a column, which anndata reads but will not write
             value = value.set_index("_index").rename_axis(None)
         write_element(group, slot, value[[]])
-        columns = Entries(group[slot])
-        for name, column in value.items():  # one by one, since anndata refuses to write the slashes that it reads
-            write_element(*columns.vacate(name), column)
+        edit_slot(group, slot, dict(value.items()))
 
 
-def move(group: Any, name: str, new_group: Any, new_name: str) -> None:
-    """Rename an element within its file, without copying it."""
+def move(element: Any, group: Any, key: str) -> None:
+    """Within its file, without copying it."""
     if isinstance(group, h5py.Group):
-        group.move(name, f"{new_group.name}/{new_name}")
+        group.move(element.name, key)
     else:  # zarr cannot move, but the stores that we write are folders
-        Path(group.store.root, group.path, name).rename(Path(new_group.store.root, new_group.path, new_name))
+        Path(element.store.root, element.path).rename(Path(group.store.root, group.path, key))
 
 
 def _plain(value: Any) -> Any:

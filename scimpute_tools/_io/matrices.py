@@ -47,7 +47,7 @@ def check_filters(element: Any) -> None:
 
 def compression_of(element: Any) -> str:
     """The compression for HDF5 that is nearest to the element's own. Any reader of HDF5 has gzip."""
-    values = _values(element)
+    values = None if element is None else _values(element)
     if isinstance(values, zarr.Array):
         return "gzip" if values.compressors else "none"
     filters = _filters(values)
@@ -153,7 +153,7 @@ class SparseWriter:
         for part in slices(wide.shape[0], 8 * CHUNK):
             wide[part] = self.indices[part]
         del self.group["indices"]
-        move(self.group, "wide", self.group, "indices")
+        move(wide, self.group, "indices")
         self.indices = self.group["indices"]
 
     def _create(self, name: str, length: int, dtype: Any) -> Any:

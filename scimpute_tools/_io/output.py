@@ -5,20 +5,12 @@ import shutil
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from .._interrupts import stop_if_interrupted, uninterrupted
 from .errors import writing
-
-
-@dataclass(frozen=True)
-class Target:
-    path: Path
-    force: bool = False
-    compression: str = "auto"
 
 
 def is_zarr(path: Path) -> bool:
@@ -75,8 +67,8 @@ def drafting(path: Path, force: bool) -> Iterator[Path]:
         if before and not force:
             raise FileExistsError(f"{path} exists. Pass --force to replace it.")
         with writing(path):
-            yield folder / "draft"
-            _put_in_place(folder / "draft", target, before)
+            yield (draft := folder / f"draft{path.suffix.lower()}")
+            _put_in_place(draft, target, before)
     finally:
         with uninterrupted():
             shutil.rmtree(folder, ignore_errors=True)

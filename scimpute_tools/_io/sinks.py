@@ -1,95 +1,156 @@
-"""Sinks for data whose matrices stay in their file.
+"""The output file: a copy of the input, made on disk, with what a function has added, replaced or removed."""
 
-One works from zarr to zarr on a `dask.distributed` cluster, whose workers must see the same file system.
-"""
-
-from __future__ import annotations
-
-import operator
+import os
 import shutil
+import threading
 import uuid
-import warnings
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+import anndata as ad
 import numpy as np
+import pandas as pd
 import scipy.sparse as sp
+import zarr
+from anndata import AnnData
 
 from .._anndata.sinks import Sink
 from .._engine.cells import Cells
-from .._engine.disk import StripedMatrix
-from .._engine.layer import Fill, Filled, Layer
-from .._engine.matrix import Matrix, OnBlock, Result
+from .._engine.layer import Layer
 from .._engine.memory import size_text
 from .._engine.model import Estimate, Fit
-from .._numerics.sparse import dense
-from .._numerics.workers import Item, Workers, slices, with_progress
-from .copy import Copy
-from .matrices import SparseWriter, create_dense, write_blocks
+from .._interrupts import stop_if_interrupted
+from .._numerics.workers import slices
+from .elements import edit_slot, encoding, write_element
+from .matrices import CHUNK, create_array, open_unbuffered, write_blocks
+from .opening import InputFile
 
 #: With more groups than this, their models wait on disk.
 MODELS_IN_MEMORY = 8
+#: Bytes that are copied before the copying looks whether the run has ended.
+COPY_BYTES = 2**24
+#: Holds new layers while they are written, since their keys among the others need not be their names.
+_NEW_LAYERS = "new-layers"
 
 
-def require_disk(n_bytes: int, folder: Path) -> None:
-    if n_bytes > (free := shutil.disk_usage(folder).free):
+class FileSink(Sink, ExitStack):
+    """Writes layers block by block into `draft`. An input of the same format is copied there during the fit."""
+
+    def __init__(self, source: InputFile, draft: Path, compression: str) -> None:
+        Sink.__init__(self, draft.parent)
+        ExitStack.__init__(self)
+        self.source, self.draft, self.compression = source, draft, compression
+        self.is_zarr, self.ended = draft.suffix == ".zarr", threading.Event()
+        self.converts = not (source.path.is_dir() if self.is_zarr else source.path.is_file())
+        files = [source.path, *source.path.rglob("*")]
+        self.n_copied = _unpacked_bytes(source.root) if self.converts else sum(file.stat().st_size for file in files)
+        self.free_at_start = shutil.disk_usage(draft.parent).free
+
+    @contextmanager
+    def recording(self, adata: AnnData) -> Iterator[None]:
+        """What is changed in `adata` meanwhile is changed in the copy, and all else stays as it is."""
+        self.check_room(0)
+        if not self.converts:
+            thread = self.enter_context(ThreadPoolExecutor(1))
+            self.callback(self.ended.set)  # so that a run that fails does not wait for the copy
+            self.copying = thread.submit(self._copy, self.source.path, self.draft)
+        before = _snapshot(adata)
+        yield
+        root = self.root
+        for slot, entries in _snapshot(adata).items():
+            earlier = before[slot]
+            new = {name: own for name, own in entries.items() if name not in earlier or _differs(own, earlier[name])}
+            if slot == "layers":
+                for name, layer in new.items():
+                    block, nnz = (layer.tocsr(), layer.nnz) if sp.issparse(layer) else (layer, None)
+                    write_blocks(self._place(name), name, [block], layer.shape, layer.dtype, nnz, self.compression)
+                new = {name: root[_NEW_LAYERS][name] for name in root.get(_NEW_LAYERS, ())}
+            removed = earlier.keys() - entries.keys() - new.keys()
+            if new or removed:
+                edit_slot(root, slot, new, removed)
+        if _NEW_LAYERS in root:
+            del root[_NEW_LAYERS]
+        if self.is_zarr:
+            zarr.consolidate_metadata(self.draft)
+
+    @cached_property
+    def root(self) -> Any:
+        """The finished copy, open for writing."""
+        if not self.converts:
+            self.copying.result()
+        if self.is_zarr:
+            root = zarr.open_group(self.draft, mode="a", use_consolidated=False)
+        else:
+            root = self.enter_context(open_unbuffered(self.draft))
+        if self.converts:
+            _convert(self.source.root, root, self.compression)
+        return root
+
+    def check_room(self, n_bytes: int) -> None:
+        require_disk(n_bytes + self.n_copied, self.free_at_start)  # however far the copy has got
+        require_disk(n_bytes, shutil.disk_usage(self.draft.parent).free)
+
+    def set_aside(self, fit: Fit, n_groups: int) -> Fit:
+        if n_groups <= MODELS_IN_MEMORY:
+            return fit
+        on_disk = _FitOnDisk(fit, self.draft.with_name(f"model-{uuid.uuid4().hex}"))
+        return replace(fit, model=on_disk, layers={name: partial(on_disk.layer, name) for name in fit.layers})
+
+    def write(self, name: str, layer: Layer) -> None:
+        nnz = layer.expected_nnz()
+        self.check_room(layer.n_bytes(nnz, wide_index=8))
+        self._write(self._place(name), name, layer, nnz)
+
+    def _write(self, parent: Any, name: str, layer: Layer, nnz: int | None) -> None:
+        write_blocks(parent, name, layer.blocks(), layer.shape, layer.dtype, nnz, self.compression)
+
+    def _place(self, name: str) -> Any:
+        """The group to write a new layer into. An earlier one of that name goes first, so that its room is reused."""
+        edit_slot(self.root, "layers", {}, [name])
+        group = self.root.require_group(_NEW_LAYERS)
+        if name in group:
+            del group[name]
+        return group
+
+    def _copy(self, source: Path, target: Path) -> None:
+        """Without the modes, since the input may well be read-only."""
+        if source.is_dir():
+            target.mkdir()
+            for entry in takewhile(lambda _: not self.ended.is_set(), source.iterdir()):
+                self._copy(entry, target / entry.name)
+            return
+        with source.open("rb") as old, target.open("wb") as new:
+            # On Linux, this copies within the kernel or the file server, or not at all where files can share blocks.
+            with suppress(AttributeError, OSError):
+                while not self.ended.is_set() and os.copy_file_range(old.fileno(), new.fileno(), COPY_BYTES):
+                    pass
+            while not self.ended.is_set() and (piece := old.read(COPY_BYTES)):
+                new.write(piece)
+
+
+def require_disk(n_bytes: int, free: int) -> None:
+    if n_bytes > free:
         raise OSError(
             f"The output would take about {size_text(n_bytes)}, and its disk has {size_text(free)} free. "
             "Write to another disk, or choose fewer genes with --genes."
         )
 
 
-@dataclass(frozen=True)
-class ScratchSink(Sink):
-    """Keeps results in memory, but has a folder in which to sort a file's CSC matrix by cells."""
-
-    scratch: Path  # removed afterwards
-
-    def open(self, array: Any) -> Matrix:
-        is_by_gene = hasattr(array, "group") and array.format == "csc"
-        return StripedMatrix(array.group, str(self.scratch)) if is_by_gene else super().open(array)
+def _snapshot(adata: AnnData) -> dict[str, dict[str, Any]]:
+    """Every entry, uncopied. A function replaces entries whole and never edits one, so identity shows a change."""
+    slots = "layers", "obs", "var", "obsm", "varm", "obsp", "varp", "uns"
+    return {slot: {name: own for name, own in getattr(adata, slot).items() if name is not None} for slot in slots}
 
 
-@dataclass(frozen=True)
-class ColumnSink(ScratchSink):
-    """Keeps only some columns of each layer."""
-
-    columns: np.ndarray
-    layers: dict[str, np.ndarray] = field(default_factory=dict)
-
-    def check_room(self, n_bytes: int) -> None:
-        pass  # no whole layer is held
-
-    def write(self, name: str, layer: Layer) -> None:
-        self.layers[name] = np.vstack([dense(block[:, self.columns]) for block in layer.blocks()])
-
-
-@dataclass(frozen=True)
-class FileSink(ScratchSink):
-    """Writes layers block by block into the output file, on whose disk `scratch` lies."""
-
-    output: Copy
-
-    def check_room(self, n_bytes: int) -> None:
-        require_disk(n_bytes + (0 if self.output.draft.exists() else self.output.n_bytes), self.scratch)
-
-    def set_aside(self, fit: Fit, n_groups: int) -> Fit:
-        if n_groups <= MODELS_IN_MEMORY:
-            return fit
-        on_disk = _FitOnDisk(fit, self.scratch / f"model-{uuid.uuid4().hex}")
-        return replace(fit, model=on_disk, layers={name: partial(on_disk.layer, name) for name in fit.layers})
-
-    def write(self, name: str, layer: Layer) -> None:
-        nnz = layer.expected_nnz()
-        self.check_room(layer.n_bytes(nnz, wide_index=8))
-        self._write(self.output.open_layers(name), name, layer, nnz)
-
-    def _write(self, parent: Any, name: str, layer: Layer, nnz: int | None) -> None:
-        write_blocks(parent, name, layer.blocks(), layer.shape, layer.dtype, nnz, self.output.compression)
+def _differs(entry: Any, earlier: Any) -> bool:
+    """pandas makes a new object of a column each time."""
+    return not entry.equals(earlier) if isinstance(entry, pd.Series) else entry is not earlier
 
 
 class _FitOnDisk:
@@ -107,98 +168,35 @@ class _FitOnDisk:
         return self.load()[1][name](cells)
 
 
-@dataclass(frozen=True)
-class ClusterSink(FileSink):
-    """The cluster's workers read the input, and write the layer."""
-
-    workers: ClusterWorkers
-
-    def open(self, array: Any) -> Matrix:
-        return ClusterMatrix(super().open(array), self.workers)
-
-    def _write(self, parent: Any, name: str, layer: Layer, nnz: int | None) -> None:
-        if nnz is None:
-            array = create_dense(parent, name, layer.shape, layer.dtype, self.output.compression)
-            list(layer.blocks(partial(_write_rows, layer.fill, array)))
-            return
-        # A block's place in a sparse matrix is known only once all earlier ones are counted, so they wait in files.
-        lengths = list(layer.blocks(partial(_set_aside, layer.fill, self.scratch)))
-        bounds = np.cumsum([0, *(int(block.sum()) for block in lengths)])
-        first_rows = np.cumsum([0, *map(len, lengths[:-1])])
-        writer = SparseWriter(parent, name, layer.dtype, int(bounds[-1]), self.output.compression)
-        writer.finish(lengths, layer.shape[1])
-        for part, array in [("data", writer.data), ("indices", writer.indices)]:
-            self._join([self.scratch / f"{part}{row}.npy" for row in first_rows], bounds, array)
-
-    def _join(self, files: list[Path], bounds: np.ndarray, array: Any) -> None:
-        array.resize((int(bounds[-1]),))
-        spans = slices(int(bounds[-1]), 8 * array.chunks[0])  # whole chunks, so that no two workers touch one
-        n_removed = 0
-        for end in self.workers.stream(partial(_write_span, files, bounds, array), spans, "Joining"):
-            while n_removed < len(files) and bounds[n_removed + 1] <= end:
-                files[n_removed].unlink()
-                n_removed += 1
+def _convert(source: Any, target: Any, compression: str) -> None:
+    """Between HDF5 and zarr, or out of a MuData file. Array by array, so that each keeps its encoding."""
+    target.attrs.update(_attributes(source))
+    for name in source:
+        element = source[name]
+        # Old data frames refer to their categories in a way that only HDF5 has.
+        if not hasattr(element, "dtype") and encoding(element) != ("dataframe", "0.1.0"):
+            _convert(element, target.create_group(name), compression)
+        elif _is_numbers(element) and element.ndim > 0 and element.size > 0:
+            step = max(1, CHUNK * element.shape[0] // element.size)
+            chunks = (min(step, element.shape[0]), *element.shape[1:])
+            array = create_array(target, name, element.shape, element.dtype, chunks, compression)
+            array.attrs.update(_attributes(element))
+            for part in slices(element.shape[0], 8 * step):
+                stop_if_interrupted()
+                array[part] = element[part]
+        else:
+            write_element(target, name, ad.io.read_elem(element))
 
 
-class ClusterWorkers(Workers):
-    def __init__(self, address: str) -> None:
-        try:
-            from distributed import Client
-        except ImportError:
-            raise ImportError("--scheduler needs dask: pip install 'dask[array,distributed]'.") from None
-        self.client = Client(address, timeout=15, set_as_default=False)
-        self.count = max(1, sum(self.client.nthreads().values()))
-
-    def stream(self, function: Callable[[Item], Result], items: Sequence[Item], label: str = "") -> Iterator[Result]:
-        return with_progress(self._submitted(function, items), len(items), label)
-
-    def _submitted(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-        # The function holds the model. As a task's result it reaches each worker once and, unlike scattered data,
-        # outlives a worker's death.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sending large graph")
-            shared = self.client.submit(lambda: function, pure=False)
-        pending: deque[Any] = deque()
-        for item in items:
-            pending.append(self.client.submit(operator.call, shared, item, pure=False))
-            if len(pending) > 4 * self.count:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+def _attributes(element: Any) -> dict[str, Any]:
+    return {name: np.asarray(value).tolist() for name, value in element.attrs.items()}
 
 
-class ClusterMatrix(Matrix):
-    """A matrix on disk, each block of which is read and worked on by the cluster."""
-
-    def __init__(self, matrix: Matrix, workers: ClusterWorkers) -> None:
-        self.shape, self.dtype, self.is_sparse = matrix.shape, matrix.dtype, matrix.is_sparse
-        self.matrix, self.workers = matrix, workers
-
-    def take(self, rows: np.ndarray) -> sp.csr_matrix:
-        return self.matrix.take(rows)
-
-    def map(
-        self, function: OnBlock[Result], rows: np.ndarray, workers: Workers, label: str, stretch: int = 1
-    ) -> Iterator[Result]:
-        return self.matrix.map(function, rows, self.workers, label, stretch)
+def _is_numbers(element: Any) -> bool:
+    return hasattr(element, "dtype") and element.dtype.kind in "biuf" and element.attrs.get("encoding-type") != "null"
 
 
-def _write_rows(fill: Fill, array: Any, given: sp.csr_matrix, rows: np.ndarray) -> Filled:
-    block = fill(given, rows)
-    array[int(rows[0]) : int(rows[-1]) + 1] = block.values
-    return replace(block, values=np.empty(0))
-
-
-def _set_aside(fill: Fill, scratch: Path, given: sp.csr_matrix, rows: np.ndarray) -> Filled:
-    block = fill(given, rows)
-    values: sp.csr_matrix = block.values
-    for part in ("data", "indices"):
-        np.save(scratch / f"{part}{rows[0]}.npy", getattr(values, part))
-    return replace(block, values=np.diff(values.indptr))
-
-
-def _write_span(files: list[Path], bounds: np.ndarray, array: Any, span: slice) -> int:
-    parts = range(np.searchsorted(bounds, span.start, side="right") - 1, np.searchsorted(bounds, span.stop))
-    pieces = [np.load(files[part])[max(span.start - bounds[part], 0) : span.stop - bounds[part]] for part in parts]
-    array[span] = np.concatenate(pieces).astype(array.dtype)
-    return span.stop
+def _unpacked_bytes(element: Any) -> int:
+    if hasattr(element, "dtype"):
+        return (element.size or 0) * element.dtype.itemsize
+    return sum(_unpacked_bytes(element[name]) for name in element)

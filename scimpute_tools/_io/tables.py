@@ -5,7 +5,6 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import islice, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -45,20 +44,6 @@ _OF_NUMBERING = re.compile(r"unnamed.*|[.\d]+|index|level_0|x", re.IGNORECASE)
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Layout:
-    """As told from the first lines."""
-
-    separator: str
-    decimal: str
-    n_above: int  # the lines above the first row of counts
-    header: list[str]  # as long as a row
-    notes: list[list[str]]  # rows of text below the header, such as the cells' types
-    labels: list[int]  # the columns of names and annotations
-    counts: list[int]  # all others
-    n_fields: int  # with the empty ones that end a row
-
-
 def convert(
     path: Path, cells_in_rows: bool | None, root: h5py.File, scratch: Path, compression: str
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -82,7 +67,7 @@ def convert(
             blocks = matrix.map(lambda block, _: block, kept, Workers(1), "Converting")
         else:
             obs, var = columns, rows.iloc[kept]
-            by_cell = StripedMatrix(file["X"], folder, (len(columns), len(rows)))
+            by_cell = StripedMatrix(file["X"], Path(folder), (len(columns), len(rows)))
             blocks = by_cell.map(lambda block, _: block[:, kept], np.arange(len(obs)), Workers(1), "Converting")
         largest = np.concatenate(table.largest)[kept].max(initial=0)
         dtype = np.float32 if largest <= 2**24 else np.float64  # so that counts stay exact
@@ -93,35 +78,56 @@ def convert(
 
 
 class _Table:
+    """Its layout is told from the first lines."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self.layout = path, _find_layout(path)
-        self.labels: list[pd.DataFrame] = []
+        with text_file(path) as file:
+            lines = dict(islice(((at, line) for at, line in enumerate(file, 1) if not _is_remark(line)), _HEAD))
+        self.path = path
+        self.separator = max(_SEPARATORS, key=lambda mark: _n_aligned([_split(line, mark) for line in lines.values()]))
+        rows = {at: _split(line, self.separator) for at, line in lines.items()}
+        if not (width := _usual_width(rows.values())):
+            first = next(iter(lines.values()), "").strip()[:60]
+            raise ValueError(
+                f"it has no rows of numbers separated by commas, tabs or semicolons. It starts with {first!r}."
+            )
+        header_line, header = _find_header(rows, width)
+        below = {at: row for at, row in rows.items() if at > header_line and len(row) == width}
+        # Rows of text next to the header, such as the cells' types. Names differ, and such labels repeat.
+        notes = [*takewhile(lambda row: _is_text(row[1:]) and not any(map(NUMBER.fullmatch, row[1:])), below.values())]
+        self.header, *self.notes = sorted([header, *notes], key=lambda row: -len(set(row)))
+        body, self.n_lines_above = list(below.values())[len(notes) :], [header_line, *below][len(notes)]
+        self.labels = _label_columns(self.header, body)
+        self.counts = [at for at in range(width) if at not in self.labels]
+        fractions = [row[at] for row in body for at in self.counts if not row[at].isdigit()]
+        self.decimal = _decimal_mark(fractions, self.separator)
+        # With the empty ones that end a row.
+        self.n_fields = max(width, *(1 + line.count(self.separator) for at, line in lines.items() if at >= header_line))
+        self.row_labels: list[pd.DataFrame] = []
         self.largest: list[np.ndarray] = []  # per row
 
     def blocks(self) -> Iterator[sp.csr_matrix]:
         """The values. The names and annotations of the rows are gathered on the way."""
-        layout, width = self.layout, len(self.layout.header)
         for chunk in self._chunks():
             stop_if_interrupted()
-            labels = chunk[layout.labels].fillna("").apply(lambda column: column.str.strip())
-            if (too_long := chunk.iloc[:, width:].notna().to_numpy().any(axis=1)).any():
+            labels = chunk[self.labels].fillna("").apply(lambda column: column.str.strip())
+            if (too_long := chunk.iloc[:, len(self.header) :].notna().to_numpy().any(axis=1)).any():
                 raise ValueError(f"the row {labels.iloc[too_long.argmax(), 0]!r} has more fields than the header.")
-            values = self._numbers(chunk[layout.counts], labels[0])
-            self.labels.append(labels)
+            values = self._numbers(chunk[self.counts], labels[0])
+            self.row_labels.append(labels)
             self.largest.append(values.max(axis=1, initial=0))
             yield sp.csr_matrix(values)
 
     def columns(self) -> pd.DataFrame:
-        layout = self.layout
-        names = pd.Index(layout.header, dtype=object)[layout.counts]
-        return pd.DataFrame({row[0] or "note": np.array(row, object)[layout.counts] for row in layout.notes}, names)
+        names = pd.Index(self.header, dtype=object)[self.counts]
+        return pd.DataFrame({row[0] or "note": np.array(row, object)[self.counts] for row in self.notes}, names)
 
     def rows(self) -> pd.DataFrame:
         """Their annotations. The index is named after the column that it comes from."""
-        if not self.labels or not self.layout.counts:
+        if not self.row_labels or not self.counts:
             raise ValueError("it has a header, but no counts.")
-        headers = [self.layout.header[at] or "unnamed" for at in self.layout.labels]
-        labels = pd.concat(self.labels).set_axis(ad.utils.make_index_unique(pd.Index(headers)), axis=1)
+        headers = [self.header[at] or "unnamed" for at in self.labels]
+        labels = pd.concat(self.row_labels).set_axis(ad.utils.make_index_unique(pd.Index(headers)), axis=1)
         names = _row_names(labels)
         if (names == "").any():
             raise ValueError(f"row {(names == '').argmax() + 1:,} below the header has no name.")
@@ -129,21 +135,20 @@ class _Table:
         return pd.DataFrame({name: _typed(column) for name, column in others.items()}, names)
 
     def _chunks(self) -> Iterator[pd.DataFrame]:
-        layout = self.layout
         with text_file(self.path) as file:
-            list(islice(file, layout.n_above))
+            list(islice(file, self.n_lines_above))
             for chunk in pd.read_csv(
                 file,
-                sep=layout.separator,
-                decimal=layout.decimal,
-                names=range(layout.n_fields + 1),  # one to spare, since pandas may cut a long row short unasked
+                sep=self.separator,
+                decimal=self.decimal,
+                names=range(self.n_fields + 1),  # one to spare, since pandas may cut a long row short unasked
                 index_col=False,
-                dtype=dict.fromkeys(layout.labels, object),
+                dtype=dict.fromkeys(self.labels, object),
                 keep_default_na=False,  # NA and nan are genes
                 na_values=[""],
                 skipinitialspace=True,
                 low_memory=False,
-                chunksize=max(1, CHUNK_FIELDS // layout.n_fields),
+                chunksize=max(1, CHUNK_FIELDS // self.n_fields),
             ):
                 filled = chunk.dropna(how="all") if chunk[0].hasnans else chunk
                 if len(filled):
@@ -154,7 +159,7 @@ class _Table:
             if dtype.kind not in "iuf":
                 text = fields[column].astype(str).str.strip()
                 is_number = text.str.fullmatch(NUMBER.pattern, flags=re.I, na=False)
-                foreign_mark = text.str.contains("." if self.layout.decimal == "," else ",", regex=False, na=False)
+                foreign_mark = text.str.contains("." if self.decimal == "," else ",", regex=False, na=False)
                 self._refuse(fields, names, int((~is_number | foreign_mark).to_numpy(bool).argmax()), column)
         values = fields.to_numpy(np.float64)
         if not (finite := np.isfinite(values)).all():
@@ -166,7 +171,7 @@ class _Table:
         value = fields[column].iloc[row]
         raise ValueError(
             f"the row {names.iloc[row]!r} has {'no value' if pd.isna(value) else repr(str(value))} in the column "
-            f"{self.layout.header[column]!r}. Every count must be a number such as 0 or 1234{self.layout.decimal}5."
+            f"{self.header[column]!r}. Every count must be a number such as 0 or 1234{self.decimal}5."
         )
 
 
@@ -222,29 +227,6 @@ def _has_cells_in_rows(rows: pd.Index, columns: pd.Index, given: bool | None) ->
     raise ValueError(
         f"its rows, such as {rows[0]!r}, could be cells or genes. Pass --cells-in-rows or --genes-in-rows."
     )
-
-
-def _find_layout(path: Path) -> _Layout:
-    with text_file(path) as file:
-        numbered = enumerate(file, 1)
-        lines = dict(islice(((at, line) for at, line in numbered if not _is_remark(line)), _HEAD))
-    separator = max(_SEPARATORS, key=lambda mark: _n_aligned([_split(line, mark) for line in lines.values()]))
-    rows = {at: _split(line, separator) for at, line in lines.items()}
-    if not (width := _usual_width(rows.values())):
-        first = next(iter(lines.values()), "").strip()[:60]
-        raise ValueError(
-            f"it has no rows of numbers separated by commas, tabs or semicolons. It starts with {first!r}."
-        )
-    header_line, header = _find_header(rows, width)
-    below = {at: row for at, row in rows.items() if at > header_line and len(row) == width}
-    notes = list(takewhile(lambda row: _is_text(row[1:]) and not any(map(NUMBER.fullmatch, row[1:])), below.values()))
-    body, n_above = list(below.values())[len(notes) :], [header_line, *below][len(notes)]
-    header, *notes = sorted([header, *notes], key=lambda row: -len(set(row)))  # names differ, and labels repeat
-    labels = _label_columns(header, body)
-    counts = [at for at in range(width) if at not in labels]
-    decimal = _decimal_mark([row[at] for row in body for at in counts if not row[at].isdigit()], separator)
-    n_fields = 1 + max(line.count(separator) for at, line in lines.items() if at >= header_line)
-    return _Layout(separator, decimal, n_above, header, notes, labels, counts, max(n_fields, width))
 
 
 def _is_remark(line: str) -> bool:

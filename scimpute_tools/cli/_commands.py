@@ -1,12 +1,15 @@
 """What the commands do: files in, a public function, files out."""
 
+import csv
 import inspect
+import re
+import shutil
 import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +23,17 @@ from .._anndata import keys
 from .._anndata.arguments import gene_mask, gene_names
 from .._anndata.batches import as_key, columns_of
 from .._anndata.options import Options
+from .._anndata.sinks import Sink
+from .._engine.layer import Layer
 from .._engine.memory import require_memory
+from .._io.cluster import ClusterSink
 from .._io.elements import read_slot, write_annotations
 from .._io.errors import reading
 from .._io.genes import chosen_genes
-from .._io.jobs import editing, read_model, reference_file, reporting
-from .._io.matrices import open_unbuffered, write_blocks
-from .._io.opening import Source, read_basis, recognise
-from .._io.output import Target, check_output, drafting, is_same_file, is_zarr
-from .._io.sinks import ColumnSink, require_disk
+from .._io.matrices import hdf5_options, open_unbuffered, write_blocks
+from .._io.opening import InputFile, opened, read_model
+from .._io.output import check_output, drafting, is_same_file, is_zarr
+from .._io.sinks import FileSink, require_disk
 from .._numerics.sparse import dense
 from .._numerics.workers import PROGRESS_DELAY, serial_libraries
 from .._problems import check_choice, listing
@@ -80,11 +85,7 @@ def _impute(arguments: Namespace) -> None:
         raise ValueError("--scheduler needs zarr in, zarr out, and a method that streams.")
     if method.whole_matrix:
         _say(f"{arguments.method} cannot stream: it holds the whole matrix in memory.")
-    if suffix == ".csv":
-        opened = _into_table(arguments, options, key, method.whole_matrix)
-    else:
-        opened = editing(*_files(arguments), options, key, method.whole_matrix, arguments.scheduler)
-    with opened as adata:
+    with (_into_table if suffix == ".csv" else _editing)(arguments, options, key, method.whole_matrix) as adata:
         options |= _gene_mask(adata, arguments)
         _attach_network(adata, arguments)
         _say(f"Running {arguments.method} on {adata.n_obs:,} cells × {adata.n_vars:,} genes")
@@ -97,30 +98,9 @@ def _impute(arguments: Namespace) -> None:
     print(f"Wrote {arguments.output}, {written}, in {time.perf_counter() - started:.1f} s.")
 
 
-@contextmanager
-def _into_table(arguments: Namespace, options: dict[str, Any], key: str, in_memory: bool) -> Iterator[AnnData]:
-    """Like `editing`, but the output is a CSV table of the chosen genes in the layer `key`."""
-    if not arguments.genes:
-        raise ValueError("A CSV table is for a few genes: name them with --genes. For all genes, write an .h5ad file.")
-    with reporting(*_files(arguments), options, key, in_memory=in_memory) as job:
-        adata = job.adata
-        columns = np.flatnonzero(gene_mask(adata, **_gene_mask(adata, arguments)))
-        require_memory(_BYTES_PER_CSV_VALUE * adata.n_obs * len(columns), "The table", "Name fewer genes.")
-        sink = ColumnSink(job.scratch, columns)
-        if not in_memory:
-            adata.sink = sink
-        yield adata
-        values = dense(adata.layers[key][:, columns]) if in_memory else sink.layers[key]
-        names = gene_names(adata, arguments.gene_symbols)[columns]
-        # By way of text, so that a float32 is not written with the digits of a float64.
-        table = pd.DataFrame(values.astype(str).astype(float), columns=names)
-        table.insert(0, "cell", adata.obs_names, allow_duplicates=True)
-        job.write_table(table)
-
-
 def _fit(arguments: Namespace) -> None:
     started, options = time.perf_counter(), _options(arguments, tl.fit_factors)
-    with editing(*_files(arguments), options, keys.FACTORS) as adata:
+    with _editing(arguments, options, keys.FACTORS) as adata:
         _attach_network(adata, arguments)
         _say(f"Fitting the factor model to {adata.n_obs:,} cells")
         tl.fit_factors(adata, **options)
@@ -139,20 +119,19 @@ def _predict(arguments: Namespace) -> None:
         raise ValueError(f"{output} is the reference, and the result would replace it. Name another file.")
     layer, mask = given.pop("reference_layer", None), None
     options = replace(Options(batch_key="auto", rng=0), **given)
-    with reporting(*_files(arguments), given) as job, serial_libraries():
-        with reference_file(arguments.reference_file, layer) as reference:
-            matched = Matched.of(job.adata, reference, options, layer)
+    with _files(arguments) as (file, draft), serial_libraries():
+        with opened(arguments.reference_file) as reference:
+            matched = Matched.of(file.data(given), reference.data({"layer": layer}), options, layer)
         if arguments.genes:
             var = matched.reference_var
             mask = gene_mask(AnnData(var=var), chosen_genes(arguments.genes, var, matched.genes.reference_names))
         targets = matched.chosen(mask)
-        require_disk(4 * job.adata.n_obs * len(targets), job.scratch)
-        prediction, panel = Prediction.of(matched, targets), job.file.root
-        with reading(job.file.name):
+        require_disk(4 * matched.panel.adata.n_obs * len(targets), shutil.disk_usage(file.scratch).free)
+        prediction, panel = Prediction.of(matched, targets), file.root
+        with reading(file.name):
             obs, obsm = ad.io.read_elem(panel["obs"]), read_slot(panel, "obsm")
             uns = read_slot(panel, "uns", lambda names: filter(is_for_plots, names))
-        assert job.draft is not None
-        with open_unbuffered(job.draft) as root:
+        with open_unbuffered(draft) as root:
             write_blocks(root, "X", prediction.blocks(), prediction.shape, np.float32, None, arguments.compression)
             result = prediction.annotated(None, obs, obsm, uns)
             write_annotations(root, {slot: getattr(result, slot) for slot in ("obs", "var", "obsm", "varm", "uns")})
@@ -163,7 +142,7 @@ def _predict(arguments: Namespace) -> None:
 
 def _learn_network(arguments: Namespace) -> None:
     options = _options(arguments, tl.learn_network)
-    with editing(*_files(arguments), options, keys.NETWORK) as adata:
+    with _editing(arguments, options, keys.NETWORK) as adata:
         options |= _gene_mask(adata, arguments)
         _say(f"Learning a network from {adata.n_obs:,} samples × {adata.n_vars:,} genes")
         tl.learn_network(adata, **options)
@@ -177,15 +156,15 @@ def _assess(arguments: Namespace) -> None:
     if (arguments.genes or arguments.basis) and not arguments.output:
         raise ValueError("--genes and --basis choose what the report draws. Add --report report.html.")
     options = _options(arguments, tl.assess)
-    with reporting(*_files(arguments), options) as job:
-        adata, symbols = job.adata, arguments.gene_symbols
+    with _files(arguments) as (file, draft):
+        adata, symbols = file.data(options), arguments.gene_symbols
         _attach_network(adata, arguments)
         genes = own_genes(adata, arguments.genes, symbols, options.get("use_raw", False)) if arguments.genes else None
-        basis = read_basis(job.file, arguments.basis) if arguments.output else None
+        basis = file.basis(arguments.basis) if draft else None
         table = tl.assess(adata, **options)
-        if arguments.output:
+        if draft:
             examples = examples_of(adata, genes, basis, symbols, arguments.n_jobs)
-            job.write(report_html(adata, arguments.input.name, examples))
+            draft.write_text(report_html(adata, arguments.input.name, examples), encoding="utf-8")
     verdict = verdict_in_commands(adata.uns[keys.ASSESSMENT], str(arguments.input))
     print(table.T.to_string(na_rep=""), verdict, sep="\n\n")
 
@@ -202,20 +181,20 @@ def _write_ranking(
     arguments: Namespace, function: Callable[..., Any], options: dict[str, Any], key: str, *results: str
 ) -> None:
     """A row for each group and gene."""
-    with reporting(*_files(arguments), options, *results) as job:
-        function(job.adata, **options)
-        record = job.adata.uns[options.get("key_added", key)]
+    with _files(arguments) as (file, draft):
+        function(adata := file.data(options, *results), **options)
+        record = adata.uns[options.get("key_added", key)]
         table = pd.concat(
             pd.DataFrame({"group": group} | {header: record[name][group] for name, header in _HEADERS.items()})
             for group in record["names"].dtype.names
         )
         if arguments.gene_symbols:
-            genes = job.adata.raw if record["params"]["use_raw"] else job.adata
+            genes = adata.raw if record["params"]["use_raw"] else adata
             symbols = gene_names(genes, arguments.gene_symbols).to_series(index=genes.var_names)
             table["gene"] = table["gene"].map(symbols[~symbols.index.duplicated()])
         decimals = table.select_dtypes("float32").columns
         table[decimals] = table[decimals].astype(float).round(5)
-        job.write_table(table)
+        _write_table(table, draft)
 
 
 def _demo(arguments: Namespace) -> None:
@@ -274,12 +253,85 @@ def _options(arguments: Namespace, function: Callable[..., Any]) -> dict[str, An
     return options
 
 
-def _files(arguments: Namespace) -> tuple[Source, Any]:
-    """The source, and the target unless the result is printed."""
-    source = recognise(arguments.input, arguments.cells_in_rows)
-    if source.path != arguments.input:
-        _say(f"Reading {source.path}")
-    return source, arguments.output and Target(arguments.output, arguments.force, arguments.compression)
+@contextmanager
+def _files(arguments: Namespace, is_copy: bool = False) -> Iterator[tuple[InputFile, Any]]:
+    """The input, and the draft that becomes the output if all goes well, or None if the result is printed."""
+    output, compression = arguments.output, arguments.compression
+    if not output or output.suffix.lower() != ".zarr":
+        hdf5_options(compression)  # fails now if a plugin is missing
+    elif compression == "lzf":
+        raise ValueError("Zarr has no lzf compression. Pass --compression zstd.")
+    with drafting(output, arguments.force) if output else nullcontext() as draft:
+        # An input that must be converted is written as h5ad, and an h5ad output is a copy of that.
+        compression = compression if is_copy and output.suffix.lower() == ".h5ad" else "none"
+        with opened(arguments.input, draft.parent if draft else None, compression, arguments.cells_in_rows) as file:
+            if output and not is_copy and is_same_file(output, file.name):
+                raise ValueError(f"{output} is the input, and the result would replace it. Name another file.")
+            yield file, draft
+
+
+@contextmanager
+def _editing(arguments: Namespace, options: dict[str, Any], key: str, in_memory: bool = False) -> Iterator[AnnData]:
+    """The input as an AnnData. The output is the input with what is changed in it."""
+    with _files(arguments, is_copy=True) as (file, draft):
+        adata, compression = file.data(options, key, in_memory=in_memory), arguments.compression
+        if compression == "auto" and draft.suffix != ".zarr":
+            compression = file.compression(options)
+        address = getattr(arguments, "scheduler", None)
+        sink = ClusterSink(file, draft, compression, address) if address else FileSink(file, draft, compression)
+        with sink, sink.recording(adata):
+            if not in_memory:
+                adata.sink = sink
+            yield adata
+
+
+@contextmanager
+def _into_table(arguments: Namespace, options: dict[str, Any], key: str, in_memory: bool) -> Iterator[AnnData]:
+    """Like `_editing`, but the output is a CSV table of the chosen genes in the layer `key`."""
+    if not arguments.genes:
+        raise ValueError("A CSV table is for a few genes: name them with --genes. For all genes, write an .h5ad file.")
+    with _files(arguments) as (file, draft):
+        adata = file.data(options, key, in_memory=in_memory)
+        columns = np.flatnonzero(gene_mask(adata, **_gene_mask(adata, arguments)))
+        require_memory(_BYTES_PER_CSV_VALUE * adata.n_obs * len(columns), "The table", "Name fewer genes.")
+        sink = _ColumnSink(file.scratch, columns)
+        if not in_memory:
+            adata.sink = sink
+        yield adata
+        values = dense(adata.layers[key][:, columns]) if in_memory else sink.layers[key]
+        names = gene_names(adata, arguments.gene_symbols)[columns]
+        # By way of text, so that a float32 is not written with the digits of a float64.
+        table = pd.DataFrame(values.astype(str).astype(float), columns=names)
+        table.insert(0, "cell", adata.obs_names, allow_duplicates=True)
+        _write_table(table, draft)
+
+
+@dataclass
+class _ColumnSink(Sink):
+    """Keeps only some columns of each layer."""
+
+    scratch: Path
+    columns: np.ndarray
+    layers: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def check_room(self, n_bytes: int) -> None:
+        pass  # no whole layer is held
+
+    def write(self, name: str, layer: Layer) -> None:
+        self.layers[name] = np.vstack([dense(block[:, self.columns]) for block in layer.blocks()])
+
+
+def _write_table(table: pd.DataFrame, path: Path | None) -> None:
+    """As CSV, without the index. Text is quoted, and gets an apostrophe where a spreadsheet would run it."""
+
+    def inert(text: object) -> str:
+        return re.sub(r"^(?=[=+\-@\t\r])", "'", str(text))
+
+    header, table = list(map(inert, table)), table.set_axis(range(table.shape[1]), axis=1)  # names may repeat
+    for name, column in table.items():
+        if column.dtype.kind not in "biuf":
+            table[name] = column.astype("category").map(inert, na_action="ignore").astype(object)
+    table.to_csv(path or sys.stdout, header=header, index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
 
 
 def _gene_mask(adata: AnnData, arguments: Namespace) -> dict[str, Any]:

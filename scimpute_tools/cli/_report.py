@@ -82,7 +82,7 @@ def own_genes(adata: AnnData, words: list[str], symbols: str | None, use_raw: bo
 def examples_of(
     adata: AnnData, own: np.ndarray | None, basis: tuple[str, Any] | None, symbols: str | None, n_jobs: int | None
 ) -> Examples | None:
-    """After `tl.assess`: the user's `own` genes, or else the best, if a method helps. `basis` is of `read_basis`."""
+    """After `tl.assess`: the user's `own` genes, or else the best, if a method helps."""
     record = adata.uns[keys.ASSESSMENT]
     helping = helpful(record["scores"])
     method = helping[0] if helping else record["scores"].index[1]

@@ -277,7 +277,7 @@ def _matched(
 ) -> Matched:
     with ExitStack() as stack:
         if isinstance(reference, str | PathLike):
-            from .._io.jobs import reference_file
+            from .._io.opening import opened
 
-            reference = stack.enter_context(reference_file(Path(reference).expanduser(), reference_layer))
+            reference = stack.enter_context(opened(Path(reference).expanduser())).data({"layer": reference_layer})
         return Matched.of(adata, reference, options, reference_layer)

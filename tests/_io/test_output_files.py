@@ -1,6 +1,10 @@
 """The output is the input with just the changes, in a form that other readers open."""
 
+import errno
+import os
 import sys
+import threading
+import time
 from contextlib import contextmanager
 
 import anndata as ad
@@ -14,16 +18,18 @@ from file_helpers import assert_result_of, imputed, refusal, stored
 from helpers import cell_types, command, dense, read, write
 
 import scimpute_tools as sit
-from scimpute_tools._io import matrices
-from scimpute_tools._io.jobs import editing
-from scimpute_tools._io.opening import recognise
-from scimpute_tools._io.output import Target
+from scimpute_tools._io import matrices, sinks
+from scimpute_tools._io.opening import opened
+from scimpute_tools._io.output import drafting
+from scimpute_tools._io.sinks import FileSink
 
 
 @contextmanager
 def edited(source, output, options=None, **further):
-    with editing(recognise(source), Target(output), options or {}, "mine", **further) as adata:
-        yield adata
+    with drafting(output, False) as draft, opened(source) as file:
+        adata = file.data(options or {}, "mine", **further)
+        with FileSink(file, draft, "auto") as sink, sink.recording(adata):
+            yield adata
 
 
 def with_earlier_results():
@@ -85,6 +91,37 @@ def test_nothing_else_is_written(tmp_path):
         *(f"{slot}/mine_new" for slot in ("obs", "var", "obsm", "varp", "uns")),
         *("obs", "var", "obs/added", "varm/added", "obsm/X_mine"),
     }
+
+
+@pytest.mark.parametrize("n_pieces", [0, 2])
+def test_the_copy_goes_on_where_the_kernel_gives_up(n_pieces, tmp_path, monkeypatch):
+    source, pieces = write(cell_types(), tmp_path / "in.h5ad"), iter(range(n_pieces))
+
+    def copy_some(old, new, n_bytes):
+        if next(pieces, None) is None:
+            raise OSError(errno.EXDEV, "another file system")
+        return os.write(new, os.read(old, n_bytes))
+
+    monkeypatch.setattr(sinks, "COPY_BYTES", 5000)
+    monkeypatch.setattr(os, "copy_file_range", copy_some, raising=False)
+    with edited(source, tmp_path / "out.h5ad"):
+        pass
+    assert stored(tmp_path / "out.h5ad") == stored(source)
+
+
+def test_the_input_is_copied_during_the_work_and_no_longer_once_that_fails(tmp_path, monkeypatch):
+    source, begun, calls = write(cell_types(), tmp_path / "in.h5ad"), threading.Event(), []
+
+    def copy_slowly(*arguments):
+        calls.append(begun.set())
+        time.sleep(0.01)
+        return len(calls) < 1000
+
+    monkeypatch.setattr(os, "copy_file_range", copy_slowly, raising=False)
+    with pytest.raises(ValueError, match="begun: True"), edited(source, tmp_path / "out.h5ad"):
+        raise ValueError(f"begun: {begun.wait(10)}")
+    assert len(calls) < 1000
+    assert list(tmp_path.iterdir()) == [source]
 
 
 @pytest.mark.parametrize("in_memory", [False, True])

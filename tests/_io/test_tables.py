@@ -14,7 +14,7 @@ from helpers import as_adata, cell_types, dense
 
 import scimpute_tools as sit
 from scimpute_tools._anndata.features import ANNOTATIONS, matching, seem_cells, seem_genes
-from scimpute_tools._io.opening import opened, recognise
+from scimpute_tools._io.opening import opened
 
 CLEAN = cell_types()
 CLEAN.var_names = ["NA", "007", "HLA-A", *CLEAN.var_names[3:]]
@@ -209,7 +209,7 @@ def test_a_table_is_never_held_whole(tmp_path, monkeypatch):
     rows = (f"g{at}," + ",".join(map(str, row)) for at, row in enumerate(values.tolist()))
     source = saved("\n".join(["".join(f",c{at}" for at in range(200)), *rows]), tmp_path)
     tracemalloc.start()
-    with opened(recognise(source), tmp_path, "none") as file:
+    with opened(source, tmp_path, "none") as file:
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert file.root["X/data"].size == values.sum()

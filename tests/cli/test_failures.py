@@ -12,7 +12,7 @@ import h5py
 import pytest
 from helpers import cell_types, command, contents, read, write
 
-from scimpute_tools._io.copy import Copy
+from scimpute_tools.cli import _commands
 
 
 @pytest.fixture
@@ -220,15 +220,13 @@ def test_a_killed_run_blocks_no_other(tmp_path):
 @pytest.mark.parametrize("suffix", ["h5ad", pytest.param("zarr", marks=pytest.mark.slow)])
 def test_what_another_host_wrote_meanwhile_is_kept(suffix, tmp_path, capsys, monkeypatch):
     path = write(cell_types(), tmp_path / f"data.{suffix}")
-    finish = Copy.finish
 
-    def overtaken(self, *snapshots):
-        finish(self, *snapshots)
-        monkeypatch.setattr(Copy, "finish", finish)
+    def overtaken(*_):
+        monkeypatch.undo()
         monkeypatch.setattr(socket, "gethostname", lambda: "elsewhere")
         assert command("impute", path, path, "--force", "--method", "baseline", "--key-added", "theirs") == 0
 
-    monkeypatch.setattr(Copy, "finish", overtaken)
+    monkeypatch.setattr(_commands, "_attach_network", overtaken)
     assert command("impute", path, path, "--force", "--method", "baseline") == 1
     (beside,) = set(tmp_path.iterdir()) - {path}
     assert f"This result is in {beside}" in capsys.readouterr().err
