@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from anndata import AnnData
 
 from .._engine.cells import Reader
 from .._engine.dataset import Dataset, Groups
 from .._engine.fill import check_output_scale
 from .._engine.matrix import Matrix, OnBlock, Result
-from .._engine.scales.detection import Finding, Mixture, Values, detect_scale
+from .._engine.scales.detection import MixedScales, detect_scales
 from .._engine.scales.scale import Scale
-from .._engine.scales.transforms import Claims
-from .._engine.survey import BadValue, Survey, near_empty, survey, without
+from .._engine.scales.transforms import Hints
+from .._engine.survey import BadValue, Survey, near_empty
 from .._numerics.workers import Workers
 from .._problems import warn
 from . import arguments, raw
@@ -98,11 +100,14 @@ class Input:
         """For a method that fits all groups at once. Only UMIs and reads are still kept apart."""
         readers = [dataset.reader for dataset in self.protocols]
         numbers = np.array([list(map(id, readers)).index(id(reader)) for reader in self.readers], np.int32)
+        survey = copy(self.survey)
+        survey.cells_per_gene = np.array([own.cells_per_gene for own in self.protocols])
+        survey.group_of = numbers[self.group_of]
         return replace(
             self,
-            survey=replace(self.survey, cells_per_gene=np.array([own.cells_per_gene for own in self.protocols])),
+            survey=survey,
             wanted=np.array([dataset.wanted for dataset in self.protocols]),
-            group_of=numbers[self.group_of],
+            group_of=survey.group_of,
             group_names=["UMIs" if reader.scale.umi else "reads" for reader in readers],
             is_grouped=len(readers) > 1,
             readers=readers,
@@ -115,7 +120,14 @@ class Input:
 
     def narrowed(self, slots: Mapping[str, Mapping[str, Any]]) -> Mapping[str, Mapping[str, Any]]:
         """Results for the genes that were read, as results for those of the user's object."""
-        return slots if self.columns is None else raw.narrowed(slots, self.columns)
+
+        def cut(slot: str, value: Any) -> Any:
+            if self.columns is None or not slot.startswith("var"):
+                return value
+            rows = value.iloc[self.columns] if isinstance(value, pd.DataFrame) else value[self.columns]
+            return rows[:, self.columns].sorted_indices() if slot == "varp" else rows
+
+        return {slot: {name: cut(slot, value) for name, value in entries.items()} for slot, entries in slots.items()}
 
     def _dataset(self, groups: np.ndarray, reader: Reader) -> Dataset:
         rows, per_group = np.flatnonzero(groups[self.group_of] & self.usable), self.survey.cells_per_gene
@@ -141,10 +153,16 @@ def prepare(adata: AnnData, options: Options, *, signed: bool = False) -> Input:
     is_expression = expression_columns(adata)
     warn_if_transposed(adata)
     arguments.refuse_positions(adata, options.use_rep)
-    found, readers, notes = _inspect(adata, matrix, options, is_expression, group_of, workers, signed)
-    usable = found.genes_per_cell > 0
-    for reader in readers:
-        check_output_scale(options.layer_scale, reader.scale)
+    embedding = arguments.embedding_of(adata, options.use_rep)
+    try:
+        survey = Survey(matrix, is_expression, group_of, workers, signed and options.scale in ("auto", "log"))
+    except BadValue as bad:
+        raise ValueError(arguments.explain(bad, adata, options.layer)) from None
+    scales, notes = _find_scales(adata, survey, options)
+    distinct = {scale: Reader(scale, is_expression, embedding) for scale in scales}
+    readers, usable = [distinct[scale] for scale in scales], survey.genes_per_cell > 0
+    for scale in distinct:
+        check_output_scale(options.layer_scale, scale)
     data = Input(
         options=options,
         adata=adata,
@@ -152,11 +170,11 @@ def prepare(adata: AnnData, options: Options, *, signed: bool = False) -> Input:
         matrix=matrix,
         workers=workers,
         seed=arguments.seed_of(options.rng),
-        survey=found,
+        survey=survey,
         notes=notes,
         is_expression=is_expression,
         selected=selected,
-        wanted=selected & (found.cells_per_gene > 0),
+        wanted=selected & (survey.cells_per_gene > 0),
         usable=usable,
         group_of=group_of,
         group_names=group_names,
@@ -165,78 +183,45 @@ def prepare(adata: AnnData, options: Options, *, signed: bool = False) -> Input:
         reader=readers[np.bincount(group_of, usable).argmax()],
         protocols=[],
     )
-    distinct = {id(reader): reader for reader in readers}.values()
-    return replace(data, protocols=[data._dataset(np.array([r is own for r in readers]), own) for own in distinct])
+    protocols = [data._dataset(np.array([own == scale for own in scales]), distinct[scale]) for scale in distinct]
+    return replace(data, protocols=protocols)
 
 
-def _inspect(
-    adata: AnnData,
-    matrix: Matrix,
-    options: Options,
-    is_expression: np.ndarray,
-    group_of: np.ndarray,
-    workers: Workers,
-    signed: bool,
-) -> tuple[Survey, list[Reader], dict[str, Any]]:
-    """The survey, in which unusable cells count as empty; a reader for each group; and notes for the record."""
-    embedding = arguments.embedding_of(adata, options.use_rep)
-    try:
-        found = survey(matrix, is_expression, group_of, workers, signed and options.scale in ("auto", "log"))
-    except BadValue as bad:
-        raise ValueError(arguments.explain(bad, adata, options.layer)) from None
+def _find_scales(adata: AnnData, survey: Survey, options: Options) -> tuple[list[Scale], dict[str, Any]]:
+    """A scale for each group, and notes for the record. Cells that cannot be used are excluded from the survey."""
     # Droplets that no sample claims would be compared with each other, so only groups that the user named count.
-    if len(droplets := near_empty(found.genes_per_cell, group_of * (not options.auto_batches))):
-        found = without(found, droplets, matrix, is_expression, group_of, workers)
-    values = Values(matrix, is_expression, found, group_of, workers, np.flatnonzero(found.genes_per_cell))
-    claims, n_groups = Claims(options.scale, options.umi, _noted_log(adata)), len(found.cells_per_gene)
-    try:
-        is_centred = found.smallest < 0
-        findings = [Finding(Scale("log"), values.rows[:0])] * n_groups if is_centred else _find_scales(values, claims)
-    except Mixture as mixture:
-        raise ValueError(_explain_mixture(mixture, adata, found, options.batch_key)) from None
-    scales = [finding.scale for finding in findings]
-    readers = {scale: Reader(scale, is_expression, embedding) for scale in scales}
+    if len(droplets := near_empty(survey.genes_per_cell, survey.group_of * (not options.auto_batches))):
+        survey.exclude(droplets)
     notes: dict[str, Any] = {"n_near_empty": len(droplets)}
-    if len(odd := np.unique(np.concatenate([finding.odd for finding in findings]))):
-        warn(f"{_some_cells(odd, adata, found)} cannot be read like the others, and will be left as measured.")
-        found, notes["n_odd"] = without(found, odd, matrix, is_expression, group_of, workers), len(odd)
-    if any(scale.estimated for scale in readers):
-        notes["counts_estimated"] = True
-    if len(readers) > 1:
-        notes |= {"scale_by_group": [each.kind for each in scales], "umi_by_group": [each.umi for each in scales]}
-    return found, [readers[scale] for scale in scales], notes
-
-
-def _noted_log(adata: AnnData) -> float | None:
+    if survey.smallest < 0:
+        return [Scale("log")] * len(survey.cells_per_gene), notes
     note = adata.uns.get("log1p")
-    return float(np.log(note.get("base") or np.e)) if isinstance(note, Mapping) else None
-
-
-def _find_scales(values: Values, claims: Claims) -> list[Finding]:
-    """Per group. All have one scale, unless some hold UMIs and others reads: then each of the two kinds has its own."""
-    n_groups, groups = len(values.survey.cells_per_gene), values.groups
+    noted = float(np.log(note.get("base") or np.e)) if isinstance(note, Mapping) else None
     try:
-        return [detect_scale(values, claims)] * n_groups
-    except (Mixture, ValueError):
-        if n_groups == 1:
-            raise
-        umi = np.array([detect_scale(values[groups == group], claims).scale.umi for group in range(n_groups)])
-        if len(set(umi[groups])) == 1:
-            raise
-    kinds = [detect_scale(values[umi[groups] == kind], claims) for kind in (False, True)]
-    return [kinds[kind] for kind in umi.tolist()]
+        scales, odd = detect_scales(survey, Hints(options.scale, options.umi, noted))
+    except MixedScales as mixture:
+        raise ValueError(_explain_mixture(mixture, adata, survey, options.batch_key)) from None
+    if len(odd):
+        warn(f"{_some_cells(odd, adata, survey)} cannot be read like the others, and will be left as measured.")
+        survey.exclude(odd)
+        notes["n_odd"] = len(odd)
+    if any(scale.estimated for scale in scales):
+        notes["counts_estimated"] = True
+    if len(set(scales)) > 1:
+        notes |= {"scale_by_group": [each.kind for each in scales], "umi_by_group": [each.umi for each in scales]}
+    return scales, notes
 
 
-def _some_cells(rows: np.ndarray, adata: AnnData, found: Survey) -> str:
-    first, sketch = rows[0], found.sketch
+def _some_cells(rows: np.ndarray, adata: AnnData, survey: Survey) -> str:
+    first, stats = rows[0], survey.stats
     return (
         f"{len(rows):,} cell{'s' * (len(rows) != 1)} (such as {adata.obs_names[first]!r}, with values from "
-        f"{sketch.lowest[first]:.3g} to {sketch.highest[first]:.3g})"
+        f"{stats.lowest[first]:.3g} to {stats.highest[first]:.3g})"
     )
 
 
-def _explain_mixture(mixture: Mixture, adata: AnnData, found: Survey, batch_key: BatchKey) -> str:
-    these, those = (_some_cells(rows, adata, found) for rows in (mixture.these, mixture.those))
+def _explain_mixture(mixture: MixedScales, adata: AnnData, survey: Survey, batch_key: BatchKey) -> str:
+    these, those = (_some_cells(rows, adata, survey) for rows in (mixture.these, mixture.those))
     within = "" if batch_key is None else f" The groups of obs[{batch_key!r}] do not part them."
     if mixture.of_protocols:
         return (

@@ -1,7 +1,4 @@
-"""`use_raw`: a call works on the genes of `raw`, and its results are cut down to those of the object."""
-
-from collections.abc import Mapping
-from typing import Any
+"""`use_raw`: the genes of `raw`, as an AnnData that a call can work on."""
 
 import numpy as np
 import pandas as pd
@@ -43,16 +40,3 @@ def widened(adata: AnnData) -> tuple[AnnData, np.ndarray]:
     if keys.NETWORK in adata.varp:
         data.varp[keys.NETWORK] = moved(sp.csr_matrix(adata.varp[keys.NETWORK]), columns, data.n_vars)
     return data, columns
-
-
-def narrowed(slots: Mapping[str, Mapping[str, Any]], columns: np.ndarray) -> dict[str, Mapping[str, Any]]:
-    """Results with their entries of `var`, `varm` and `varp` cut down to these columns."""
-
-    def cut(slot: str, value: Any) -> Any:
-        rows = value.iloc[columns] if isinstance(value, pd.DataFrame) else value[columns]
-        return rows[:, columns].sorted_indices() if slot == "varp" else rows
-
-    return {
-        slot: {name: cut(slot, value) for name, value in entries.items()} if slot.startswith("var") else entries
-        for slot, entries in slots.items()
-    }

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import scipy.sparse as sp
@@ -12,24 +11,15 @@ from .._jit import kernel
 from .._numerics.sparse import per_entry, with_data
 from .cells import Cells
 from .layer import Filled
+from .matrix import OnBlock
 from .model import Model
 from .scales.scale import Scale
 
 OUTPUT_SCALES = ("input", "counts", "log1p")
 #: The total of a cell under the logarithm of "log1p".
 LOG1P_TOTAL = 1e4
-
-
-class Reads(Protocol):
-    """Turns a block of the user's values into `Cells`."""
-
-    @property
-    def scale(self) -> Scale: ...
-
-    @property
-    def is_expression(self) -> np.ndarray: ...
-
-    def __call__(self, given: sp.csr_matrix, rows: np.ndarray) -> Cells: ...
+#: Turns a block of the user's values into `Cells`.
+Reads = OnBlock[Cells]
 
 
 @dataclass(frozen=True)
@@ -67,7 +57,7 @@ class Filler:
         if model is None or len(model.genes) == 0 or not self.usable[rows[0]]:
             if self.output_scale != "input":
                 cells = reader(given, rows)
-                given = self._converted(given, cells, cells.depth, reader.is_expression)
+                given = self._converted(given, cells, cells.depth)
             return Filled(given.toarray() if self.dense else given)
         cells = reader(given, rows)
         estimate = model.predict(cells)
@@ -81,18 +71,21 @@ class Filler:
                 values *= cells.unit[:, None].astype(np.float32)
             cells.scale.apply_log(values)
         else:
-            given = self._converted(given, cells, depth, reader.is_expression)
+            given = self._converted(given, cells, depth)
             if self.output_scale == "log1p":
                 values *= (LOG1P_TOTAL / depth)[:, None].astype(np.float32)
                 np.log1p(np.maximum(values, 0, out=values), out=values)
         result, n_filled = merge(given, values, genes, self.keep_measured, self.dense)
         return Filled(result, {**estimate.tallies, "n_filled": n_filled})
 
-    def _converted(self, given: sp.csr_matrix, cells: Cells, depth: np.ndarray, is_gene: np.ndarray) -> sp.csr_matrix:
+    def _converted(self, given: sp.csr_matrix, cells: Cells, depth: np.ndarray) -> sp.csr_matrix:
         """The measured values on the output's scale. Features other than genes stay as they are."""
-        counts, data = cells.counts.data, given.data.copy()
+        counts = cells.counts.data
         if self.output_scale == "log1p":
             counts = np.log1p(counts * (LOG1P_TOTAL / per_entry(cells.counts, depth)))
+        if len(counts) == given.nnz:
+            return with_data(given, counts.astype(given.dtype))
+        data, is_gene = given.data.copy(), cells.counts.getnnz(axis=0) > 0
         data[is_gene[given.indices]] = counts
         return with_data(given, data)
 

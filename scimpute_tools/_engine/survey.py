@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ class BadValue(Exception):
         self.cell, self.gene, self.value = cell, gene, value
 
 
-class Sketch(NamedTuple):
+class CellStats(NamedTuple):
     """Per cell, of its non-zero values as they are given."""
 
     total: np.ndarray
@@ -35,52 +35,37 @@ class Sketch(NamedTuple):
     tied: np.ndarray  # how many equal the lowest
 
 
-@dataclass(frozen=True)
 class Survey:
-    genes_per_cell: np.ndarray
-    cells_per_gene: np.ndarray  # groups × genes
-    largest: float
-    smallest: float  # at most 0
-    sketch: Sketch
+    """Counts detections per cell, and per gene in each group. Raises `BadValue` at the first unusable value."""
 
+    def __init__(
+        self, matrix: Matrix, is_expression: np.ndarray, group_of: np.ndarray, workers: Workers, signed: bool
+    ) -> None:
+        self.matrix, self.is_expression, self.group_of, self.workers = matrix, is_expression, group_of, workers
+        self.genes_per_cell = np.zeros(matrix.shape[0], np.int32)
+        sizes = np.bincount(group_of)  # thousands of groups are small ones, whose counts fit a byte or two
+        self.cells_per_gene = np.zeros((len(sizes), matrix.shape[1]), np.min_scalar_type(-1 - sizes.max()))
+        self.largest = self.smallest = 0.0
+        stats = np.zeros((len(CellStats._fields), matrix.shape[0]), np.float32)
+        for rows, per_cell, groups, per_gene, own in self._blocks(np.arange(matrix.shape[0]), signed):
+            self.genes_per_cell[rows] = per_cell
+            self.cells_per_gene[groups] += per_gene
+            stats[:, rows] = own.clip(-1e38, 1e38)
+            self.largest, self.smallest = max(self.largest, own[2].max()), min(self.smallest, own[1].min())
+        self.stats = CellStats(*stats)
 
-def survey(
-    matrix: Matrix, is_expression: np.ndarray, group_of: np.ndarray, workers: Workers, signed: bool = False
-) -> Survey:
-    """Count detections per cell, and per gene in each group. Raises `BadValue` at the first unusable value."""
-    return _survey(matrix, np.arange(matrix.shape[0]), is_expression, group_of, workers, signed)
+    def exclude(self, rows: np.ndarray) -> None:
+        """From now on, these cells count as empty."""
+        self.genes_per_cell[rows] = 0
+        for _, _, groups, per_gene, _ in self._blocks(rows, signed=True):
+            self.cells_per_gene[groups] -= per_gene
 
-
-def without(
-    found: Survey, rows: np.ndarray, matrix: Matrix, is_expression: np.ndarray, group_of: np.ndarray, workers: Workers
-) -> Survey:
-    """As if these cells were empty."""
-    theirs = _survey(matrix, rows, is_expression, group_of, workers, signed=True)
-    return replace(
-        found,
-        genes_per_cell=found.genes_per_cell - theirs.genes_per_cell,
-        cells_per_gene=found.cells_per_gene - theirs.cells_per_gene,
-    )
-
-
-def _survey(
-    matrix: Matrix, rows: np.ndarray, is_expression: np.ndarray, group_of: np.ndarray, workers: Workers, signed: bool
-) -> Survey:
-    genes_per_cell = np.zeros(matrix.shape[0], np.int32)
-    sizes = np.bincount(group_of)  # thousands of groups are small ones, whose counts fit a byte or two
-    cells_per_gene = np.zeros((len(sizes), matrix.shape[1]), np.min_scalar_type(-1 - sizes.max()))
-    sketches = np.zeros((len(Sketch._fields), matrix.shape[0]), np.float32)
-    largest = smallest = 0.0
-    inspect = partial(_inspect, is_expression=is_expression, group_of=group_of, signed=signed)
-    for found in matrix.map(inspect, rows, workers, "Checking"):
-        if isinstance(found, BadValue):
-            raise found
-        own, per_cell, groups, per_gene, sketch = found
-        genes_per_cell[own] = per_cell
-        cells_per_gene[groups] += per_gene
-        sketches[:, own] = sketch.clip(-1e38, 1e38)
-        largest, smallest = max(largest, sketch[2].max()), min(smallest, sketch[1].min())
-    return Survey(genes_per_cell, cells_per_gene, float(largest), float(smallest), Sketch(*sketches))
+    def _blocks(self, rows: np.ndarray, signed: bool) -> Iterator[tuple[np.ndarray, ...]]:
+        inspect = partial(_inspect, is_expression=self.is_expression, group_of=self.group_of, signed=signed)
+        for found in self.matrix.map(inspect, rows, self.workers, "Checking"):
+            if isinstance(found, BadValue):
+                raise found
+            yield found
 
 
 def _inspect(
@@ -88,16 +73,16 @@ def _inspect(
 ) -> BadValue | tuple[np.ndarray, ...]:
     block = keep_columns(block, is_expression)
     groups, local = np.unique(group_of[rows], return_inverse=True)
-    per_gene, sketch = np.zeros((len(groups), block.shape[1]), np.int32), np.zeros((len(Sketch._fields), len(rows)))
-    _tally(block.data, block.indices, block.indptr, local, per_gene, sketch)
+    per_gene, stats = np.zeros((len(groups), block.shape[1]), np.int32), np.zeros((len(CellStats._fields), len(rows)))
+    _tally(block.data, block.indices, block.indptr, local, per_gene, stats)
     floor = -np.inf if signed else 0
     # A value that is not finite spoils its cell's total.
-    if not np.isfinite(sketch[0]).all() or sketch[1].min() < floor:
+    if not np.isfinite(stats[0]).all() or stats[1].min() < floor:
         # Returned, not raised, so that the first one is reported however the blocks are scheduled.
         entry = int((~np.isfinite(block.data) | (block.data < floor)).argmax())
         row = np.searchsorted(block.indptr, entry, side="right") - 1
         return BadValue(int(rows[row]), int(block.indices[entry]), float(block.data[entry]))
-    return rows, np.diff(block.indptr), groups, per_gene, sketch
+    return rows, np.diff(block.indptr), groups, per_gene, stats
 
 
 @kernel

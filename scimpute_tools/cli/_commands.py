@@ -151,7 +151,7 @@ def _learn_network(arguments: Namespace) -> None:
 
 
 def _assess(arguments: Namespace) -> None:
-    from ._report import examples_of, own_genes, report_html, verdict_in_commands
+    from ._report import gene_panels, own_genes, report_html, verdict_in_commands
 
     if (arguments.genes or arguments.basis) and not arguments.output:
         raise ValueError("--genes and --basis choose what the report draws. Add --report report.html.")
@@ -163,8 +163,8 @@ def _assess(arguments: Namespace) -> None:
         basis = file.basis(arguments.basis) if draft else None
         table = tl.assess(adata, **options)
         if draft:
-            examples = examples_of(adata, genes, basis, symbols, arguments.n_jobs)
-            draft.write_text(report_html(adata, arguments.input.name, examples), encoding="utf-8")
+            panels = gene_panels(adata, genes, basis, symbols, arguments.n_jobs)
+            draft.write_text(report_html(adata, arguments.input.name, panels), encoding="utf-8")
     verdict = verdict_in_commands(adata.uns[keys.ASSESSMENT], str(arguments.input))
     print(table.T.to_string(na_rep=""), verdict, sep="\n\n")
 

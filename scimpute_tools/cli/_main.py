@@ -33,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             with redirect_stdout(io.StringIO()) as printed, _telling_input():
                 _commands.run(arguments)
             _print_whole(printed.getvalue())
+        if argv is None:
+            gc.freeze()  # Python would search all objects for garbage as it exits, which takes 0.1 s
         return 0
     except KeyboardInterrupt:
         status, message = 130, "Interrupted."
@@ -48,8 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextmanager
 def _quick_imports() -> Iterator[None]:
-    """Imports make many objects and no garbage. And anndata and zarr would load libraries that no command uses."""
-    unused = {"dask", "xarray", "fsspec"} - sys.modules.keys()
+    """Imports make many objects and no garbage. And the libraries would load others that no command uses."""
+    unused = {"dask", "xarray", "fsspec", "charset_normalizer"} - sys.modules.keys()
     sys.modules.update(dict.fromkeys(unused))  # type: ignore[arg-type]  # None stands for "not installed"
     gc.disable()
     try:

@@ -6,7 +6,6 @@ import shlex
 import textwrap
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from html import escape
 from typing import Any
 
@@ -59,16 +58,6 @@ _WHY_NOT = {
 }
 
 
-@dataclass(frozen=True)
-class Examples:
-    data: AnnData  # the sample, whose genes are named by their numbers, since the user's names may repeat
-    names: Mapping[str, str]  # from those of the genes to draw, to the user's
-    method: str
-    basis: str | None  # the file's embedding, if one is used
-    n_cells: int  # in the file
-    are_own: bool  # the user chose the genes
-
-
 def own_genes(adata: AnnData, words: list[str], symbols: str | None, use_raw: bool) -> np.ndarray:
     """The columns that --genes names."""
     data = raw_data(adata) if use_raw else adata
@@ -79,16 +68,16 @@ def own_genes(adata: AnnData, words: list[str], symbols: str | None, use_raw: bo
     return columns
 
 
-def examples_of(
+def gene_panels(
     adata: AnnData, own: np.ndarray | None, basis: tuple[str, Any] | None, symbols: str | None, n_jobs: int | None
-) -> Examples | None:
-    """After `tl.assess`: the user's `own` genes, or else the best, if a method helps."""
+) -> str:
+    """After `tl.assess`: a sample of the cells before and after, for the user's `own` genes or else the best."""
     record = adata.uns[keys.ASSESSMENT]
     helping = helpful(record["scores"])
     method = helping[0] if helping else record["scores"].index[1]
     best = record["genes"]["gene"][record["genes"]["method"] == method][: N_BEST if helping else 0]
     if own is None and best.empty:
-        return None
+        return ""
     arguments = "layer", "use_raw", "scale", "batch_key", "auto_batches", "rng", "umi"
     assessed = {name: record["params"].get(name) for name in arguments}
     given = prepare(adata, Options(**assessed, n_jobs=n_jobs))
@@ -100,44 +89,30 @@ def examples_of(
     data.obsm[BASIS], key = points, basis[0] if basis else None
     if not (placed := np.isfinite(points).all(axis=1)).any():
         raise ValueError(f"obsm[{key!r}] holds only NaN or infinity. Choose another embedding with --basis.")
-    names = {
-        str(column): str(name) for column, name in zip(columns, gene_names(given.adata, symbols)[columns], strict=True)
-    }
-    return Examples(data if placed.all() else data[placed].copy(), names, method, key, adata.n_obs, own is not None)
+    data, names = data if placed.all() else data[placed].copy(), gene_names(given.adata, symbols)
+    genes = "The genes that were recovered best" if own is None else "The genes that you chose"
+    drawn = "all cells" if data.n_obs == adata.n_obs else f"{data.n_obs:,} of the {adata.n_obs:,} cells"
+    placing = f"“{key}”" if key else "two principal components, since the file has no embedding"
+    words = f"{genes}, before and after {method}, in {drawn}. The cells are placed by {placing}. Zeros are grey."
+    if data.n_obs < adata.n_obs:
+        words += " A run on the whole file may find evidence for more genes."
+    figures = "\n".join(_panel(data, column, str(names[column]), method) for column in columns)
+    return f'<h2>Genes before and after</h2>\n<p>{escape(words)}</p>\n<div class="panels">{figures}</div>'
 
 
 def _imputed(given: Input, rows: np.ndarray, method: str, columns: np.ndarray) -> AnnData:
     """Those cells, with all that was measured in them, and the method's result for the `columns`."""
     genes = np.arange(given.adata.n_vars)
     data = as_data(given, given.scale, given.matrix.take(rows), rows, genes, len(genes))
-    data.obs_names, data.var_names = rows.astype(str), genes.astype(str)
+    data.obs_names, data.var_names = rows.astype(str), genes.astype(str)  # the user's names may repeat
     function = getattr(pp, method)
     with warnings.catch_warnings(action="ignore", category=ImputationWarning):  # each gene's status says it
         function(data, mask_var=np.isin(genes, columns), **options_for(function, as_by_default(given, function)))
     return data
 
 
-def gene_panels(examples: Examples | None) -> str:
-    if examples is None:
-        return ""
-    n_drawn = examples.data.n_obs
-    genes = "The genes that you chose" if examples.are_own else "The genes that were recovered best"
-    cells = "all cells" if n_drawn == examples.n_cells else f"{n_drawn:,} of the {examples.n_cells:,} cells"
-    basis = f"“{examples.basis}”" if examples.basis else "two principal components, since the file has no embedding"
-    words = f"{genes}, before and after {examples.method}, in {cells}. The cells are placed by {basis}. Zeros are grey."
-    if n_drawn < examples.n_cells:
-        words += " A run on the whole file may find evidence for more genes."
-    figures = "\n".join(
-        f"<figure><figcaption><h3>{escape(name)}</h3>{escape(_outcome(examples, gene))}</figcaption>"
-        f"{_picture(examples, gene)}</figure>"
-        for gene, name in examples.names.items()
-    )
-    return f'<h2>Genes before and after</h2>\n<p>{escape(words)}</p>\n<div class="panels">{figures}</div>'
-
-
-def _outcome(examples: Examples, gene: str) -> str:
+def _outcome(data: AnnData, column: int, method: str) -> str:
     """Whether the gene was imputed, and why."""
-    data, column = examples.data, int(gene)
     status = str(data.var[keys.status(LAYER)].iloc[column])
     before, after = (dense(matrix[:, [column]]) for matrix in (data.X, data.layers[LAYER]))
     n_zeros, n_filled = np.count_nonzero(before == 0), np.count_nonzero((before == 0) & (after > 0))
@@ -146,26 +121,26 @@ def _outcome(examples: Examples, gene: str) -> str:
         return f"Not imputed: {_WHY_NOT.get(status, status)}.{evened}"
     if not n_filled:
         return f"No zero was filled: {'none was taken for a dropout' if n_zeros else _WHY_NOT['no zeros']}."
-    why = f"{examples.method} takes these zeros for dropouts"
+    why = f"{method} takes these zeros for dropouts"
     if (reliability := keys.of(LAYER, "reliability")) in data.var:
         why = f"it varies with the other genes, which explain {data.var[reliability].iloc[column]:.0%} of its variation"
     return f"Imputed: {why}. Zeros filled: {n_filled:,} of {n_zeros:,}."
 
 
-def _picture(examples: Examples, gene: str) -> str:
+def _panel(data: AnnData, column: int, name: str, method: str) -> str:
     from matplotlib.figure import Figure
 
     figure = Figure((5.6, 2.6), layout="constrained")
     axes = figure.subplots(1, 2)
-    pl.genes(
-        examples.data, gene, key=LAYER, basis=BASIS, size=min(15_000 / examples.data.n_obs, 20), ax=axes, show=False
-    )
-    for panel, title in zip(axes, ["measured", f"after {examples.method}"], strict=True):
+    pl.genes(data, str(column), key=LAYER, basis=BASIS, size=min(15_000 / data.n_obs, 20), ax=axes, show=False)
+    for panel, title in zip(axes, ["measured", f"after {method}"], strict=True):
         panel.set(ylabel="", title=title)
-    return image(figure, f"{examples.names[gene]} on the embedding, measured and after {examples.method}")
+    picture = _image(figure, f"{name} on the embedding, measured and after {method}")
+    caption = f"<h3>{escape(name)}</h3>{escape(_outcome(data, column, method))}"
+    return f"<figure><figcaption>{caption}</figcaption>{picture}</figure>"
 
 
-def image(figure: Any, description: str) -> str:
+def _image(figure: Any, description: str) -> str:
     from matplotlib import rc_context
 
     file = io.BytesIO()
@@ -230,7 +205,7 @@ def _command(*words: str) -> str:
     return f"run “{shlex.join(['scimpute-tools', *words])}”"
 
 
-def report_html(adata: AnnData, title: str, examples: Examples | None = None) -> str:
+def report_html(adata: AnnData, title: str, panels: str = "") -> str:
     """The page for `uns["assessment"]`, to be written as UTF-8. `title` is the name of the input."""
     record = stored(adata, keys.ASSESSMENT, "verdict", "tl.assess")
     helps = (record["scores"]["verdict"] == HELPS).any()
@@ -248,7 +223,7 @@ def report_html(adata: AnnData, title: str, examples: Examples | None = None) ->
 <h1>{escape(title)}</h1>
 <p class="verdict{" good" * int(helps)}">{escape(verdict_in_commands(record, title))}</p>
 {_reasons(record)}
-{gene_panels(examples)}
+{panels}
 <h2>Scores</h2>
 {_scores(record, scores)}
 <h2>Does it help?</h2>
@@ -352,7 +327,7 @@ def _figure(adata: AnnData, scores: Sequence[str]) -> str:
     for start in range(0, len(scores), 3):
         pl.assessment(adata, scores=scores[start : start + 3], ax=axes[start : start + 3], show=False)
     described = ", ".join(SCORES[score].title.lower() for score in scores)
-    return f'<div class="wide">{image(figure, f"Bar charts of the table above: {described}")}</div>'
+    return f'<div class="wide">{_image(figure, f"Bar charts of the table above: {described}")}</div>'
 
 
 def _procedure(record: Mapping[str, Any]) -> str:

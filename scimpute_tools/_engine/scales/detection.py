@@ -1,29 +1,27 @@
-"""The scale of a set of cells. A sample of them decides it; a few that disagree are odd, and many are a mixture."""
+"""The scale of a set of cells, inferred from a sample. A few cells that disagree are outliers, and many an error."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
 from ..._numerics.sparse import column_sums, keep_columns
-from ..._numerics.workers import Workers, spaced
-from ..matrix import Matrix
-from ..survey import Sketch, Survey
+from ..._numerics.workers import spaced
+from ..survey import CellStats, Survey
 from .scale import LINEAR, Lattices, Scale, examine
 from .transforms import (
     ADVICE,
     LOG_MILLION,
     MAX_LOG,
     UMI_ONES,
-    Claims,
+    Hints,
     Verdict,
     are_molecules,
     are_umis,
     has_set_totals,
-    judge,
+    infer_transform,
     two_protocols,
 )
 
@@ -34,7 +32,7 @@ _MIN_GENES = 30  # with fewer, a cell without a lattice has no shape to go by
 _MAX_DEPTH = 200_000  # counts; beyond this, float32 cannot show that a depth is whole
 
 
-class Mixture(Exception):
+class MixedScales(Exception):
     """Two sets of rows that one scale does not describe: on different scales, or else UMIs and reads."""
 
     def __init__(self, these: np.ndarray, those: np.ndarray, of_protocols: bool = False) -> None:
@@ -42,23 +40,14 @@ class Mixture(Exception):
         self.these, self.those, self.of_protocols = these, those, of_protocols
 
 
-class Finding(NamedTuple):
-    scale: Scale
-    odd: np.ndarray  # the few rows that it does not describe
-
-
 @dataclass(frozen=True)
-class Values:
+class CellSubset:
     """Some non-empty cells of a surveyed matrix."""
 
-    matrix: Matrix
-    is_expression: np.ndarray
     survey: Survey
-    group_of: np.ndarray
-    workers: Workers
     rows: np.ndarray
 
-    def __getitem__(self, which: np.ndarray) -> Values:
+    def __getitem__(self, which: np.ndarray) -> CellSubset:
         return replace(self, rows=self.rows[which])
 
     @property
@@ -67,24 +56,24 @@ class Values:
 
     @property
     def groups(self) -> np.ndarray:
-        return self.group_of[self.rows]
+        return self.survey.group_of[self.rows]
 
     @property
-    def sketch(self) -> Sketch:
-        return Sketch(*(part[self.rows] for part in self.survey.sketch))
+    def stats(self) -> CellStats:
+        return CellStats(*(part[self.rows] for part in self.survey.stats))
 
     def probe(self) -> sp.csr_matrix:
         """An evenly spaced sample of the cells."""
         size = int(np.clip(PROBE_VALUES // self.n_genes.mean(), 60, PROBE_CELLS))
-        return keep_columns(self.matrix.take(spaced(self.rows, size)), self.is_expression)
+        return keep_columns(self.survey.matrix.take(spaced(self.rows, size)), self.survey.is_expression)
 
     def examine(self, transform: float) -> Lattices:
-        is_expression = self.is_expression
+        matrix, is_expression = self.survey.matrix, self.survey.is_expression  # the survey is not sent to a cluster
 
         def of_block(block: sp.csr_matrix, rows: np.ndarray) -> Lattices:
             return examine(keep_columns(block, is_expression), transform)
 
-        return Lattices(*np.hstack(list(self.matrix.map(of_block, self.rows, self.workers, "Checking"))))
+        return Lattices(*np.hstack(list(matrix.map(of_block, self.rows, self.survey.workers, "Checking"))))
 
     def are_many(self, which: np.ndarray, share: float = 0.02) -> bool:
         """Ten cells or more that are over this share of all, or else three or more that are most of a group."""
@@ -93,39 +82,59 @@ class Values:
         return bool((which.sum() >= 10 and which.mean() > share) or which.mean() > 1 / 3 or is_a_group.any())
 
 
-def detect_scale(values: Values, claims: Claims) -> Finding:
-    """Raises `Mixture` if the cells need more than one scale, and `ValueError` if they show none."""
+def detect_scales(survey: Survey, hints: Hints) -> tuple[list[Scale], np.ndarray]:
+    """Each group's scale, and the few rows that it does not describe.
+
+    All have one scale, unless some hold UMIs and others reads. Raises `MixedScales` if the cells need more scales than
+    that, and `ValueError` if they show none.
+    """
+    values, n_groups = CellSubset(survey, np.flatnonzero(survey.genes_per_cell)), len(survey.cells_per_gene)
+    try:
+        scale, odd = _detect(values, hints)
+        return [scale] * n_groups, np.unique(odd)
+    except (MixedScales, ValueError):
+        if n_groups == 1:
+            raise
+        groups = values.groups
+        umi = np.array([_detect(values[groups == group], hints)[0].umi for group in range(n_groups)])
+        if len(set(umi[groups])) == 1:
+            raise
+    scales, odds = zip(*(_detect(values[umi[groups] == kind], hints) for kind in (False, True)), strict=True)
+    return [scales[kind] for kind in umi.tolist()], np.union1d(*odds)
+
+
+def _detect(values: CellSubset, hints: Hints) -> tuple[Scale, np.ndarray]:
     if len(values.rows) == 0:
-        return Finding(Scale("counts" if claims.kind == "auto" else claims.kind, bool(claims.umi)), values.rows)
-    sketch = values.sketch
-    if claims.kind == "log" and (largest := np.quantile(sketch.highest, 0.98)) > MAX_LOG:
+        return Scale("counts" if hints.kind == "auto" else hints.kind, bool(hints.umi)), values.rows
+    stats = values.stats
+    if hints.kind == "log" and (largest := np.quantile(stats.highest, 0.98)) > MAX_LOG:
         raise ValueError(f"scale='log', but the values reach {largest:g}, too high for logged expression.")
-    if claims.kind == "counts" or (claims.kind == "auto" and _are_whole_counts(values)):
-        return _counts(values, claims)
-    verdict = judge(probe := values.probe(), claims)
+    if hints.kind == "counts" or (hints.kind == "auto" and _are_whole_counts(values)):
+        return _counts(values, hints)
+    verdict = infer_transform(probe := values.probe(), hints)
     cells = values.examine(verdict.transform)
     if not are_molecules(probe, verdict.transform, examine(probe, verdict.transform)):
         cells = cells._replace(ones=cells.ones * cells.fits, few=cells.few * cells.fits)
-    odd = _disagree(values, claims, verdict, cells) if claims.kind == "auto" else np.zeros(len(values.rows), bool)
+    odd = _disagree(values, hints, verdict, cells) if hints.kind == "auto" else np.zeros(len(values.rows), bool)
     if odd.all():
         raise ValueError(f"These values fit no scale of expression. {ADVICE}")
     if values.are_many(odd):
-        raise Mixture(values.rows[~odd], values.rows[odd])
-    scale, foreign = _describe(values[~odd], claims, verdict, Lattices(*(part[~odd] for part in cells)))
-    return Finding(scale, np.r_[values.rows[odd], foreign])
+        raise MixedScales(values.rows[~odd], values.rows[odd])
+    scale, foreign = _describe(values[~odd], hints, verdict, Lattices(*(part[~odd] for part in cells)))
+    return scale, np.r_[values.rows[odd], foreign]
 
 
-def _are_whole_counts(values: Values) -> bool:
+def _are_whole_counts(values: CellSubset) -> bool:
     """Whole numbers are counts, unless one molecule is worth more than 1, and not the same in all cells."""
-    sketch = values.sketch
-    if sketch.fractional.any():
+    stats = values.stats
+    if stats.fractional.any():
         return False
-    is_low = sketch.highest.max() <= LOG_MILLION
-    lacks_ones = (sketch.lowest > 1) & (sketch.tied >= 8) & (sketch.highest > sketch.lowest)
+    is_low = stats.highest.max() <= LOG_MILLION
+    lacks_ones = (stats.lowest > 1) & (stats.tied >= 8) & (stats.highest > stats.lowest)
     if is_low and (_are_too_even(values.probe()) or lacks_ones.mean() > 0.1):
         raise ValueError(f"These whole numbers vary too little to be counts, like rounded logarithms. {ADVICE}")
-    suspects = (sketch.lowest > 1) | has_set_totals(sketch.total, 0.02)
-    if not values.are_many(suspects) or sketch.lowest.min() == sketch.lowest.max() > 1:  # as when ones were dropped
+    suspects = (stats.lowest > 1) | has_set_totals(stats.total, 0.02)
+    if not values.are_many(suspects) or stats.lowest.min() == stats.lowest.max() > 1:  # as when ones were dropped
         return True
     cells = examine(probe := values[suspects].probe(), LINEAR)
     is_raised = (cells.unit > 1.4) & (cells.ones * np.diff(probe.indptr) >= 8) & (cells.ones >= UMI_ONES)
@@ -141,24 +150,24 @@ def _are_too_even(probe: sp.csr_matrix) -> bool:
     return bool(0 < np.median(probe[:, top].toarray().var(axis=0) / means[top]) < 0.4)  # copies of a cell show nothing
 
 
-def _disagree(values: Values, claims: Claims, verdict: Verdict, cells: Lattices) -> np.ndarray:
+def _disagree(values: CellSubset, hints: Hints, verdict: Verdict, cells: Lattices) -> np.ndarray:
     """The cells that contradict the verdict. Those that only fail to confirm it are judged on their own."""
-    sketch, is_log, is_informative = values.sketch, verdict.transform != LINEAR, values.n_genes >= _MIN_GENES
+    stats, is_log, is_informative = values.stats, verdict.transform != LINEAR, values.n_genes >= _MIN_GENES
     odd = cells.distorted > 0
     if is_log:
-        odd |= sketch.highest * max(verdict.transform / np.log(2), 1) > MAX_LOG
-        odd |= (sketch.fractional == 0) & (sketch.highest > sketch.lowest + 2) & is_informative
+        odd |= stats.highest * max(verdict.transform / np.log(2), 1) > MAX_LOG
+        odd |= (stats.fractional == 0) & (stats.highest > stats.lowest + 2) & is_informative
     distance = abs(np.log(cells.total / np.quantile(cells.total, 0.5, method="lower")))
     has_target, is_umi = np.mean(distance < 0.02) > 0.4, cells.few.mean() > 0.5
     is_proven = has_target or verdict.rule == "lattices"
     doubted = ~odd & (cells.evidence + cells.fits == 0) & (distance > 0.05 * has_target)
     if not is_proven:  # then only logarithms among unlogged values stand out
-        doubted &= (sketch.highest < np.quantile(sketch.highest, 0.98) / 4) & (not is_log)
-    doubted &= sketch.highest <= MAX_LOG
+        doubted &= (stats.highest < np.quantile(stats.highest, 0.98) / 4) & (not is_log)
+    doubted &= stats.highest <= MAX_LOG
     if not doubted.any() or doubted.all():
         return odd
     try:
-        theirs = judge(values[doubted].probe(), replace(claims, noted=verdict.transform or claims.noted))
+        theirs = infer_transform(values[doubted].probe(), replace(hints, noted=verdict.transform or hints.noted))
     except ValueError:
         return odd | doubted
     if theirs.rule in ("peaks", "shape"):  # which say little of few genes; the shape nothing of the shallowest UMIs
@@ -168,51 +177,51 @@ def _disagree(values: Values, claims: Claims, verdict: Verdict, cells: Lattices)
     return odd | (doubted & (is_apart | (abs(theirs.transform - verdict.transform) > 0.01)))
 
 
-def _counts(values: Values, claims: Claims) -> Finding:
-    sketch, n_genes = values.sketch, values.n_genes
-    ones = sketch.ones / n_genes
-    umi, foreign = _protocol(values, claims, ones, np.where(sketch.fractional > 0, ones, sketch.few / n_genes))
-    return Finding(Scale("counts", umi), foreign)
+def _counts(values: CellSubset, hints: Hints) -> tuple[Scale, np.ndarray]:
+    stats, n_genes = values.stats, values.n_genes
+    ones = stats.ones / n_genes
+    umi, foreign = _protocol(values, hints, ones, np.where(stats.fractional > 0, ones, stats.few / n_genes))
+    return Scale("counts", umi), foreign
 
 
-def _protocol(values: Values, claims: Claims, ones: np.ndarray, few: np.ndarray) -> tuple[bool, np.ndarray]:
+def _protocol(values: CellSubset, hints: Hints, ones: np.ndarray, few: np.ndarray) -> tuple[bool, np.ndarray]:
     """Whether the cells hold UMIs, and the rows of a few reads among them."""
-    if claims.umi is not None:
-        return bool(claims.umi), values.rows[:0]
-    if (both := two_protocols(ones, few, values.n_genes, int(values.is_expression.sum()))) is None:
+    if hints.umi is not None:
+        return bool(hints.umi), values.rows[:0]
+    if (both := two_protocols(ones, few, values.n_genes, int(values.survey.is_expression.sum()))) is None:
         return are_umis(ones, few, values.n_genes), values.rows[:0]
     umis, reads = both
     if not values.are_many(umis, share=1 / 4):  # the failed wells of a plate look like UMIs
         return False, values.rows[:0]
     if values.are_many(reads):
-        raise Mixture(values.rows[umis], values.rows[reads], of_protocols=True)
+        raise MixedScales(values.rows[umis], values.rows[reads], of_protocols=True)
     return True, values.rows[reads]
 
 
-def _describe(values: Values, claims: Claims, verdict: Verdict, cells: Lattices) -> Finding:
+def _describe(values: CellSubset, hints: Hints, verdict: Verdict, cells: Lattices) -> tuple[Scale, np.ndarray]:
     has_counts = verdict.rule == "lattices" and cells.fits.mean() >= 0.9
-    if claims.kind == "auto" and verdict.transform == LINEAR and _are_unnormalised(values, cells):
-        return _counts(values, claims)
-    umi, foreign = _protocol(values, claims, cells.ones, cells.few)
+    if hints.kind == "auto" and verdict.transform == LINEAR and _are_unnormalised(values, cells):
+        return _counts(values, hints)
+    umi, foreign = _protocol(values, hints, cells.ones, cells.few)
     base = float(np.exp(verdict.transform or 1.0))
     base = float(round(base)) if abs(base - round(base)) < 1e-9 else base
     scale = Scale("linear" if verdict.transform == LINEAR else "log", umi, base)
     if not (has_counts or umi):
-        return Finding(scale, foreign)
+        return scale, foreign
     low, high = np.quantile(cells.unit, [0.1, 0.9])
     normalised = high / low > (1.003 if cells.exact.mean() > 0.5 else 1.3)
     target = _common_target(cells) if normalised and has_counts else None
     total = target or (_common_total(cells.total) if normalised else None)
-    return Finding(replace(scale, recovered=True, estimated=not has_counts, total=total, target=target), foreign)
+    return replace(scale, recovered=True, estimated=not has_counts, total=total, target=target), foreign
 
 
-def _are_unnormalised(values: Values, cells: Lattices) -> bool:
+def _are_unnormalised(values: CellSubset, cells: Lattices) -> bool:
     """Whether one molecule is worth about 1 in every cell, as in whole or corrected counts."""
     is_peaked = (cells.ones >= UMI_ONES) & (cells.ones * values.n_genes >= 8)
     if has_set_totals(cells.total, 2e-3):
         return False
     if is_peaked.mean() < 0.5:
-        return bool(np.quantile(values.sketch.ones / values.n_genes, 0.1) > 0.3 and cells.fits.mean() < 0.9)
+        return bool(np.quantile(values.stats.ones / values.n_genes, 0.1) > 0.3 and cells.fits.mean() < 0.9)
     unit, is_counted = cells.unit[is_peaked], cells.fits[is_peaked] > 0
     return bool(0.5 < np.median(unit) < 1.2 and unit.max() < 1.6 and (abs(unit[is_counted] - 1) < 0.1).all())
 

@@ -27,7 +27,7 @@ _MIN_GENES = 100  # detected in a cell, for its share of ones to tell the protoc
 
 
 @dataclass(frozen=True)
-class Claims:
+class Hints:
     """What the user and the file say of the values."""
 
     kind: str = "auto"
@@ -40,17 +40,17 @@ class Verdict(NamedTuple):
     rule: str  # "lattices", "totals", "ratios", "peaks" or "shape"
 
 
-def judge(probe: sp.csr_matrix, claims: Claims) -> Verdict:
+def infer_transform(probe: sp.csr_matrix, hints: Hints) -> Verdict:
     """Raises `ValueError` for values that are neither expression nor its logarithm."""
     tops = row_maxima(probe)
-    may_be_logged = claims.kind == "log" or (claims.kind == "auto" and np.mean(tops > MAX_LOG) < 0.7)
-    logs = list(dict.fromkeys([claims.noted or LOGS[0], *LOGS])) if may_be_logged else []
-    candidates = logs if claims.kind == "log" else [LINEAR, *logs]
+    may_be_logged = hints.kind == "log" or (hints.kind == "auto" and np.mean(tops > MAX_LOG) < 0.7)
+    logs = list(dict.fromkeys([hints.noted or LOGS[0], *LOGS])) if may_be_logged else []
+    candidates = logs if hints.kind == "log" else [LINEAR, *logs]
     if (found := _by_lattices(probe, candidates)) is not None:
         return Verdict(found, "lattices")
     if logs and (found := _by_other_base(probe)) is not None:
         return Verdict(found, "lattices")
-    if claims.kind == "auto" and (other := _other_transform(probe, candidates)):
+    if hints.kind == "auto" and (other := _other_transform(probe, candidates)):
         raise ValueError(f"{other} {ADVICE}")
     if logs and (found := _by_totals(probe, candidates)) is not None:
         return Verdict(found, "totals")
@@ -61,9 +61,9 @@ def judge(probe: sp.csr_matrix, claims: Claims) -> Verdict:
         return Verdict(peaked[0], "peaks")
     # Unlogged expression has a long tail. Logarithms pass 20 only in bulk data, where their mean is high too.
     limit = min(LOG_MILLION, 10 * np.median(probe.data)) if peaked else np.clip(10 * probe.mean(), LOG_MILLION, MAX_LOG)
-    if not logs or (claims.kind == "auto" and np.quantile(tops, 0.98, method="lower") > limit):
+    if not logs or (hints.kind == "auto" and np.quantile(tops, 0.98, method="lower") > limit):
         return Verdict(LINEAR, "shape")
-    return Verdict(peaked[1] if peaked else claims.noted or _working_log(probe), "shape")
+    return Verdict(peaked[1] if peaked else hints.noted or _working_log(probe), "shape")
 
 
 def _by_lattices(probe: sp.csr_matrix, candidates: list[float]) -> float | None:
