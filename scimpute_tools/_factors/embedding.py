@@ -9,6 +9,8 @@ import scipy.sparse as sp
 
 from .._jit import kernel
 from .._numerics.components import leading_subspace, principal_rotation
+from .._numerics.elementary import log
+from .._numerics.products import rows_of
 from .._numerics.sparse import with_data
 from .._numerics.workers import Workers
 from .signal import Signal
@@ -30,13 +32,14 @@ def features_of(signal: Signal, gene_scale: np.ndarray) -> sp.csr_matrix:
 
 
 def damped(values: sp.csr_matrix, per_row: np.ndarray, per_column: np.ndarray) -> sp.csr_matrix:
-    scaled = np.empty(values.nnz, np.float32)
-    _scale(values.data, values.indices.view(np.uint32), values.indptr, per_row, per_column, scaled)
-    return with_data(values, np.log(scaled, out=scaled))  # several times as fast as np.log1p
+    """log(1 + value × its row's factor × its column's factor)."""
+    out = np.empty(values.nnz, np.float32)
+    _damp(*rows_of(values), per_row, per_column, out)
+    return with_data(values, out)
 
 
 @kernel
-def _scale(
+def _damp(
     data: np.ndarray,
     indices: np.ndarray,
     indptr: np.ndarray,
@@ -45,9 +48,12 @@ def _scale(
     out: np.ndarray,
 ) -> None:
     for row in range(len(per_row)):
-        factor = per_row[row]
-        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-            out[entry] = np.float32(1) + data[entry] * factor * per_column[indices[entry]]
+        span, factor = slice(indptr[row], indptr[row + 1]), per_row[row]
+        values, columns, own = data[span], indices[span], out[span]
+        for at in range(len(own)):  # apart from the next loop, which then vectorises
+            own[at] = per_column[columns[at]]
+        for at in range(len(own)):
+            own[at] = log(np.float32(1) + values[at] * factor * own[at])
 
 
 @dataclass(frozen=True)

@@ -6,17 +6,20 @@ smooth profile of the most informative genes, and the factors are the principal 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import scipy.sparse as sp
 
+from .._jit import kernel
 from .._numerics.components import orthonormal
+from .._numerics.elementary import log
 from .._numerics.products import product, sparse_product
 from .._numerics.workers import Workers, slices
 from .embedding import N_COMPONENTS, principal_axes
-from .folds import Folds
+from .folds import MANY_CELLS, Folds
 from .landmarks import evenly, fit_landmarks, landmark_shares
 from .sample import Sample
 
@@ -69,15 +72,24 @@ class Profiles:
         landmarks, slopes, rotation, centre = (np.zeros(shape, np.float32) for shape in shapes)
         return cls(landmarks, np.ones((1, 1), np.float32), slopes, rotation, centre)
 
-    def profile(self, points: np.ndarray, umi: bool) -> np.ndarray:
-        values = product(np.c_[points, np.ones(len(points), np.float32)], self.slopes)
-        np.maximum(values, 0, out=values)
-        values += product(landmark_shares(points, self.landmarks, READ_WIDTH), self.near)
-        return np.log(values, out=values) if umi else values
+    def of(self, points: np.ndarray, umi: bool) -> Iterator[np.ndarray]:
+        """Cells × profile, for a few of the points at a time, so that they stay in the cache."""
+        design, rows = np.c_[points, np.ones(len(points), np.float32)], np.arange(len(points))
+        shares = landmark_shares(points, self.landmarks, READ_WIDTH)
+        for part in slices(len(points), 2**17 // self.near.shape[1]):
+            values = product(design[part], self.slopes)
+            _join(values.ravel(), product(shares, self.near, rows=rows[part]).ravel(), umi)
+            yield values
 
     def factors(self, points: np.ndarray, umi: bool) -> np.ndarray:
-        parts = [product(self.profile(points[part], umi), self.rotation) for part in slices(len(points), 128)]
-        return np.vstack(parts) - self.centre
+        return np.vstack([product(values, self.rotation) for values in self.of(points, umi)]) - self.centre
+
+
+@kernel
+def _join(linear: np.ndarray, local: np.ndarray, umi: bool) -> None:
+    for at in range(len(linear)):
+        total = max(linear[at], np.float32(0)) + local[at]
+        linear[at] = log(total) if umi else total
 
 
 def encode(projected: np.ndarray, embedding: np.ndarray | None, profiles: Profiles, umi: bool) -> np.ndarray:
@@ -91,7 +103,7 @@ def fit_map(sample: Sample, folds: Folds, workers: Workers) -> tuple[np.ndarray,
     """The map's axes, each scaled by the root of the share of it that is signal; and those shares."""
     weights = np.where(folds.evidence, 1, NO_EVIDENCE_WEIGHT) * sample.tested
     start = orthonormal(folds.maps - folds.maps.mean(axis=0))[:, :N_COMPONENTS]
-    axes, points = sample.features.components(weights, start, n_rounds=2, workers=workers)
+    axes, points = sample.features.components(weights, start, 1 if len(start) >= MANY_CELLS else 2, workers)
     axes, signal = principal_axes(axes, points, min(int((weights > 0).sum()), len(points)) // 3)
     # That share is too high where genes are few, and held-out genes underrate weak components, so take the middle.
     signal = np.sqrt(signal * np.maximum(folds.signal[: len(signal)] + 0.02, 1e-4), dtype=np.float32)
@@ -132,9 +144,7 @@ def fit_profiles(
     assignment = memberships.indices[memberships.indptr[:-1]]
     order, rank = evenly(assignment, rng)
     examples = order[rank < 6]  # a few cells of every landmark, so that no rare type is missed
-    values = np.vstack(
-        workers.map(lambda part: profiles.profile(points[examples[part]], umi), slices(len(examples), 128))
-    )
+    values = np.vstack(list(profiles.of(points[examples], umi)))
     middle = values.mean(axis=0)
     rotation = _leading_axes(values - middle, sizes.n_factors, rng, workers) / np.float32(np.sqrt(len(best)))
     return replace(profiles, rotation=rotation, centre=middle @ rotation), assignment

@@ -96,7 +96,7 @@ def structure_pvalues(
     table = widened(factors / np.sqrt(size)[:, None])
     arguments = size.astype(np.float32), weight, group, group_size, at_zero
     sums, explained = np.empty((5, len(genes))), np.empty(len(genes))
-    for part in slices(len(genes), 256):  # few enough to stay in the cache
+    for part in slices(len(genes), 1024):  # few enough to stay in the cache
         capped = by_gene[genes[part]].astype(np.float32, copy=False)
         sums[:, part] = _cap_and_sum(*rows_of(capped), *arguments)
         # The table is orthogonal to the expected values, so only the non-zeros enter this product.

@@ -11,6 +11,7 @@ import scipy.sparse as sp
 
 from .._engine.dataset import Dataset
 from .._jit import kernel
+from .._numerics.products import product
 from .._numerics.sparse import column_sums, membership
 from .._numerics.workers import Workers, slices
 from .cells import LOCAL_WIDTH, Placement
@@ -77,7 +78,7 @@ def fit_factor_model(
     )
     model = refine_compartments(first, pools.centres, dataset) if is_divided else first
     if np.count_nonzero(groups.n_cells) > 1:
-        model = refine_groups(with_states(model.with_cells(dataset), dataset), dataset)
+        model = refine_groups(with_states(model, dataset).with_cells(dataset), dataset)
     if model is first:
         return model
     placed = model.place(sample.cells)
@@ -121,9 +122,9 @@ def _changed(refinement: Refinement, placed: Placement, mean: np.ndarray) -> np.
 def _global_shapes(
     genes: GeneModel, by_cell: np.ndarray, missed: sp.csr_matrix, sample: Sample, own: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    for part in slices(len(own), 32):  # few enough to stay in the cache
+    for part in slices(len(own), 24):  # few enough to stay in the cache
         chosen = own[part]
-        shapes = multiples(genes.loadings[chosen] @ by_cell, genes.ceiling[chosen, None], sample.signal.umi)
+        shapes = multiples(product(genes.loadings[chosen], by_cell), genes.ceiling[chosen, None], sample.signal.umi)
         for at in np.flatnonzero(missed.indptr[chosen + 1] > missed.indptr[chosen]):
             shapes[at] *= 1 - missed[chosen[at]].toarray()[0, sample.group]
         yield chosen, shapes
@@ -131,17 +132,19 @@ def _global_shapes(
 
 def _refined_shapes(model: FactorModel, placed: Placement, own: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     chosen = model.with_genes(own)
-    rates = chosen.rates(placed)
-    for part in slices(len(own), 16):  # one cache line of each cell
-        yield own[part], _columns_as_rows(rates, part.start, 1 / chosen.genes.level[part])
+    yield own, _transposed(chosen.rates(placed), 1 / chosen.genes.level)
 
 
 @kernel
-def _columns_as_rows(values: np.ndarray, first: int, factor: np.ndarray) -> np.ndarray:
-    rows = np.empty((len(factor), len(values)), np.float32)
-    for cell in range(len(values)):
-        for at in range(len(factor)):
-            rows[at, cell] = values[cell, first + at] * factor[at]
+def _transposed(values: np.ndarray, factor: np.ndarray) -> np.ndarray:
+    """(values × factor).T, in tiles of one cache line."""
+    rows = np.empty(values.shape[::-1], np.float32)
+    for first in range(0, len(values), 16):
+        tile = values[first : first + 16]
+        for column in range(len(factor)):
+            row = rows[column, first : first + 16]
+            for at in range(len(row)):
+                row[at] = tile[at, column] * factor[column]
     return rows
 
 
@@ -170,7 +173,7 @@ def _fit_encoder(
     def factors_of(part: slice) -> np.ndarray:
         return encode(projected[part], None if embedding is None else embedding[part], profiles, sample.signal.umi)
 
-    return projection, profiles, np.vstack(workers.map(factors_of, slices(n_cells, 512))), assignment
+    return projection, profiles, np.vstack(workers.map(factors_of, slices(n_cells, 1024))), assignment
 
 
 def _fit_loadings(

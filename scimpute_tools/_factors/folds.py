@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import scipy.sparse as sp
@@ -13,7 +12,7 @@ from .._engine.dataset import Dataset
 from .._jit import kernel
 from .._numerics.components import orthonormal
 from .._numerics.products import product, rows_of
-from .._numerics.sparse import row_minima, row_sums
+from .._numerics.sparse import row_minima
 from .embedding import N_COMPONENTS
 from .evidence import with_evidence
 from .sample import Sample
@@ -33,10 +32,33 @@ class Folds:
 
 def fold_maps(sample: Sample, dataset: Dataset) -> tuple[list[tuple[np.ndarray, np.ndarray]], np.ndarray]:
     """The genes are dealt into folds. Returns each fold's genes with the map of the others, and `Folds.signal`."""
-    n_rounds = 4 if len(sample.cells) < MANY_CELLS else 3
-    draw = partial(held_out_map, sample, n_rounds=n_rounds, seed=dataset.seed, spread=_spread(sample))
-    genes, maps, confirmed, fitted = zip(*dataset.workers.map(draw, range(N_FOLDS), "Mapping"), strict=True)
+    folds, spread, workers = deal_genes(sample), _spread(sample), dataset.workers
+
+    def shared_start(pair: int) -> np.ndarray:
+        neither = sample.tested & (folds % 2 != pair)
+        return sample.features.components(neither, random_start(sample, dataset.seed, pair), 2)[1]
+
+    # Among many cells, two folds share the first rounds, on the genes of neither.
+    starts = workers.map(shared_start, range(2)) if len(sample.cells) >= MANY_CELLS else None
+
+    def draw(fold: int) -> tuple[np.ndarray, ...]:
+        start, n_rounds = (starts[fold % 2], 1) if starts else (random_start(sample, dataset.seed, fold), 4)
+        return held_out_map(sample, folds == fold, start, n_rounds, spread)
+
+    genes, maps, confirmed, fitted = zip(*workers.map(draw, range(N_FOLDS), "Mapping"), strict=True)
     return list(zip(genes, maps, strict=True)), np.sum(confirmed, axis=0) / (np.sum(fitted, axis=0) + 1e-9)
+
+
+def deal_genes(sample: Sample) -> np.ndarray:
+    """Each gene's fold, so that all folds have alike detection rates; -1 for a gene that is not tested."""
+    tested, folds = sample.tested, np.full(len(sample.totals), -1)
+    order = np.flatnonzero(tested)[np.argsort(np.diff(sample.by_gene.indptr)[tested], kind="stable")]
+    folds[order] = np.arange(len(order)) % N_FOLDS
+    return folds
+
+
+def random_start(sample: Sample, seed: int, fold: int) -> np.ndarray:
+    return np.random.default_rng([seed, fold]).standard_normal((len(sample.cells), N_COMPONENTS), np.float32)
 
 
 def fold_evidence(
@@ -44,7 +66,9 @@ def fold_evidence(
 ) -> np.ndarray:
     """Per gene: does it vary with the map that was drawn without it."""
     cells = sample.cells
-    test = EvidenceTest.of(sample.by_gene, cells, sample.signal, sample.group * dataset.groups.are_named)
+    test = EvidenceTest(
+        sample.by_gene, sample.group * dataset.groups.are_named, *nuisance(cells, sample.signal, sample.totals)
+    )
 
     def passed(fold: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
         genes = test.passed(*fold, error_share)
@@ -55,15 +79,11 @@ def fold_evidence(
 
 
 def held_out_map(
-    sample: Sample, fold: int, n_rounds: int, seed: int, spread: np.ndarray | None = None
+    sample: Sample, fold: np.ndarray, start: np.ndarray, n_rounds: int, spread: np.ndarray | None = None
 ) -> tuple[np.ndarray, ...]:
     """A fold's genes, the map of the others, and for each component the variance that the fold confirms, and all."""
-    tested, spread = sample.tested, _spread(sample) if spread is None else spread
-    order = np.flatnonzero(tested)[np.argsort(np.diff(sample.by_gene.indptr)[tested], kind="stable")]
-    genes, others = np.sort(order[fold::N_FOLDS]), tested.copy()
-    others[genes] = False
-    start = np.random.default_rng([seed, fold]).standard_normal((len(spread), N_COMPONENTS), np.float32)
-    points = sample.features.components(others, start, n_rounds)[1]
+    genes, spread = np.flatnonzero(fold), _spread(sample) if spread is None else spread
+    points = sample.features.components(sample.tested & ~fold, start, n_rounds)[1]
     directions = orthonormal(points - points.mean(axis=0))
     held_out = (product(sample.features.by_gene, directions, rows=genes) ** 2).sum(axis=0)
     confirmed = (N_FOLDS - 1) * (held_out - spread @ directions**2 / N_FOLDS)
@@ -79,10 +99,6 @@ class EvidenceTest:
     sizes: list[np.ndarray]  # a gene must vary against each
     log_depth: np.ndarray | None  # for logarithms
 
-    @classmethod
-    def of(cls, by_gene: sp.csr_matrix, cells: Cells, signal: Signal, group: np.ndarray) -> EvidenceTest:
-        return cls(by_gene, group, *_nuisance(by_gene, cells, signal))
-
     def passed(self, genes: np.ndarray, points: np.ndarray, error_share: float) -> np.ndarray:
         for size in self.sizes:
             if len(genes):
@@ -90,12 +106,12 @@ class EvidenceTest:
         return genes
 
 
-def _nuisance(by_gene: sp.csr_matrix, cells: Cells, signal: Signal) -> tuple[list[np.ndarray], np.ndarray | None]:
+def nuisance(cells: Cells, signal: Signal, totals: np.ndarray) -> tuple[list[np.ndarray], np.ndarray | None]:
     """The sizes against which a gene must vary, and for logarithms the cells' log depth."""
     if signal.umi:
         # When an abundant gene is high by chance, all others are a smaller share of that cell. So a gene must also
         # vary against a size in which no gene counts for much.
-        return [signal.exposure, signal.values @ (1 / (1 + row_sums(by_gene) / len(cells))).astype(np.float32)], None
+        return [signal.exposure, signal.values @ (1 / (1 + totals / len(cells))).astype(np.float32)], None
     # Logarithms follow the depth in any gene, which is no evidence. The total of TPM or FPKM says nothing of how
     # deeply a cell was read, but its smallest value does.
     whole = cells.scale.kind == "counts" or cells.scale.recovered

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from .._jit import kernel
+from .._numerics.elementary import exp
 
 
 @dataclass(frozen=True)
@@ -42,18 +43,7 @@ def multiples(scores: np.ndarray, ceiling: np.ndarray, umi: bool) -> np.ndarray:
 
 @kernel
 def _multiple(score: np.float32, umi: bool) -> np.float32:
-    """The exponential is a series, squared five times: it vectorises, and is good to five digits."""
-    if not umi:
-        return max(np.float32(1) + score, np.float32(0))
-    x = max(score, np.float32(-30)) * np.float32(1 / 32)
-    tail = np.float32(1 / 120) + x * (np.float32(1 / 720) + x * (np.float32(1 / 5040) + x * np.float32(1 / 40320)))
-    less_one = x * (
-        np.float32(1) + x * (np.float32(1 / 2) + x * (np.float32(1 / 6) + x * (np.float32(1 / 24) + x * tail)))
-    )
-    value = np.float32(1) + less_one
-    for _ in range(5):
-        value *= value
-    return value
+    return exp(max(score, np.float32(-30))) if umi else max(np.float32(1) + score, np.float32(0))
 
 
 @kernel

@@ -17,10 +17,10 @@ from .._engine.dataset import Dataset
 from .._engine.matrix import block_rows
 from .._jit import kernel
 from .._numerics.kmeans import nearest_centre
-from .._numerics.products import rows_of
-from .._numerics.sparse import add_rows, membership
+from .._numerics.products import sparse_product
+from .._numerics.sparse import add_rows, averaging, membership
 from .._numerics.workers import slices, spaced
-from .cells import Placement
+from .cells import LOCAL_WIDTH, Placement
 from .lacking import lacking_shares, share_log_likelihoods, with_lacking
 from .landmarks import fit_landmarks
 from .model import FactorModel
@@ -91,7 +91,8 @@ def refine_groups(model: FactorModel, dataset: Dataset, among_themselves: bool =
 
     `among_themselves`, they are compared with each other, so that what the model misses in all is no group's effect.
     """
-    placed = model.known[np.searchsorted(model.known.rows, dataset.rows)]
+    known = model.known
+    placed = known if len(known) == len(dataset) else known[np.searchsorted(known.rows, dataset.rows)]
     leaves, leaf, branches = _leaves(model, placed)
     some = placed.factors[spaced(np.arange(len(placed)), 3000)]
     pool = nearest_centre(placed.factors, fit_landmarks(some, min(128, 1 + len(some) // 4), dataset.rng()))
@@ -127,16 +128,18 @@ def refine_groups(model: FactorModel, dataset: Dataset, among_themselves: bool =
 
 def _leaves(model: FactorModel, placed: Placement) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The leaves in the tree's order, each cell's place among them, and the first and end place of each branch."""
-    leaves, best = model.refinement.leaves, np.zeros(len(placed), np.float32)
-    number = np.full(len(placed), -1)
-    for leaf in np.intersect1d(leaves, list(placed.members)).tolist():
-        cells, local = placed.members[leaf]
-        closer = cells[local[:, 0] > best[cells]]
-        best[cells], number[closer] = np.maximum(best[cells], local[:, 0]), leaf
-    leaves, leaf = np.unique(number, return_inverse=True)
+    leaves = np.r_[ROOT, model.refinement.leaves]
+
+    def main_leaf(part: slice) -> np.ndarray:
+        shares = placed.local[part][:, leaves[1:] * LOCAL_WIDTH].toarray()
+        return leaves[np.c_[np.zeros(len(shares)), shares].argmax(axis=1)]
+
+    leaves, leaf = np.unique(
+        np.concatenate([main_leaf(part) for part in slices(len(placed), 2**14)]), return_inverse=True
+    )
     if len(leaves) == 1:
         return leaves, leaf, np.empty((0, 2), np.int64)
-    linkage = hierarchy.ward(membership(leaf) @ placed.factors / np.bincount(leaf)[:, None])
+    linkage = hierarchy.ward(averaging(leaf) @ placed.factors)
     order = hierarchy.leaves_list(linkage)
     place = np.argsort(order)
     spans = [(at, at + 1) for at in place.tolist()]
@@ -159,27 +162,26 @@ def _chunks(group: np.ndarray, leaf: np.ndarray) -> list[np.ndarray]:
 def _totals(model: FactorModel, placed: Placement, leaf: np.ndarray, pool: np.ndarray, dataset: Dataset) -> Totals:
     n_leaves, n_genes = leaf.max() + 1, len(model.genes.level)
     strata, stratum = np.unique(placed.group.astype(np.int64) * n_leaves + leaf, return_inverse=True)
-    observed, expected = np.zeros((2, len(strata), n_genes), np.float32)
+    observed = np.zeros((len(strata), n_genes), np.float32)
     for part in slices(len(placed), 16 * block_rows(n_genes)):
         signal = Signal.of(dataset.take(placed.rows[part]), placed.size[part], model.umi)
-        _add_sparse_rows(*rows_of(signal.values), stratum[part], observed)
+        sparse_product(membership(stratum[part], len(strata)), signal.values, add_to=observed)
     # The similar cells of a stratum are summed, and the model is evaluated once at their mean.
     _, first, metacell = np.unique(stratum * (pool.max() + 1) + pool, return_index=True, return_inverse=True)
     exposure = exposure_of(placed.size, model.umi)
     total = np.bincount(metacell, exposure).astype(np.float32)
     mean = sp.csr_matrix((exposure / total[metacell], (metacell, np.arange(len(placed)))))
     means = replace(placed[first], factors=mean @ placed.factors, local=(mean @ placed.local).sorted_indices())
-    for part in slices(len(means), 128):
-        add_rows(model.rates(means[part], total[part]), stratum[first[part]], expected)
-    return Totals(strata // n_leaves, strata % n_leaves, observed, expected)
+    return Totals(strata // n_leaves, strata % n_leaves, observed, model.totals(means, total, stratum[first]))
 
 
 def _in_common(chunks: Iterable[Totals], n_leaves: int, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Leaves × genes: what all groups together hold, over what the model expects. And the `share_log_likelihoods`."""
     (observed, expected), likelihoods = np.zeros((2, n_leaves, len(noise)), np.float32), np.zeros((1, len(noise)))
     for totals in chunks:
-        add_rows(totals.observed, totals.leaf, observed)
-        add_rows(totals.expected, totals.leaf, expected)
+        ones = np.ones(len(totals.leaf), np.float32)
+        add_rows(totals.observed, ones, totals.leaf, observed)
+        add_rows(totals.expected, ones, totals.leaf, expected)
         likelihoods = likelihoods + share_log_likelihoods(*totals.by_group(noise))
     prior = noise / np.float32(MISFIT_VARIANCE)
     return (observed + prior) / (expected + prior), likelihoods
@@ -220,16 +222,6 @@ def shrunk_ratios(observed: np.ndarray, expected: np.ndarray, noise: np.ndarray)
     prior = learned_prior(share_likelihoods(deviation[telling], chance[telling], RATIO_VARIANCES)) + np.float32(1e-4)
     shrunk[some] += trusted_share(deviation, chance, RATIO_VARIANCES, prior) * (ratio - 1)
     return shrunk
-
-
-@kernel
-def _add_sparse_rows(
-    data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, labels: np.ndarray, totals: np.ndarray
-) -> None:
-    for row in range(len(labels)):
-        total = totals[labels[row]]
-        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-            total[indices[entry]] += data[entry]
 
 
 @kernel

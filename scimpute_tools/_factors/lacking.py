@@ -44,7 +44,7 @@ def share_log_likelihoods(observed: np.ndarray, expected: np.ndarray) -> np.ndar
     """SHARES × genes, from the totals of groups × genes. They add up over groups."""
     groups, genes = np.nonzero(expected > 1)
     seen, due = observed[groups, genes], expected[groups, genes]
-    terms = (np.logaddexp(*_log_likelihoods(seen, due, share)) for share in SHARES)
+    terms = np.logaddexp(*_log_likelihoods(seen, due, SHARES[:, None]))
     return np.array([np.bincount(genes, own, observed.shape[1]) for own in terms])
 
 

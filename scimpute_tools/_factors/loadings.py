@@ -140,8 +140,9 @@ def local_loadings(
     table, spread = np.zeros((len(noise), 2 + metacells.centres.shape[1]), np.float32), np.zeros(len(noise))
     candidates = np.flatnonzero(varying & (seen >= 3) & (due > 0) & bool(metacells.centres.shape[1]))
     if len(candidates):
-        flat = expected[:, candidates] * (seen / np.maximum(due, 1e-30) / noise)[candidates]
-        found = _local_slopes(observed[:, candidates] / noise[candidates], flat, metacells)
+        flat = expected.take(candidates, axis=1)
+        flat *= (seen / np.maximum(due, 1e-30) / noise)[candidates]
+        found = _local_slopes((observed.T @ metacells.design / noise[:, None])[candidates], flat, metacells)
         table[candidates], spread[candidates] = found
     # The model so far errs most in the genes that it moves most, or that vary most here, so they get their own prior.
     moved = np.log((due + 0.1) / (level * metacells.exposure.sum() / noise + 0.1))
@@ -180,10 +181,13 @@ def with_levels(
     return workers.map(finish, range(len(fits)))
 
 
-def _local_slopes(observed: np.ndarray, flat: np.ndarray, metacells: Metacells) -> tuple[np.ndarray, np.ndarray]:
-    """Genes × (ceiling, intercept, slopes) that keep the totals of `flat`, and the variance of each gene's exponent."""
+def _local_slopes(seen: np.ndarray, flat: np.ndarray, metacells: Metacells) -> tuple[np.ndarray, np.ndarray]:
+    """Genes × (ceiling, intercept, slopes) that keep the totals of `flat`, and the variance of each gene's exponent.
+
+    `seen` is the observed totals times the design, and `flat` is metacells × genes.
+    """
     design = metacells.design
-    seen, due = observed.T @ design, flat.T @ design
+    due = flat.T @ design
     scores, totals = (seen - due)[:, 1:], due[:, 0] / np.float32(CONSTANT)
     information = np.maximum(flat.T @ design[:, 1:] ** 2 - due[:, 1:] ** 2 / (CONSTANT * due[:, :1]), 0)
     variance = _prior_variances(scores, information, LOCAL_VARIANCES)[0]
@@ -193,12 +197,13 @@ def _local_slopes(observed: np.ndarray, flat: np.ndarray, metacells: Metacells) 
     first = np.c_[-(first * due[:, 1:]).sum(axis=1) / due[:, 0], first]
     table, matter = np.zeros((len(seen), 1 + design.shape[1]), np.float32), np.flatnonzero(spread)
     for genes in (matter[part] for part in slices(len(matter), 1024)):
-        own = flat[:, genes]
+        own = flat.take(genes, axis=1)
         weights = _newton(seen[genes], own.T, np.zeros_like(first[genes]), first[genes], variance[genes], metacells)
         slopes = weights[:, 1:] @ metacells.axes[1].T
         exponents = metacells.centres @ slopes.T
         highest = exponents.max(axis=0)
-        top = -np.log((np.exp(exponents - highest) * own).sum(axis=0) / totals[genes] + 1e-20)
+        ratios = multiples(exponents - highest, np.zeros_like(highest), umi=True)
+        top = -np.log(np.einsum("ij,ij->j", ratios, own) / totals[genes] + 1e-20)
         table[genes] = np.c_[top + HEADROOM, top - highest, slopes]
     return table, spread
 
@@ -250,17 +255,19 @@ def _newton(
     metacells: Metacells,
 ) -> np.ndarray:
     """Two or three steps for most genes. Genes are columns here, so that one instruction serves many."""
-    design, flat, weights, moving = metacells.design, flat.T, start.T.copy(), np.arange(len(start))
-    step, no_ceiling = first.T, np.full(len(design), 30, np.float32)[:, None]
+    design, weights, moving = metacells.design, start.T.copy(), np.arange(len(start))
+    observed, flat, start, step = (np.ascontiguousarray(table.T) for table in (observed, flat, start, first))
+    no_ceiling = np.full((len(design), 1), 30, np.float32)
     for _ in range(15):
-        reach = np.abs(design @ step).max(axis=0)
+        change = design @ step
+        reach = np.maximum(change.max(axis=0), -change.min(axis=0))
         weights[:, moving] += step * (MAX_STEP / np.maximum(reach, MAX_STEP))
         if not len(moving := moving[reach > TOLERANCE]):
             break
-        own = weights[:, moving]
+        own = weights.take(moving, axis=1)
         mean = multiples(design @ own, no_ceiling, umi=True)
-        mean *= flat[:, moving]
-        step = np.ascontiguousarray(observed[moving].T - design.T @ mean - (own - start[moving].T) / variance[moving])
+        mean *= flat.take(moving, axis=1)
+        step = observed.take(moving, axis=1) - design.T @ mean - (own - start.take(moving, axis=1)) / variance[moving]
         precision = metacells.squares @ mean
         factorize(precision, 1 / variance[moving])
         forward(precision, step)

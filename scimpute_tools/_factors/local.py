@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse as sp
 
 from .._engine.cells import Cells
 from .._jit import kernel
 from .._numerics.products import rows_of, sparse_product
-from .._numerics.sparse import add_rows, column_sums, membership, row_sums, select_columns, transposed, with_data
-from .._numerics.workers import Workers, slices
+from .._numerics.sparse import membership, select_columns, transposed
+from .._numerics.workers import Workers
 from .cells import LOCAL_WIDTH, Placement
 from .encoder import Profiles, Projection, Resolution, fit_map, fit_profiles
-from .folds import EvidenceTest, Folds, held_out_map
+from .folds import EvidenceTest, Folds, deal_genes, held_out_map, nuisance, random_start
 from .landmarks import evenly
 from .loadings import LocalLoadings, Metacells, local_loadings
 from .model import FactorModel
@@ -35,6 +35,15 @@ OFFSET_CELLS = 1000
 _SERIAL = Workers(1)
 
 
+class Moments(NamedTuple):
+    """Per gene, sums over a compartment's sample."""
+
+    detections: np.ndarray
+    totals: np.ndarray
+    squares: np.ndarray
+    weighted_squares: np.ndarray  # over the cell's exposure
+
+
 @dataclass(frozen=True)
 class LocalMap:
     genes: np.ndarray
@@ -53,12 +62,13 @@ class LocalFit:
 
 
 def fit_compartment(
-    model: FactorModel, cells: Cells, placed: Placement, nuisance: np.ndarray, error_share: float, seed: int
+    model: FactorModel, cells: Cells, placed: Placement, group: np.ndarray, error_share: float, seed: int
 ) -> LocalFit:
     """`error_share` is this compartment's share of the error rate of the test for evidence."""
     signal = Signal.of(cells, placed.size, model.umi)
+    moments = Moments(*_moments(*rows_of(signal.values), 1 / signal.exposure, signal.values.shape[1]).T)
     has_map = len(cells) >= MIN_MAPPED and cells.embedding is None
-    found = _fit_map(model, cells, nuisance, signal, error_share, seed) if has_map else None
+    found = _fit_map(model, cells, group, signal, moments, error_share, seed) if has_map else None
     if found is None:
         metacells = Metacells.of(np.zeros(len(cells), int), np.empty((len(cells), 0), np.float32), signal.exposure)
     else:
@@ -69,8 +79,7 @@ def fit_compartment(
     varying[[] if found is None else found.evidence] = True
     noise = model.umi + model.genes.dispersion
     if model.umi:  # where a gene's counts are all ones, they are not overdispersed, whatever they are elsewhere
-        squares = column_sums(with_data(signal.values, signal.values.data**2))
-        noise = np.minimum(noise, (squares + 1) / (observed.sum(axis=0) + 1), dtype=np.float32)
+        noise = np.minimum(noise, (moments.squares + 1) / (moments.totals + 1), dtype=np.float32)
     return LocalFit(found, local_loadings(observed, expected, noise, model.genes.level, varying, metacells))
 
 
@@ -80,11 +89,9 @@ def _offsets(
     """Metacells × genes: the totals that the model expects so far, estimated from a few cells of each."""
     order, turn = evenly(metacells.assignment, rng)
     chosen = np.sort(order[turn < OFFSET_CELLS // len(metacells.exposure)])
-    assignment, pooled = metacells.assignment[chosen], model.pooled()
+    assignment = metacells.assignment[chosen]
     weight = exposure[chosen] * (metacells.exposure / np.bincount(assignment, exposure[chosen]))[assignment]
-    expected = np.zeros((len(metacells.exposure), len(model.genes.level)), np.float32)
-    for part in slices(len(chosen), 128):
-        add_rows(pooled.rates(placed[chosen[part]], weight[part].astype(np.float32)), assignment[part], expected)
+    expected = model.pooled().totals(placed[chosen], weight, assignment)
     # So far, the only effects are those of genes that a group did not measure.
     missed = -model.refinement.effects[:, :: 1 + len(model.refinement.compartments)]
     if len(genes := np.flatnonzero(missed.getnnz(axis=1))):
@@ -94,18 +101,17 @@ def _offsets(
 
 
 def _fit_map(
-    model: FactorModel, cells: Cells, group: np.ndarray, signal: Signal, error_share: float, seed: int
+    model: FactorModel, cells: Cells, group: np.ndarray, signal: Signal, moments: Moments, error_share: float, seed: int
 ) -> LocalMap | None:
     """None if held-out genes confirm nothing of it."""
-    by_gene = transposed(signal.values, _SERIAL)
-    tested = (np.diff(by_gene.indptr) >= MIN_DETECTIONS) & (model.genes.level > 0)
+    tested = (moments.detections >= MIN_DETECTIONS) & (model.genes.level > 0)
     # Genes without evidence stay off the map, so that all of them can be tested on it.
-    genes = _most_variable(by_gene, np.flatnonzero(tested & model.genes.evidence), signal)
+    genes = _most_variable(moments, np.flatnonzero(tested & model.genes.evidence), signal)
     if len(genes) < MIN_GENES:
         return None
-    own = replace(signal, values=select_columns(signal.values, np.arange(len(cells)), genes))
-    sample, every = Sample.of(cells, group, own, by_gene[genes], _SERIAL), np.ones(len(genes), bool)
-    points, confirmed, fitted = held_out_map(sample, 0, ROUNDS, seed)[1:]
+    everyone, every = np.arange(len(cells)), np.ones(len(genes), bool)
+    sample = Sample.of(cells, group, replace(signal, values=select_columns(signal.values, everyone, genes)), _SERIAL)
+    points, confirmed, fitted = held_out_map(sample, deal_genes(sample) == 0, random_start(sample, seed, 0), ROUNDS)[1:]
     shares = confirmed / (fitted + 1e-9)
     if not (n_confirmed := int((shares > CONFIRMED).sum())):
         return None
@@ -116,14 +122,16 @@ def _fit_map(
     profiles, assignment = fit_profiles(sample, every, points, strength, RESOLUTION, seed, _SERIAL)
     factors = profiles.factors(points, model.umi)
     candidates = np.flatnonzero(tested & ~model.genes.evidence)
-    evidence = EvidenceTest.of(by_gene, cells, signal, group).passed(candidates, points, error_share)
+    by_gene = transposed(select_columns(signal.values, everyone, candidates), _SERIAL)
+    test = EvidenceTest(by_gene, group, *nuisance(cells, signal, moments.totals))
+    evidence = candidates[test.passed(np.arange(len(candidates)), points, error_share)]
     metacells = Metacells.of(assignment, factors, signal.exposure)
     return LocalMap(genes, projection, profiles, n_confirmed, evidence, metacells, factors)
 
 
-def _most_variable(by_gene: sp.csr_matrix, genes: np.ndarray, signal: Signal) -> np.ndarray:
+def _most_variable(moments: Moments, genes: np.ndarray, signal: Signal) -> np.ndarray:
     """The MAP_GENES whose variance most exceeds that of counting, in rising order."""
-    totals, squares = row_sums(by_gene)[genes], _weighted_squares(*rows_of(by_gene), 1 / signal.exposure)[genes]
+    totals, squares = moments.totals[genes], moments.weighted_squares[genes]
     n_cells, mean = len(signal.size), totals / signal.exposure.sum()
     variance = (squares - mean * totals) / n_cells
     if signal.umi:  # Pearson's chi-squared, over its standard deviation
@@ -132,11 +140,13 @@ def _most_variable(by_gene: sp.csr_matrix, genes: np.ndarray, signal: Signal) ->
 
 
 @kernel
-def _weighted_squares(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    totals = np.zeros(len(indptr) - 1)
-    for row in range(len(totals)):
-        total = np.float32(0)
-        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-            total += data[entry] * data[entry] * weight[indices[entry]]
-        totals[row] = total
-    return totals
+def _moments(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, weight: np.ndarray, n_genes: int) -> np.ndarray:
+    sums = np.zeros((n_genes, 4), np.float32)
+    for cell in range(len(weight)):
+        for entry in range(np.uint64(indptr[cell]), np.uint64(indptr[cell + 1])):
+            gene, value = indices[entry], data[entry]
+            sums[gene, 0] += np.float32(1)
+            sums[gene, 1] += value
+            sums[gene, 2] += value * value
+            sums[gene, 3] += value * value * weight[cell]
+    return sums

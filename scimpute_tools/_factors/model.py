@@ -9,8 +9,9 @@ import numpy as np
 from .._engine.cells import Cells, places_in
 from .._engine.dataset import Dataset
 from .._numerics.products import product
-from .._numerics.sparse import take_rows
+from .._numerics.sparse import add_rows, take_rows
 from .._numerics.strips import from_strips
+from .._numerics.workers import slices
 from .cells import LOCAL_WIDTH, Placement
 from .embedding import features_of
 from .encoder import Profiles, Projection, encode
@@ -57,10 +58,12 @@ class FactorModel:
     def with_cells(self, dataset: Dataset) -> FactorModel:
         """The model with all the dataset's cells among the known ones."""
         rest = replace(dataset, rows=np.setdiff1d(dataset.rows, self.known.rows, assume_unique=True))
+        if not len(rest):
+            return self
         # Each compartment has a fixed cost in every block.
         stretch = 16 if self.refinement.maps else 1
         placed = rest.map(replace(self, known=self.known[:0]).place, "Placing", stretch)
-        return replace(self, known=self.known.merged(placed))
+        return replace(self, known=self.known.merged(placed, len(rest)))
 
     def rates(
         self,
@@ -85,6 +88,13 @@ class FactorModel:
     def expected(self, placed: Placement) -> np.ndarray:
         """Cells × genes: the expected counts, or for reads the expected log2(CPM + 1)."""
         return self.rates(placed, exposure_of(placed.size, self.umi))
+
+    def totals(self, placed: Placement, exposure: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Labels × genes: what is expected of each label's cells together, given their `exposure`."""
+        totals = np.zeros((labels.max() + 1, len(self.genes.level)), np.float32)
+        for part in slices(len(placed), 96):
+            add_rows(self.rates(placed[part]), exposure[part].astype(np.float32), labels[part], totals)
+        return totals
 
     def with_genes(self, places: np.ndarray) -> FactorModel:
         """The model over other genes, each with its place among the model's own, or -1 to be left out of it."""

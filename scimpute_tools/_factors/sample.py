@@ -35,7 +35,8 @@ class Sample:
     feature_means: np.ndarray
 
     @classmethod
-    def of(cls, cells: Cells, group: np.ndarray, signal: Signal, by_gene: sp.csr_matrix, workers: Workers) -> Sample:
+    def of(cls, cells: Cells, group: np.ndarray, signal: Signal, workers: Workers) -> Sample:
+        by_gene = transposed(signal.values, workers)
         totals = row_sums(by_gene)
         gene_scale = feature_scales(totals, signal.size)
         steps = [
@@ -59,8 +60,7 @@ def draw_sample(dataset: Dataset) -> Sample:
     dataset.require(MIN_CELLS, MIN_GENES)
     cells = _distinct(dataset.sample(int(np.clip(SAMPLE_ENTRIES / dataset.genes_per_cell.mean(), 2000, SAMPLE_CELLS))))
     signal = Signal.of(cells, sizes_of(cells, common_size(cells)), cells.scale.umi)
-    by_gene = transposed(signal.values, dataset.workers)
-    return Sample.of(cells, dataset.groups.of_cell[cells.rows], signal, by_gene, dataset.workers)
+    return Sample.of(cells, dataset.groups.of_cell[cells.rows], signal, dataset.workers)
 
 
 def _distinct(cells: Cells) -> Cells:

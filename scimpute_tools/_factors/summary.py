@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._jit import kernel
+from .._numerics.elementary import log
 from .._numerics.products import rows_of
 from .._numerics.workers import Workers, slices
 from .genes import GeneModel
@@ -57,7 +58,7 @@ class Statistics:
                 _summarize(*rows, chosen, shapes, *arguments)
 
         genes = np.flatnonzero(genes & sample.tested)
-        workers.map(measure, [genes[part] for part in slices(len(genes), 256)])
+        workers.map(measure, [genes[part] for part in slices(len(genes), 144)])
 
 
 def summarize(sample: Sample, genes: GeneModel, statistics: Statistics, freedom: np.ndarray) -> GeneModel:
@@ -123,7 +124,7 @@ def _summarize(
         if umi:
             expressed = np.exp(log_sum / total)  # the geometric mean over the molecules finds it however rare the type
             cut = _off_below(values, at, shape, exposure, level, expressed, typical)
-            found[gene, 1] = level * _above_ambient(cut, values, at, shape, exposure, typical)
+            found[gene, 1] = level * _above_ambient(cut, values, at, shape, exposure, typical, all_exposure)
             for entry in range(len(values)):
                 at[entry] *= np.float32(level) * exposure[cells[entry]]
             dispersion_slopes(values, at, terms, slopes[gene])
@@ -143,15 +144,9 @@ def _dot(left: np.ndarray, right: np.ndarray) -> float:
 
 @kernel
 def _weighted_logs(weights: np.ndarray, values: np.ndarray) -> float:
-    """The sum of weights × log(values), to about five digits. Unlike the library's logarithm, this one vectorises."""
-    bits, total = values.view(np.int32), np.float32(0)
+    total = np.float32(0)
     for at in range(len(values)):
-        mantissa = np.float32(bits[at] & 0x7FFFFF) * np.float32(2.0**-23)
-        z = mantissa / (mantissa + np.float32(2))
-        series = z * (
-            np.float32(2) + z * z * (np.float32(2 / 3) + z * z * (np.float32(0.4) + z * z * np.float32(0.31)))
-        )
-        total += weights[at] * (np.float32((bits[at] >> 23) - 127) * np.float32(np.log(2)) + series)
+        total += weights[at] * log(values[at])
     return float(total)
 
 
@@ -176,13 +171,15 @@ def _off_below(
     """The multiple of the level under which a gene is off. `at` is the shape at the non-zeros."""
     lowest, highest = ALWAYS_OFF * expressed, ALWAYS_ON * expressed
     faint = min(max(FEW_MOLECULES / (level * typical), lowest), highest)
-    faint_counts, faint_size = _sum_below(counts, at, faint), _sum_below(size, shape, faint)
+    faint_counts = faint_size = 0.0
     cut = highest
     while cut > lowest:
         below, below_size = _sum_below(counts, at, cut), _sum_below(size, shape, cut)
         allowed = OBSERVED_OFF * level * expressed * below_size
         if allowed < 1:
             break
+        if cut == highest:
+            faint_counts, faint_size = _sum_below(counts, at, faint), _sum_below(size, shape, faint)
         # Few cells leave the prediction too high where a gene is off, so above `faint` the counts decide.
         added, added_size = below - faint_counts, below_size - faint_size
         is_faint = cut <= faint or added + 0.5 < FEW_MOLECULES / 2 * added_size / typical
@@ -194,12 +191,12 @@ def _off_below(
 
 @kernel
 def _above_ambient(
-    cut: float, counts: np.ndarray, at: np.ndarray, shape: np.ndarray, size: np.ndarray, typical: float
+    cut: float, counts: np.ndarray, at: np.ndarray, shape: np.ndarray, size: np.ndarray, typical: float, all_size: float
 ) -> float:
     """A higher cut for the marker of a rare type, whose ambient molecules can be as many as its own."""
     higher = AMBIENT_RATE * _dot(counts, at) / _sum_below(counts, at, np.inf)
     below = _sum_below(size, shape, higher)
-    if higher <= cut or below < (1 - RARE) * _sum_below(size, shape, np.inf):
+    if higher <= cut or below < (1 - RARE) * all_size:
         return cut
     added, added_size = (
         _sum_below(counts, at, higher) - _sum_below(counts, at, cut),

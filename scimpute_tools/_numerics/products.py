@@ -50,11 +50,11 @@ def widened(table: np.ndarray) -> np.ndarray:
     return padded
 
 
-def sparse_product(left: sp.csr_matrix, right: sp.csr_matrix) -> np.ndarray:
-    """`left @ right`, dense, in float32."""
+def sparse_product(left: sp.csr_matrix, right: sp.csr_matrix, add_to: np.ndarray | None = None) -> np.ndarray:
+    """`left @ right`, dense, in float32; or that added to `add_to`, in place."""
     if left.shape[1] != right.shape[0]:
         raise ValueError(f"Cannot multiply matrices of shapes {left.shape} and {right.shape}.")
-    out = np.zeros((left.shape[0], right.shape[1]), np.float32)
+    out = np.zeros((left.shape[0], right.shape[1]), np.float32) if add_to is None else add_to
     _sparse_product(*rows_of(left), *rows_of(right), out)
     return out
 

@@ -64,12 +64,12 @@ def averaging(labels: np.ndarray) -> sp.csr_matrix:
 
 
 @kernel
-def add_rows(values: np.ndarray, labels: np.ndarray, totals: np.ndarray) -> None:
-    """`np.add.at(totals, labels, values)`, many times as fast."""
+def add_rows(values: np.ndarray, weights: np.ndarray, labels: np.ndarray, totals: np.ndarray) -> None:
+    """`np.add.at(totals, labels, weights[:, None] * values)`, many times as fast."""
     for row in range(len(values)):
-        own, total = values[row], totals[labels[row]]
+        own, weight, total = values[row], weights[row], totals[labels[row]]
         for column in range(len(own)):
-            total[column] += own[column]
+            total[column] += weight * own[column]
 
 
 def column_sums(block: sp.csr_matrix) -> np.ndarray:
