@@ -8,8 +8,9 @@ import numpy as np
 import scipy.sparse as sp
 import zarr
 
+from .._numerics.sparse import gather_spans
 from .._numerics.workers import with_progress
-from .matrix import Matrix, canonical, gather_spans
+from .matrix import Matrix, canonical
 
 #: Stored values that are read at once, at most, unless a single row or column has more.
 READ_ENTRIES = 2**23

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._jit import kernel
-from .._numerics.sparse import csr_of, take_columns
+from .._numerics.sparse import csr_of, take_columns, take_rows
 from .._numerics.workers import Workers, slices
 
 Result = TypeVar("Result")
@@ -88,24 +88,9 @@ class Matrix:
 
     def _read(self, rows: np.ndarray) -> sp.csr_matrix:
         if sp.issparse(self.array):
-            return canonical(_gather_rows(self.array, rows))
+            return canonical(take_rows(self.array, rows))
         contiguous = rows[-1] - rows[0] + 1 == len(rows)
         return canonical(self.array[int(rows[0]) : int(rows[-1]) + 1] if contiguous else self.array[rows])
-
-
-def _gather_rows(array: sp.csr_matrix, rows: np.ndarray) -> sp.csr_matrix:
-    """`array[rows]`. Where the index types are mixed, as in a large h5ad, scipy would convert all of them each time."""
-    starts, ends = array.indptr[rows].astype(np.int64), array.indptr[rows + 1].astype(np.int64)
-    data, indices = gather_spans([array.data, array.indices], starts, ends)
-    return csr_of(data, indices, np.r_[0, np.cumsum(ends - starts)], (len(rows), array.shape[1]))
-
-
-def gather_spans(arrays: list[np.ndarray], starts: np.ndarray, ends: np.ndarray) -> list[np.ndarray]:
-    """Each array's values in these spans, one after another. If the spans adjoin, nothing is copied."""
-    if len(starts) == 1 or not len(breaks := np.flatnonzero(starts[1:] != ends[:-1]) + 1):
-        return [array[starts[0] : ends[-1]] for array in arrays]
-    runs = list(map(slice, starts[np.r_[0, breaks]].tolist(), ends[np.r_[breaks - 1, -1]].tolist()))
-    return [np.concatenate([array[run] for run in runs]) for array in arrays]
 
 
 def read_columns(matrix: Matrix, columns: np.ndarray, workers: Workers) -> sp.csr_matrix:

@@ -10,7 +10,7 @@ from itertools import chain
 import numpy as np
 import scipy.sparse as sp
 
-from .._numerics.sparse import csr_of
+from .._numerics.sparse import csr_of, take_rows
 from .._numerics.strips import Strips, strips_of
 
 #: A compartment's columns in `Placement.local`: the cell's membership, and then its factors there, times that.
@@ -31,7 +31,9 @@ class Placement:
         return len(self.rows)
 
     def __getitem__(self, which: np.ndarray | slice) -> Placement:
-        return Placement(*(getattr(self, field.name)[which] for field in fields(self)))
+        places = np.arange(*which.indices(len(self))) if isinstance(which, slice) else which
+        own = self.rows[which], self.size[which], self.group[which], self.factors[which]
+        return Placement(*own, take_rows(self.local, places))
 
     @cached_property
     def members(self) -> Strips:

@@ -17,6 +17,7 @@ from .._jit import kernel
 from .._numerics.components import orthonormal
 from .._numerics.elementary import log
 from .._numerics.products import product, sparse_product
+from .._numerics.sparse import take_rows
 from .._numerics.workers import Workers, slices
 from .embedding import N_COMPONENTS, principal_axes
 from .folds import MANY_CELLS, Folds
@@ -133,7 +134,7 @@ def fit_profiles(
     shares = workers.map(lambda part: landmark_shares(points[part], landmarks, ADD_WIDTH), slices(len(points), 1024))
     memberships = sp.vstack(shares, format="csr")
     chosen = [genes[best[part]] for part in slices(len(best), 250)]
-    pooled = np.vstack(workers.map(lambda own: sparse_product(sample.by_gene[own], memberships), chosen))
+    pooled = np.vstack(workers.map(lambda own: sparse_product(take_rows(sample.by_gene, own), memberships), chosen))
     floor = max(sizes.floor, umi * min(FLOOR_MOLECULES / np.median(exposure), 1))
     near = sizes.share * pooled.T / (memberships.T @ exposure + 1e-9)[:, None] / unit + floor
     near, slopes = (

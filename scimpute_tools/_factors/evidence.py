@@ -15,7 +15,7 @@ from scipy.special import gammaincc
 
 from .._jit import kernel
 from .._numerics.products import product, rows_of, widened
-from .._numerics.sparse import membership
+from .._numerics.sparse import membership, scale_rows, take_rows, with_data
 from .._numerics.workers import slices
 
 #: The share of genes without any structure that are taken to have some.
@@ -63,8 +63,8 @@ class Similarity:
         size = size / size.mean(dtype=np.float64)
         group = np.unique(group, return_inverse=True)[1].astype(np.uint32)
         points = _adjusted(points, size, group, log_depth)
-        squares, rotation = np.linalg.eigh(points.T @ points)
-        real = squares > max(1e-8 * squares[-1], 1e-8)
+        squares, rotation = np.linalg.eigh((points.T @ points).astype(np.float64))
+        real = squares > max(1e-6 * squares[-1], 1e-8)
         return cls(points, squares[real], rotation[:, real], size, group, log_depth is None)
 
     def factors(self, leading: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -72,7 +72,7 @@ class Similarity:
         squares = self.squares
         # The weakest component shows how much of each is noise.
         strengths = (1 - 0.8 * squares[:1] / squares) ** 2 * (squares / squares[-1:] if leading else 1)
-        return self.points @ (self.rotation * np.sqrt(strengths / squares)), strengths
+        return self.points @ (self.rotation * np.sqrt(strengths / squares)).astype(np.float32), strengths
 
 
 def structure_pvalues(
@@ -86,19 +86,20 @@ def structure_pvalues(
     size, group, (factors, strengths) = similarity.size, similarity.group, similarity.factors(leading)
     if len(strengths) == 0:
         return np.ones(len(genes))
-    leverage, group_size = (factors**2).sum(axis=1), np.bincount(group, size)
+    leverage, group_size = np.einsum("ij,ij->i", factors, factors).astype(np.float64), np.bincount(group, size)
     # A residual from its own group's mean is too small, by the cell's share of that group.
     weight = np.sqrt(leverage / size / np.maximum(1 - size / group_size[group], 0.01))
     zero = -size * weight
     at_zero = np.array(
         [np.bincount(group, power) for power in (zero**2, zero**2 * zero, (zero**2) ** 2, (zero**2 * zero) ** 2)]
     )
-    table = widened(factors / np.sqrt(size)[:, None])
+    table = widened(factors / np.sqrt(size, dtype=np.float32)[:, None])
     arguments = size.astype(np.float32), weight, group, group_size, at_zero
     sums, explained = np.empty((5, len(genes))), np.empty(len(genes))
     for part in slices(len(genes), 1024):  # few enough to stay in the cache
-        capped = by_gene[genes[part]].astype(np.float32, copy=False)
-        sums[:, part] = _cap_and_sum(*rows_of(capped), *arguments)
+        own = take_rows(by_gene, genes[part])
+        capped = with_data(own, np.empty(own.nnz, np.float32))
+        sums[:, part] = _cap_and_sum(*rows_of(own), *arguments, capped.data)
         # The table is orthogonal to the expected values, so only the non-zeros enter this product.
         explained[part] = np.square(product(capped, table), dtype=np.float64).sum(axis=1)
     means, second, third, fourth, sixth = sums
@@ -119,13 +120,13 @@ def structure_pvalues(
 
 
 def _adjusted(points: np.ndarray, size: np.ndarray, group: np.ndarray, log_depth: np.ndarray | None) -> np.ndarray:
-    means = sp.diags(1 / np.bincount(group, size)) @ membership(group) @ sp.diags(size)
-    points = points - (means @ points)[group]
+    means = scale_rows(with_data(members := membership(group), size[members.indices]), 1 / np.bincount(group, size))
+    points = np.subtract(points, (means @ points).astype(np.float32)[group], dtype=np.float32)
     # Far-out cells are drawn in, so that no single pair of cells can decide the test.
     lengths = np.sqrt(np.einsum("ij,ij->i", points, points))[:, None]
     points /= np.maximum(lengths, max(np.quantile(lengths, 0.8), 1e-6))
-    points -= (means @ points)[group]
-    points *= np.sqrt(size)[:, None]
+    points -= product(means, points)[group]
+    points *= np.sqrt(size, dtype=np.float32)[:, None]
     if log_depth is not None:
         nuisance = np.vander(log_depth - log_depth.mean(), 4)[:, :-1]
         nuisance = (nuisance - (means @ nuisance)[group]) * np.sqrt(size)[:, None]
@@ -135,7 +136,7 @@ def _adjusted(points: np.ndarray, size: np.ndarray, group: np.ndarray, log_depth
 
 def _mean_cubed_cosine(factors: np.ndarray, leverage: np.ndarray) -> float:
     step = 1 + len(factors) // 400
-    directions = factors[::step] / np.sqrt(leverage[::step, None] + 1e-30)
+    directions = factors[::step] / np.sqrt(leverage[::step, None] + 1e-30, dtype=np.float32)
     cosines = directions @ directions.T
     np.fill_diagonal(cosines, 0)
     return max(float((cosines * cosines * cosines).mean()), 0.0)
@@ -151,8 +152,9 @@ def _cap_and_sum(
     group: np.ndarray,
     group_size: np.ndarray,
     at_zero: np.ndarray,
+    capped: np.ndarray,
 ) -> np.ndarray:
-    """Caps `data` in place. Returns each gene's mean, and its sums of residual × weight to the power 2, 3, 4 and 6.
+    """Writes `capped`. Returns each gene's mean, and its sums of residual × weight to the power 2, 3, 4 and 6.
 
     `at_zero` has those sums in each group for a gene of mean 1, were it zero everywhere.
     """
@@ -170,9 +172,9 @@ def _cap_and_sum(
             limits[entry] = np.float32(1) + mean * size[cells[entry]]
             usual += values[entry] / limits[entry]
         usual *= np.float32(SPIKE / len(values))
-        capped_total = 0.0
+        given, values, capped_total = values, capped[start:end], 0.0
         for entry in range(len(values)):
-            values[entry] = min(values[entry], usual * limits[entry])
+            values[entry] = min(given[entry], usual * limits[entry])
             capped_total += values[entry]
         if len(means) == 1:
             means[0] = capped_total

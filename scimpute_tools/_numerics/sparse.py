@@ -54,8 +54,8 @@ def non_zeros(block: sp.csr_matrix) -> sp.csr_matrix:
 
 def membership(labels: np.ndarray, n_labels: int | None = None) -> sp.csr_matrix:
     """Labels × items, one where the item has the label. A product with it sums the rows of each label."""
-    shape = None if n_labels is None else (n_labels, len(labels))
-    return sp.csr_matrix((np.ones(len(labels), np.float32), (labels, np.arange(len(labels)))), shape=shape)
+    sizes, items = np.bincount(labels, minlength=n_labels or 0), np.argsort(labels, kind="stable").astype(np.int32)
+    return csr_of(np.ones(len(labels), np.float32), items, np.append(0, sizes.cumsum()), (len(sizes), len(labels)))
 
 
 def averaging(labels: np.ndarray) -> sp.csr_matrix:
@@ -192,12 +192,33 @@ def _select(
 
 
 def take_rows(table: Any, places: np.ndarray) -> Any:
-    """Those rows of an array or a CSR matrix, with zeros where the place is -1."""
-    taken = table[places]
-    if (missing := places < 0).any():
-        if not sp.issparse(taken):
-            taken[missing] = 0
-            return taken
-        taken.data[per_entry(taken, missing)] = 0
-        taken.eliminate_zeros()
-    return taken
+    """Those rows of an array or a CSR matrix, with zeros where the place is -1. A matrix may share its arrays."""
+    if not sp.issparse(table):
+        taken = table[places]
+        taken[places < 0] = 0
+        return taken
+    # Unlike scipy, this releases the GIL, and converts no indices where their types are mixed, as in a large h5ad.
+    starts = table.indptr[places].astype(np.int64)
+    ends = np.where(places < 0, starts, table.indptr[places + 1])
+    data, indices = gather_spans([table.data, table.indices], starts, ends)
+    return csr_of(data, indices, np.append(0, np.cumsum(ends - starts)), (len(places), table.shape[1]))
+
+
+def gather_spans(arrays: list[np.ndarray], starts: np.ndarray, ends: np.ndarray) -> list[np.ndarray]:
+    """Each array's values in these spans, one after another. If the spans adjoin, nothing is copied."""
+    if len(starts) and np.array_equal(starts[1:], ends[:-1]):
+        return [array[starts[0] : ends[-1]] for array in arrays]
+    gathered = [np.empty((ends - starts).sum(), array.dtype) for array in arrays]
+    for array, out in zip(arrays, gathered, strict=True):  # as bytes, so that one kernel serves all types
+        source, size = np.ascontiguousarray(array).view(np.uint8), array.itemsize
+        _copy_spans(source, starts * size, ends * size, out.view(np.uint8))
+    return gathered
+
+
+@kernel
+def _copy_spans(source: np.ndarray, starts: np.ndarray, ends: np.ndarray, out: np.ndarray) -> None:
+    for span in range(len(starts)):
+        own = source[starts[span] : ends[span]]
+        for at in range(len(own)):
+            out[at] = own[at]
+        out = out[len(own) :]
