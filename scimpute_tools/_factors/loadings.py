@@ -164,11 +164,13 @@ def with_levels(
             ratio[own] = gamma_ratios(fit.observed[own], fit.expected[own])
         return ratio
 
-    # Where a marker is off, shrinkage adds a little in each compartment. All of them together can tell how much.
+    # Shrinkage adds a little to a marker wherever it is off, and takes that from its own cells. So each gene's
+    # compartments of one kind are scaled to their joint total, which has the counts to be trusted.
     ratios = np.array(workers.map(shrunk, fits))
-    is_low = (kind >= 0) & (kind < np.digitize(0, VARIATION_BINS)) & genes
-    seen, due = ((totals * is_low).sum(axis=0) + 0.2 for totals in (observed, expected * ratios))
-    ratios *= np.where(is_low, seen / due, 1)
+    for number in range(len(VARIATION_BINS) + 1):
+        alike = (kind == number) & genes
+        seen, due = ((totals * alike).sum(axis=0) + 0.2 for totals in (observed, expected * ratios))
+        ratios *= np.where(alike, seen / due, 1)
 
     def finish(number: int) -> tuple[np.ndarray, np.ndarray]:
         fit = fits[number]
