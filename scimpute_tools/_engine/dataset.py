@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._jit import kernel
+from .._numerics.elementary import log
 from .._numerics.products import product, rows_of, widened
 from .._numerics.sparse import row_sums, with_data
 from .._numerics.workers import Workers
@@ -108,7 +109,8 @@ def draw_rows(dataset: Dataset, size: int) -> np.ndarray:
     rng = dataset.rng()
     order = rng.permutation(len(dataset))
     profiles = _fit_profiles(dataset.take(dataset.rows[np.sort(order[: min(size, PILOT_CELLS)])]), rng)
-    profile, surprisal = (np.concatenate(parts) for parts in zip(*dataset.map(profiles.match, "Sampling"), strict=True))
+    blocks = dataset.map(profiles.match, "Sampling", stretch=4)
+    profile, surprisal = (np.concatenate(parts) for parts in zip(*blocks, strict=True))
     score = _standardised(surprisal, profile, dataset.genes_per_cell)
     unexplained = np.argsort(-score, kind="stable")[: min(int(UNEXPLAINED_SHARE * size), (score > UNEXPLAINED).sum())]
     first = np.zeros(len(dataset), bool)
@@ -127,28 +129,24 @@ class _Profiles:
         """Each cell's likeliest profile, and how far its counts rise above what that profile expects."""
         counts = _capped(cells)
         profile = product(counts, self.log_shares)[:, :N_PROFILES].argmax(axis=1)
-        log_totals = np.log(row_sums(counts), dtype=np.float32)
-        surprisal = _surprisal(*rows_of(counts), np.log(counts.data), log_totals, self.by_profile, profile)
-        return profile.astype(np.int8), surprisal
+        return profile.astype(np.int8), _surprisal(*rows_of(counts), self.by_profile, profile)
 
 
 @kernel
 def _surprisal(
-    data: np.ndarray,
-    indices: np.ndarray,
-    indptr: np.ndarray,
-    log_data: np.ndarray,
-    log_totals: np.ndarray,
-    log_shares: np.ndarray,
-    profile: np.ndarray,
+    data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, log_shares: np.ndarray, profile: np.ndarray
 ) -> np.ndarray:
-    surprisal = np.empty(len(profile), np.float32)
+    surprisal, shares = np.empty(len(profile), np.float32), np.empty(log_shares.shape[1], np.float32)
     for cell in range(len(profile)):
-        own, offset, total = log_shares[profile[cell]], log_totals[cell] + np.float32(1), np.float32(0)
-        for entry in range(np.uint64(indptr[cell]), np.uint64(indptr[cell + 1])):
+        counts, genes = data[indptr[cell] : indptr[cell + 1]], indices[indptr[cell] : indptr[cell + 1]]
+        own, depth, total = log_shares[profile[cell]], np.float32(0), np.float32(0)
+        for at in range(len(counts)):
+            shares[at] = own[genes[at]]
+            depth += counts[at]
+        offset = log(depth) + np.float32(1)
+        for at in range(len(counts)):
             # Chernoff's bound on the Poisson tail, as minus its log. Ordinary counts score nothing.
-            improbable = data[entry] * (log_data[entry] - own[indices[entry]] - offset) - np.float32(3)
-            total += max(improbable, np.float32(0))
+            total += max(counts[at] * (log(counts[at]) - shares[at] - offset) - np.float32(3), np.float32(0))
         surprisal[cell] = np.sqrt(total)
     return surprisal
 

@@ -51,15 +51,16 @@ def fit_factor_model(
 ) -> FactorModel:
     """One model for all the dataset's groups. `network`, targets × predictors, gives the loadings their prior."""
     sample, groups, workers = draw_sample(dataset), dataset.groups, dataset.workers
-    signal, rows, missed = sample.signal, sample.cells.rows, not_measured(groups)
     folds, is_divided = _cross_validate(sample, dataset)
     resolution = COARSE if is_divided and sample.cells.embedding is None else RESOLUTION
     projection, profiles, factors, assignment = _fit_encoder(sample, folds, resolution, further, dataset)
-    sample = sample.without_features()
+    share = (sample.totals if sample.signal.umi else column_sums(sample.cells.counts)) / sample.signal.size.sum()
+    sample = sample.by_gene_alone()
+    signal, rows, missed = sample.signal, sample.cells.rows, not_measured(groups)
     pools = Metacells.of(assignment, factors, signal.exposure)
     is_pooled = signal.umi and len(rows) > FEW_CELLS
     metacells = pools if is_pooled else Metacells.of(np.arange(len(rows)), factors, signal.exposure)
-    genes, freedom = _fit_loadings(sample, folds.evidence, metacells, missed, network, dataset)
+    genes, freedom = _fit_loadings(sample, folds.evidence, share, metacells, missed, network, dataset)
     statistics = _global_statistics(sample, genes, factors, missed, workers)
     genes = summarize(sample, genes, statistics, freedom)
     first = FactorModel(
@@ -179,6 +180,7 @@ def _fit_encoder(
 def _fit_loadings(
     sample: Sample,
     evidence: np.ndarray,
+    share: np.ndarray,
     metacells: Metacells,
     missed: sp.csr_matrix,
     network: sp.csr_matrix | None,
@@ -203,10 +205,7 @@ def _fit_loadings(
         if network is not None:
             fit(network_prior(network[genes][:, genes], loadings[genes], freedom[genes]))
         for part in slices(len(genes), 1024):
-            ceiling[genes[part]] = (metacells.centres @ loadings[genes[part]].T).max(
-                axis=0
-            ) + HEADROOM * sample.signal.umi
-    counts = sample.totals if sample.signal.umi else column_sums(sample.cells.counts)
-    known = dataset.reader.is_expression
-    share = (counts / sample.signal.size.sum()).astype(np.float32)
+            highest = (metacells.centres @ loadings[genes[part]].T).max(axis=0)
+            ceiling[genes[part]] = highest + HEADROOM * sample.signal.umi
+    share, known = share.astype(np.float32), dataset.reader.is_expression
     return GeneModel(loadings, blank, ceiling, blank, blank, evidence, blank, variance, share, known), freedom

@@ -97,15 +97,19 @@ def refine_groups(model: FactorModel, dataset: Dataset, among_themselves: bool =
     some = placed.factors[spaced(np.arange(len(placed)), 3000)]
     pool = nearest_centre(placed.factors, fit_landmarks(some, min(128, 1 + len(some) // 4), dataset.rng()))
     chunks, workers = _chunks(placed.group, leaf), dataset.workers
+    noise = model.umi + model.genes.dispersion + np.float32(1e-3)
 
     def totals_of(cells: np.ndarray) -> Totals:
         return _totals(model, placed[cells], leaf[cells], pool[cells], dataset)
 
+    def first_pass(cells: np.ndarray) -> tuple[Totals, np.ndarray]:
+        totals = totals_of(cells)
+        return totals, share_log_likelihoods(*totals.by_group(noise))
+
     n_strata = len(np.unique(placed.group.astype(np.int64) * len(leaves) + leaf))
-    kept = workers.map(totals_of, chunks, "Groups") if 8 * n_strata * len(model.genes.level) < KEPT_BYTES else None
-    noise = model.umi + model.genes.dispersion + np.float32(1e-3)
+    kept = workers.map(first_pass, chunks, "Groups") if 8 * n_strata * len(noise) < KEPT_BYTES else None
     others = np.ones(model.refinement.n_groups, np.float32)
-    calibration, likelihoods = _in_common(kept or workers.stream(totals_of, chunks, "Groups"), len(leaves), noise)
+    calibration, likelihoods = _in_common(kept or workers.stream(first_pass, chunks, "Groups"), len(leaves), noise)
     lacking = lacking_shares(likelihoods, np.ravel((model.refinement.effects == -1).sum(axis=1)))
     if among_themselves:
         # A group is part of the total that it is compared with, so it differs from it less by chance.
@@ -117,7 +121,7 @@ def refine_groups(model: FactorModel, dataset: Dataset, among_themselves: bool =
     common = Common(noise, calibration, lacking, others, branches, threshold)
 
     def effects_of(number: int) -> sp.coo_matrix:
-        totals = kept[number] if kept else totals_of(chunks[number])
+        totals = kept[number][0] if kept else totals_of(chunks[number])
         return _effects(totals, common, leaves + 1, model.refinement.effects.shape)
 
     parts = workers.map(effects_of, range(len(chunks)), "Groups")
@@ -175,14 +179,16 @@ def _totals(model: FactorModel, placed: Placement, leaf: np.ndarray, pool: np.nd
     return Totals(strata // n_leaves, strata % n_leaves, observed, model.totals(means, total, stratum[first]))
 
 
-def _in_common(chunks: Iterable[Totals], n_leaves: int, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Leaves × genes: what all groups together hold, over what the model expects. And the `share_log_likelihoods`."""
+def _in_common(
+    chunks: Iterable[tuple[Totals, np.ndarray]], n_leaves: int, noise: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Leaves × genes: what all groups together hold, over what the model expects. And the summed log-likelihoods."""
     (observed, expected), likelihoods = np.zeros((2, n_leaves, len(noise)), np.float32), np.zeros((1, len(noise)))
-    for totals in chunks:
+    for totals, own in chunks:
         ones = np.ones(len(totals.leaf), np.float32)
         add_rows(totals.observed, ones, totals.leaf, observed)
         add_rows(totals.expected, ones, totals.leaf, expected)
-        likelihoods = likelihoods + share_log_likelihoods(*totals.by_group(noise))
+        likelihoods = likelihoods + own
     prior = noise / np.float32(MISFIT_VARIANCE)
     return (observed + prior) / (expected + prior), likelihoods
 

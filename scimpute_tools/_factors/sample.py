@@ -47,9 +47,11 @@ class Sample:
         means = (row_sums(features.by_gene) / len(cells)).astype(np.float32)
         return cls(cells, group, signal, by_gene, totals, gene_scale, features, means)
 
-    def without_features(self) -> Sample:
-        """They take a third of its memory, and only the map needs them."""
-        return replace(self, features=Features(self.by_gene[:0], self.by_gene[:0]))
+    def by_gene_alone(self) -> Sample:
+        """Without the three other forms of its values, which only the map needs."""
+        nothing = sp.csr_matrix((0, 0))
+        cells, signal = replace(self.cells, counts=nothing), replace(self.signal, values=nothing)
+        return replace(self, cells=cells, signal=signal, features=Features(nothing, nothing))
 
     @property
     def tested(self) -> np.ndarray:
@@ -58,7 +60,8 @@ class Sample:
 
 def draw_sample(dataset: Dataset) -> Sample:
     dataset.require(MIN_CELLS, MIN_GENES)
-    cells = _distinct(dataset.sample(int(np.clip(SAMPLE_ENTRIES / dataset.genes_per_cell.mean(), 2000, SAMPLE_CELLS))))
+    size = int(np.clip(SAMPLE_ENTRIES / dataset.genes_per_cell.mean(), 2000, SAMPLE_CELLS))
+    cells = _distinct(replace(dataset, samples=dict(dataset.samples)).sample(size))  # too large to be kept
     signal = Signal.of(cells, sizes_of(cells, common_size(cells)), cells.scale.umi)
     return Sample.of(cells, dataset.groups.of_cell[cells.rows], signal, dataset.workers)
 

@@ -28,7 +28,6 @@ def in_new_model(data: Input, subspaces: bool) -> FactorModel:
             raise ValueError(
                 f"No model can be fitted: {declined} It takes {MIN_CELLS} cells and {MIN_GENES} genes."
             ) from None
-        dataset.samples.clear()  # to make room for every cell's factors
         return with_all_cells(model, data)
 
 
