@@ -69,7 +69,7 @@ def _sequence(molecules, edges, guides, rng):
     return data[:end].copy(), indices[:end].copy(), indptr
 
 
-def planted(_: Folder, n_types: int = 120, n_genes: int = 6000) -> ad.AnnData:
+def planted(_: Folder, n_types: int = 120, n_genes: int = 6000, n_cells: int = 30_000) -> ad.AnnData:
     """Families of about eight close types, each type with eight markers of its own."""
     rng = np.random.default_rng(0)
 
@@ -81,7 +81,7 @@ def planted(_: Folder, n_types: int = 120, n_genes: int = 6000) -> ad.AnnData:
     rates /= rates.sum(axis=1, keepdims=True)
     for kind, own in enumerate(rng.choice(n_genes, (n_types, 8), replace=False)):
         rates[:, own], rates[kind, own] = 2e-6, rng.lognormal(np.log(4e-4), 0.7, 8)
-    return Profiles(rates, np.arange(n_types)).cells(30_000, rng)
+    return Profiles(rates, np.arange(n_types)).cells(n_cells, rng)
 
 
 def mouse_profiles(folder: Folder) -> Profiles:

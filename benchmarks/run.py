@@ -37,6 +37,7 @@ FOR_FOLDER = {
     "default": Part("default:main"),
     "atlas": Part("atlas:main"),
     "ensemble": Part("ensemble:main"),
+    "constants": Part("constants:main"),
     "answers": Part("answers:main"),
     "responses": Part("responses:main"),  # compares CPU times on one thread
     "scales": Part("scales:main"),

@@ -7,7 +7,7 @@ import numpy as np
 from .._engine.cells import Cells
 from .._engine.dataset import Dataset
 from .._engine.model import IMPUTED
-from .._factors.signal import common_size
+from .._factors.sample import common_size
 from .._numerics.sparse import column_sums, per_entry, row_sums, with_data
 from .._numerics.workers import spaced
 from .hypergeometric import IMPUTABLE, ZeroTest

@@ -1,6 +1,7 @@
 """Correlations of the true rates: the covariance of the model's rates, over deviations that include what it misses.
 
-Values are centred within each of the model's groups, so that a difference between batches makes no correlation.
+Values are centred within each of the model's groups, so that a difference between batches makes no correlation. Pairs
+that the factors miss, such as two genes that share a regulator with no other, are found in the residuals.
 """
 
 from __future__ import annotations
@@ -15,10 +16,11 @@ import scipy.sparse as sp
 
 from .._numerics.sparse import column_sums, membership, scale_rows
 from .._numerics.workers import Workers, slices, spaced
-from .cells import Placement
+from .genes import GeneModel
 from .model import FactorModel
+from .refinement import Placement
+from .sample import exposure_of
 from .shrinkage import posterior
-from .signal import exposure_of
 
 Result = TypeVar("Result")
 
@@ -30,6 +32,11 @@ SKETCH = 192
 N_PROGRAMMES, PROGRAMME_GENES = 24, 256
 #: Options for the squared coefficient of variation that such a gene owes to those components.
 WEAK_VARIANCES = np.geomspace(1e-4, 10, 11)
+
+#: Only genes that vary much beyond the model can correlate beyond it, so only so many are compared.
+MAX_GENES = 1000
+#: In standard errors. Among a million pairs, chance reaches about five. From one more, a correlation counts in full.
+LEAST_Z = 6.0
 
 
 @dataclass(frozen=True)
@@ -187,3 +194,28 @@ class Rates:
             return function(self.deviations(part) / deviation)
 
         return self.workers.stream(of_block, slices(len(self.cells), 512), "Correlating")
+
+
+def overdispersed_genes(genes: GeneModel, exposure: float) -> np.ndarray:
+    """Per gene: is it among the most overdispersed of those common enough to reach LEAST_Z. `exposure` is the total."""
+    dispersion = genes.dispersion * (genes.level * exposure > LEAST_Z**2 * (1 + genes.dispersion))
+    chosen = np.zeros(len(dispersion), bool)
+    chosen[np.argsort(-dispersion, kind="stable")[:MAX_GENES]] = True
+    return chosen & (dispersion > 0)
+
+
+def residual_correlations(rates: Rates, signal: sp.csr_matrix) -> sp.csr_matrix:
+    """Genes × genes: what the measured `signal` adds to the model's correlations, where that is beyond chance."""
+    (exposure, weight), measured, members = rates.weights, signal.toarray(), membership(rates.group)
+    counting_noise = weight**2 @ measured * rates.model.umi
+    rates.centre(measured, members @ measured / (members @ exposure)[:, None])
+    residuals = measured - rates.deviations()
+    # Among some of the cells, a gene can vary more than its dispersion in all of them says.
+    variance = np.maximum(rates.moments[1] ** 2, np.einsum("ij,ij->j", measured, measured) - counting_noise)
+    covariance = residuals.T @ residuals
+    # The noise is taken from the products themselves, so that a few outlying cells cannot make a pair.
+    squares = np.square(residuals, out=residuals)
+    z = np.abs(covariance) / np.sqrt(squares.T @ squares + 1e-30)
+    real = np.clip(z - LEAST_Z, 0, 1)
+    np.fill_diagonal(real, 0)
+    return sp.csr_matrix(covariance * real / np.sqrt(variance) / np.sqrt(variance)[:, None])

@@ -19,10 +19,9 @@ from .._numerics.elementary import log
 from .._numerics.products import product, sparse_product
 from .._numerics.sparse import take_rows
 from .._numerics.workers import Workers, slices
-from .embedding import N_COMPONENTS, principal_axes
 from .folds import MANY_CELLS, Folds
 from .landmarks import evenly, fit_landmarks, landmark_shares
-from .sample import Sample
+from .sample import N_COMPONENTS, Sample, principal_axes
 
 #: Landmarks that a cell adds its counts to, and that it reads from.
 ADD_WIDTH, READ_WIDTH = 12, 6

@@ -14,7 +14,6 @@ from .._jit import kernel
 from .._numerics.products import product
 from .._numerics.sparse import column_sums, membership
 from .._numerics.workers import Workers, slices
-from .cells import LOCAL_WIDTH, Placement
 from .compartments import LOCAL_ERRORS, needs_compartments, refine_compartments
 from .encoder import Profiles, Projection, Resolution, encode, fit_map, fit_profiles
 from .folds import Folds, fold_evidence, fold_maps
@@ -23,9 +22,8 @@ from .groups import refine_groups, with_states
 from .lacking import not_measured
 from .loadings import HEADROOM, Metacells, network_prior, normal_loadings, poisson_loadings
 from .model import FactorModel
-from .refinement import LOADING_WIDTH, Refinement
-from .sample import Sample, draw_sample
-from .signal import common_size
+from .refinement import LOADING_WIDTH, LOCAL_WIDTH, Placement, Refinement
+from .sample import Sample, common_size, draw_sample
 from .summary import Statistics, summarize
 
 #: From the sample to genes × further factors, which are linear in its features.

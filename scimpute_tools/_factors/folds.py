@@ -13,10 +13,8 @@ from .._jit import kernel
 from .._numerics.components import orthonormal
 from .._numerics.products import product, rows_of
 from .._numerics.sparse import row_minima
-from .embedding import N_COMPONENTS
 from .evidence import with_evidence
-from .sample import Sample
-from .signal import Signal
+from .sample import N_COMPONENTS, Sample, Signal
 
 N_FOLDS = 4
 #: From this many cells on, the components stand further above the noise, and are found in fewer rounds.

@@ -20,14 +20,13 @@ from .._numerics.kmeans import nearest_centre
 from .._numerics.products import sparse_product
 from .._numerics.sparse import add_rows, averaging, membership
 from .._numerics.workers import slices, spaced
-from .cells import LOCAL_WIDTH, Placement
+from .compartments import divided, steering
 from .lacking import lacking_shares, share_log_likelihoods, with_lacking
 from .landmarks import fit_landmarks
 from .model import FactorModel
-from .refinement import ROOT
+from .refinement import LOCAL_WIDTH, ROOT, Placement
+from .sample import Signal, exposure_of
 from .shrinkage import learned_prior, share_likelihoods, trusted_share
-from .signal import Signal, exposure_of
-from .tree import divided, steering
 
 #: Groups' effects are located in kinds of about this many cells, or in about this many kinds.
 STATE_CELLS, MAX_STATES = 150, 64

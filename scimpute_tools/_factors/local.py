@@ -12,14 +12,13 @@ from .._jit import kernel
 from .._numerics.products import rows_of, sparse_product
 from .._numerics.sparse import membership, select_columns, transposed
 from .._numerics.workers import Workers
-from .cells import LOCAL_WIDTH, Placement
 from .encoder import Profiles, Projection, Resolution, fit_map, fit_profiles
 from .folds import EvidenceTest, Folds, deal_genes, held_out_map, nuisance, random_start
 from .landmarks import evenly
 from .loadings import LocalLoadings, Metacells, local_loadings
 from .model import FactorModel
-from .sample import MIN_DETECTIONS, MIN_GENES, Sample
-from .signal import Signal
+from .refinement import LOCAL_WIDTH, Placement
+from .sample import MIN_DETECTIONS, MIN_GENES, Sample, Signal
 
 #: Set by held-out recovery, and by the markers that rare types keep, in benchmarks/atlas.py.
 RESOLUTION = Resolution(n_landmarks=160, n_genes=384, n_factors=LOCAL_WIDTH - 1, share=0.7, floor=0.12)
@@ -30,8 +29,8 @@ MIN_MAPPED = 100
 #: Held-out genes confirm a component if they show this share of its variance.
 CONFIRMED = 0.05
 ROUNDS = 3
-#: About how many cells stand for a compartment in its offsets.
-OFFSET_CELLS = 1000
+#: About how many cells stand for a compartment in its offsets. In benchmarks/atlas.py, 4,000 do no better.
+OFFSET_CELLS = 480
 _SERIAL = Workers(1)
 
 

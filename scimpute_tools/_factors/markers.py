@@ -18,12 +18,12 @@ from scipy import special
 from .._engine.cells import Cells
 from .._numerics.sparse import membership, scale_rows
 from .._numerics.workers import Workers, slices, spaced
-from .cells import Placement
 from .changes import Changes, Sums, add_at, typical_genes
 from .genes import GeneModel
 from .model import FactorModel
+from .refinement import Placement
+from .sample import exposure_of
 from .shrinkage import learned_prior, share_likelihoods, trusted_share
-from .signal import exposure_of
 
 #: Of the part of a change that the factors miss.
 EXTRA_VARIANCES = np.array([1e-4, 0.01, 0.05, 0.25, 1, 4])

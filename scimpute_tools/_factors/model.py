@@ -12,12 +12,10 @@ from .._numerics.products import product
 from .._numerics.sparse import add_rows, take_rows
 from .._numerics.strips import from_strips
 from .._numerics.workers import slices
-from .cells import LOCAL_WIDTH, Placement
-from .embedding import features_of
 from .encoder import Profiles, Projection, encode
 from .genes import GeneModel, scale_rates, to_rates
-from .refinement import ROOT, Refinement
-from .signal import Signal, exposure_of, sizes_of
+from .refinement import LOCAL_WIDTH, ROOT, Placement, Refinement
+from .sample import Signal, exposure_of, features_of, sizes_of
 
 
 @dataclass(frozen=True)

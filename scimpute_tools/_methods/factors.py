@@ -10,8 +10,7 @@ from .._engine.cells import Cells, unlogged
 from .._engine.fill import add_columns
 from .._engine.model import IMPUTED, Estimate, Fit
 from .._factors.model import FactorModel
-from .._factors.sample import Sample
-from .._factors.signal import Signal, exposure_of
+from .._factors.sample import Sample, Signal, exposure_of
 from .._numerics.workers import Workers, spaced
 from .scisr.subspaces import find_subspaces
 

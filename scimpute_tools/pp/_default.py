@@ -3,7 +3,7 @@
 from anndata import AnnData
 
 from .._anndata.batches import BatchKey
-from .._anndata.factors.reference import with_reference_defaults
+from .._anndata.factors.placing import with_reference_defaults
 from .._anndata.factors.views import run_view
 from .._anndata.options import GeneMask, Seed, split_arguments
 from .._anndata.output import start

@@ -3,8 +3,7 @@
 from anndata import AnnData
 
 from .._anndata.batches import BatchKey
-from .._anndata.factors.placing import in_new_model
-from .._anndata.factors.reference import in_reference, with_reference_defaults
+from .._anndata.factors.placing import in_new_model, in_reference, with_reference_defaults
 from .._anndata.factors.stored import store_model
 from .._anndata.options import Seed, split_arguments
 from .._anndata.output import start

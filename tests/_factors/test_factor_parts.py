@@ -10,13 +10,13 @@ from sklearn.linear_model import Ridge
 from scimpute_tools._engine.fill import merge
 from scimpute_tools._engine.matrix import Matrix, read_columns
 from scimpute_tools._factors import loadings, summary
-from scimpute_tools._factors.embedding import Features
 from scimpute_tools._factors.evidence import Similarity, structure_pvalues
 from scimpute_tools._factors.genes import multiples
 from scimpute_tools._factors.groups import shrunk_ratios
 from scimpute_tools._factors.landmarks import landmark_shares
+from scimpute_tools._factors.sample import Features
 from scimpute_tools._numerics.products import product
-from scimpute_tools._numerics.sparse import transposed
+from scimpute_tools._numerics.sparse import take_rows, transposed
 from scimpute_tools._numerics.workers import Workers
 
 
@@ -55,6 +55,15 @@ def test_transposing_and_reading_columns(rng):
         assert (read_columns(Matrix(form), columns, Workers(2)) != matrix[:, columns]).nnz == 0
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8", "u1"])
+@pytest.mark.parametrize("places", [[], [4], [2, 3, 4], [5, -1, 0, 5], [-1, -1]])
+def test_taking_rows(rng, places, dtype):
+    values, places = rng.poisson(0.7, (6, 9)).astype(dtype), np.array(places, int)
+    expected = np.vstack([values, np.zeros(9)])[places]
+    np.testing.assert_array_equal(take_rows(values, places), expected)
+    np.testing.assert_array_equal(take_rows(sp.csr_matrix(values), places).toarray(), expected)
+
+
 def test_the_map_is_the_principal_components(rng):
     values = rng.normal(size=(200, 3)) * [9, 6, 3] @ rng.normal(size=(3, 80)) + rng.normal(5, 1, (200, 80))
     features, used = sp.csr_matrix(values, dtype=np.float32), np.arange(80) % 4 > 0
@@ -73,9 +82,10 @@ def test_shares_fall_to_zero_at_the_next_landmark(rng):
     np.testing.assert_allclose(found.toarray(), expected / expected.sum(1, keepdims=True), atol=1e-4)
 
 
+@pytest.mark.parametrize("umi", [True, False])
 @pytest.mark.parametrize("n_groups", [1, 30])
 @pytest.mark.parametrize(("mean", "dispersion"), [(0.03, 0.01), (0.03, 3), (1, 0.01), (1, 3), (20, 1)])
-def test_pvalues_are_calibrated_without_structure(mean, dispersion, n_groups):
+def test_pvalues_are_calibrated_without_structure(mean, dispersion, n_groups, umi):
     """The groups differ in every gene, and on the map."""
     rng = np.random.default_rng(0)
     kind, group = rng.choice(4, 600, p=[0.5, 0.3, 0.18, 0.02]), np.arange(600) % n_groups
@@ -84,26 +94,29 @@ def test_pvalues_are_calibrated_without_structure(mean, dispersion, n_groups):
     levels = mean * rng.lognormal(0, 0.4 * (n_groups > 1), (5000, n_groups))[:, group]
     counts = rng.poisson(levels * size * rng.gamma(1 / dispersion, dispersion, (5000, 600)))
     by_gene, genes = sp.csr_matrix(counts, dtype=np.float32), np.flatnonzero(counts.any(1))
-    pvalues = structure_pvalues(by_gene, genes, Similarity.of(points.astype(np.float32), size, group, np.zeros(600)))
+    similarity = Similarity.of(points.astype(np.float32), size, group, None if umi else np.zeros(600))
+    pvalues = structure_pvalues(by_gene, genes, similarity)
     assert 0.02 < (pvalues < 0.05).mean() < 0.08
     assert (pvalues < 0.001).mean() < 0.004
 
 
-def test_loadings_maximise_the_posterior(rng, monkeypatch):
-    monkeypatch.setattr(loadings, "TOLERANCE", 1e-4)
+def test_loadings_come_within_a_fraction_of_their_error_of_the_posterior_mode(rng):
     factors, size = rng.standard_normal((300, 4), np.float32), rng.uniform(1, 3, 300).astype(np.float32)
     counts = rng.poisson(size * np.exp(rng.normal(0, 0.5, (20, 4)) @ factors.T - 1))
     metacells, zeros = loadings.Metacells.of(np.arange(300), factors, size), np.zeros((20, 4), np.float32)
     found = loadings.poisson_loadings(
         sp.csr_matrix(counts, dtype="f"), np.arange(20), metacells, None, zeros, Workers(1)
     )
-    for gene in range(3):
+    for gene in range(8):
 
         def loss(weights, gene=gene):
             likelihood = stats.poisson.logpmf(counts[gene], size * np.exp(weights[0] + factors @ weights[1:])).sum()
             return weights[1:] @ weights[1:] / 2 / found.prior_variance[gene] - likelihood
 
-        np.testing.assert_allclose(found.weights[gene], optimize.minimize(loss, np.zeros(5)).x[1:], atol=2e-3)
+        best = optimize.minimize(loss, np.zeros(5)).x
+        design = np.c_[np.ones(300), factors]
+        error = np.sqrt(np.diag(np.linalg.inv(design.T * size * np.exp(design @ best) @ design)))
+        assert (abs(found.weights[gene] - best[1:]) < 0.5 * error[1:]).all()
 
 
 def test_loadings_of_logarithms_are_a_ridge_regression(rng):

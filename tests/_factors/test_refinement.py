@@ -71,6 +71,12 @@ def test_close_types_keep_their_markers_and_fill_fewer_wrong_zeros_than_with_one
     assert misplaced(atlas) < 0.6 * misplaced(one_map)
 
 
+def test_a_marker_keeps_its_total_in_its_type_and_outside(atlas):
+    values, counts, own = sit.get.denoised(atlas, MARKERS).X, dense(atlas[:, MARKERS].X), in_own_type(atlas)
+    assert np.median((values * own).sum(0) / (counts * own).sum(0)) > 0.85
+    assert np.median((values * ~own).sum(0) / (counts * ~own).sum(0)) < 1.6
+
+
 def test_compartments_give_no_decoy_evidence(atlas):
     assert atlas.var["factors_evidence"].iloc[-N_DECOYS:].sum() <= 1
 

@@ -10,9 +10,8 @@ import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
 
-from ..._factors.coexpression import Rates
-from ..._factors.pairs import overdispersed_genes, residual_correlations
-from ..._factors.signal import Signal
+from ..._factors.coexpression import Rates, overdispersed_genes, residual_correlations
+from ..._factors.sample import Signal
 from ..._network.graph import moved
 from ..._numerics.sparse import csr_of
 from ..._numerics.workers import Workers, serial_libraries, spaced

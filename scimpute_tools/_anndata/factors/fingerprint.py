@@ -15,7 +15,7 @@ import pandas as pd
 
 from ..._engine.cells import Cells
 from ..._factors.model import FactorModel
-from ..._factors.signal import Signal
+from ..._factors.sample import Signal
 from ..._numerics.sparse import row_sums
 from ..._numerics.workers import spaced
 from .. import keys

@@ -1,22 +1,38 @@
-"""Putting every cell of a call into a model."""
+"""Putting every cell of a call into a model: a new one, or with `reference=` that of other data."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import scipy.sparse as sp
+from anndata import AnnData
 
+from ..._engine.cells import Cells
 from ..._engine.dataset import Dataset
-from ..._factors.cells import Placement
 from ..._factors.fit import fit_factor_model
+from ..._factors.groups import refine_groups
 from ..._factors.model import FactorModel
-from ..._factors.sample import MIN_CELLS, MIN_GENES
+from ..._factors.refinement import Placement
+from ..._factors.sample import MIN_CELLS, MIN_GENES, Signal
+from ..._factors.transfer import adapted, map_share, unexplained
 from ..._methods.factors import subspace_axes
-from ..._numerics.workers import serial_libraries
-from ..._problems import Declined
+from ..._numerics.sparse import row_sums
+from ..._numerics.workers import serial_libraries, spaced
+from ..._problems import Declined, warn
+from .. import keys
+from ..arguments import check_adata, places_by_name
+from ..batches import as_key, columns_of, is_auto, sample_columns
+from ..features import GeneMatch, match_genes
 from ..network.attached import attached_weights
+from ..options import Options
 from ..prepared import Input
+from .stored import gene_tables, load_reference, model_record
+
+#: The least share of a reference's map that the shared genes must carry.
+MIN_MAP_SHARE = 0.25
+PROBE_CELLS = 1000
 
 
 def in_new_model(data: Input, subspaces: bool) -> FactorModel:
@@ -46,3 +62,125 @@ def with_all_cells(model: FactorModel, data: Input) -> FactorModel:
     local = sp.csr_matrix((len(empty), model.known.local.shape[1]), dtype=np.float32)
     nowhere = Placement(empty, np.zeros(len(empty)), data.group_of[empty], origin, local)
     return replace(model, known=Placement.joined([model.known, nowhere]))
+
+
+def with_reference_defaults(
+    adata: AnnData, options: Options, reference: AnnData | None, subspaces: bool, places_anew: bool = False
+) -> Options:
+    """`options`, with the `batch_key` and `use_rep` of the reference where the data have them.
+
+    Unless a call `places_anew` the cells of a reference that is `adata` itself, it reads their stored places.
+    """
+    if reference is None:
+        return options
+    check_adata(adata)
+    if subspaces:
+        raise ValueError("subspaces shapes a new model, so it cannot go with reference.")
+    theirs = model_record(reference, "The reference")["params"]
+    columns, use_rep = columns_of(theirs.get("batch_key")), theirs.get("use_rep")
+    if use_rep is None and options.use_rep is not None:
+        raise ValueError("The reference was fitted without use_rep, so leave it out.")
+    if options.gene_symbols not in adata.var and options.gene_symbols in gene_tables(reference)[0]:
+        options = replace(options, gene_symbols=None, reference_symbols=options.gene_symbols)
+    is_stored = reference is adata and not places_anew
+    if is_auto(options.batch_key):
+        if not (columns and set(columns) <= set(adata.obs)):
+            columns = [] if reference is adata else sample_columns(adata.obs, even_one=True)
+        options = options.with_found_batches(columns)
+    elif is_stored and set(columns_of(options.batch_key)) != set(columns):
+        raise _fitted_otherwise("batch_key", as_key(columns))
+    if is_stored and options.use_rep not in (None, use_rep):
+        raise _fitted_otherwise("use_rep", use_rep)
+    return replace(options, use_rep=None if is_stored else options.use_rep or use_rep)
+
+
+def _fitted_otherwise(argument: str, fitted: object) -> ValueError:
+    return ValueError(
+        f"The stored model was fitted with {argument}={fitted!r}, and reference=adata uses it as it is. Leave "
+        f"{argument} out, or first run tl.fit_factors with the new one."
+    )
+
+
+def in_reference(data: Input, reference: AnnData, key: str) -> FactorModel:
+    record, dataset = model_record(reference, "The reference"), one_kind(data)
+    if not len(dataset):
+        raise ValueError("There is nothing to place in the reference: all cells are empty.")
+    if data.scale.umi != record["umi"]:
+        theirs, ours = ("UMI counts", "reads or TPM") if record["umi"] else ("reads or TPM", "UMI counts")
+        raise ValueError(f"The reference is a model of {theirs}, and these are {ours}. Fit a model of their own.")
+    with serial_libraries():
+        cells = dataset.take(spaced(dataset.rows, PROBE_CELLS))
+        model = _over_shared_genes(reference, data, cells)
+        places = _known_groups(model, columns_of(record["params"].get("batch_key")), data, cells)
+        model, is_new = with_all_cells(model.with_groups(places, data.group_of), data), data.is_grouped & (places < 0)
+        usable = data.usable.copy()
+        for are_new in (False, True):
+            own = _part(dataset, is_new[data.group_of] == are_new)
+            usable[own.rows] = ~unexplained(model, own, own_levels=are_new)
+        if len(explained := _part(dataset, usable & is_new[data.group_of])):
+            model = refine_groups(model, explained, among_themselves=False)
+    _warn_of_unexplained(data, usable, key)
+    undetected = (dataset.cells_per_gene == 0) & (model.genes.level > 0)
+    return replace(model, refinement=model.refinement.switched_off(undetected), usable=usable)
+
+
+def _part(dataset: Dataset, chosen: np.ndarray) -> Dataset:
+    """`chosen` is per cell of the whole matrix."""
+    own = chosen[dataset.rows]
+    return replace(dataset, rows=dataset.rows[own], genes_per_cell=dataset.genes_per_cell[own], samples={})
+
+
+def _over_shared_genes(reference: AnnData, data: Input, cells: Cells) -> FactorModel:
+    whole, embedding = load_reference(reference), data.reader.embedding
+    if embedding is not None and embedding.shape[1] != (n_dimensions := whole.profiles.landmarks.shape[1]):
+        raise ValueError(f"use_rep must be the reference's embedding, of {n_dimensions} dimensions.")
+
+    def over(genes: GeneMatch) -> FactorModel:
+        model = whole.with_genes(genes.places)
+        n_shared, share = np.count_nonzero(model.genes.level), map_share(model)
+        if n_shared < MIN_GENES or share < MIN_MAP_SHARE:
+            raise ValueError(
+                f"The reference shares too few genes with the data: {n_shared:,}, which carry {share:.0%} of its map "
+                f"(it takes {MIN_MAP_SHARE:.0%}). {genes.advice} If the data are a spatial panel, get.predicted gives "
+                "the genes that it lacks."
+            )
+        return adapted(model, cells)
+
+    detections = np.where(data.is_expression, data.protocols[0].cells_per_gene, -1)
+    symbols = data.options.gene_symbols or data.options.reference_symbols
+    genes = match_genes(data.adata.var, gene_tables(reference)[0], detections, None, symbols)
+    model = over(genes)
+    # Zeros are judged by what the model expects of these very cells, lest the markers of other types count as padding.
+    common = model.with_groups(np.full(len(data.group_names), -1), data.group_of)
+    genes = genes.without_padding(detections, common.expected(common.place(cells)).sum(axis=0))
+    return over(genes) if genes.absent.any() else model
+
+
+def _known_groups(model: FactorModel, columns: list[str], data: Input, cells: Cells) -> np.ndarray:
+    """Each group's place among those of the reference, whose `batch_key` was `columns`; or -1."""
+    nowhere = np.full(len(data.group_names), -1)
+    if not columns or columns_of(data.options.batch_key) != columns:
+        return nowhere
+    places = places_by_name(pd.Index(data.group_names), pd.Index(model.group_names))
+    if not data.options.auto_batches or (places < 0).all():
+        return places
+    # Two studies may each have a batch "1". A group is the reference's only if its levels there fit it better.
+    gains = _log_likelihoods(model.with_groups(places, data.group_of), cells)
+    gains -= _log_likelihoods(model.with_groups(nowhere, data.group_of), cells)
+    return np.where(np.bincount(data.group_of[cells.rows], gains, len(places)) >= 0, places, -1)
+
+
+def _log_likelihoods(model: FactorModel, cells: Cells) -> np.ndarray:
+    """Poisson's, for each cell, up to a constant."""
+    placed = model.place(cells)
+    expected, signal = model.expected(placed), Signal.of(cells, placed.size, model.umi).values
+    return row_sums(signal.multiply(np.log(expected + 0.01)).tocsr()) - expected.sum(axis=1)
+
+
+def _warn_of_unexplained(data: Input, usable: np.ndarray, key: str) -> None:
+    if n_cells := np.count_nonzero(data.usable & ~usable):
+        advice = "" if data.is_grouped else " If they are another batch of the same types, name it with batch_key."
+        warn(
+            f"The reference explains {n_cells:,} of {len(usable):,} cells badly, as it would a type that it never saw. "
+            f"They are marked in obs[{keys.of(key, keys.UNEXPLAINED)!r}], and left unfilled.{advice}"
+        )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -13,17 +13,15 @@ import scipy.sparse as sp
 from anndata import AnnData
 
 from ..._engine.scales.scale import Scale
-from ..._factors.cells import LOCAL_WIDTH, Placement
-from ..._factors.encoder import Projection
+from ..._factors.encoder import Profiles, Projection
 from ..._factors.genes import GeneModel
 from ..._factors.model import FactorModel
-from ..._factors.refinement import Refinement
+from ..._factors.refinement import LOCAL_WIDTH, Compartment, Placement, Refinement
 from ..._numerics.workers import spaced
 from .. import keys
 from ..arguments import check_adata, places_by_name
 from ..output import Output
 from ..prepared import Input
-from .encoders import compartments_from, compartments_record, encoder_from, encoder_record
 from .fingerprint import fingerprint
 
 _ID, _SIZE, _GROUP, _UNEXPLAINED = (keys.of(keys.FACTORS, name) for name in keys.FACTOR_OBS)
@@ -180,3 +178,41 @@ def load_model(adata: AnnData, genes: pd.Index | None = None) -> FactorModel:
 
 def _belongs(table: pd.DataFrame, record: Mapping[str, Any]) -> bool:
     return bool(table[_ID].isin([record["model"]]).all())
+
+
+def encoder_record(profiles: Profiles, overlaps: np.ndarray | None) -> dict[str, Any]:
+    return asdict(profiles) | {"overlaps": overlaps}
+
+
+def encoder_from(record: Mapping[str, Any]) -> tuple[Profiles, np.ndarray]:
+    tables = {name: np.array(table, np.float32, order="C") for name, table in record.items()}
+    overlaps = tables.pop("overlaps")
+    return Profiles(**tables), overlaps
+
+
+def compartments_record(compartments: list[Compartment]) -> dict[str, Any]:
+    """All landmarks go into one table, since each entry of `uns` takes time to write."""
+    shapes = np.array([own.landmarks.shape for own in compartments])
+    return {
+        "parent": np.array([own.parent for own in compartments]),
+        "landmarks": np.concatenate([own.landmarks.ravel() for own in compartments]),
+        "landmark_shapes": shapes,
+        "encoders": {
+            str(number): encoder_record(own.profiles, own.overlaps)
+            for number, own in enumerate(compartments)
+            if own.profiles is not None
+        },
+    }
+
+
+def compartments_from(record: Mapping[str, Any]) -> list[Compartment]:
+    shapes, encoders = np.asarray(record["landmark_shapes"]), record.get("encoders", {})  # ad.concat drops an empty one
+    landmarks = np.split(np.array(record["landmarks"], np.float32), np.cumsum(shapes.prod(axis=1))[:-1])
+    return [
+        Compartment(
+            int(parent),
+            landmarks[number].reshape(shapes[number]),
+            *(encoder_from(encoders[str(number)]) if str(number) in encoders else ()),
+        )
+        for number, parent in enumerate(record["parent"])
+    ]

@@ -20,7 +20,7 @@ from ..imputation import detector_of, run_method
 from ..network.attached import attached_weights
 from ..output import Output
 from ..prepared import Input
-from .reference import in_reference
+from .placing import in_reference
 from .stored import fitted_scale, load_model, model_record
 from .units import known_units
 
