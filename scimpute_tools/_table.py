@@ -40,7 +40,8 @@ METHODS = {
         "ADImpute's ensemble: each gene from its best method", "ensemble", whole_matrix=True, var=("method",)
     ),
 }
-
+#: The two views of the factor model. It is fitted to all samples at once, and `get` gives the same values from it.
+DEFAULT_METHODS = ("impute", "denoise")
 
 _UNGUARDED = {"dropouts": "all", "calibrate": False}
 #: The arguments of `tl.evaluate_methods` that follow ADImpute's package.

@@ -19,7 +19,7 @@ from .._anndata.prepared import Input
 from .._engine.cells import Cells
 from .._engine.scales.scale import Scale
 from .._problems import ImputationWarning, check_choice, listing
-from .._table import METHODS
+from .._table import DEFAULT_METHODS, METHODS
 from .trial import Trial
 
 Candidate: TypeAlias = str | Callable[..., Any]
@@ -33,8 +33,6 @@ ANSWER = "answer"
 _GIVEN = {"layer": None, "use_raw": False, "output_scale": "input", "key_added": ANSWER}
 #: A named batch may be fitted on its own. A sample that "auto" found never is, so more of those fit in.
 _CELLS_PER_BATCH, _CELLS_PER_SAMPLE = 1000, 200
-#: The methods whose values `get` gives from the stored model.
-_VIEWS = {"impute": "imputed", "denoise": "denoised"}
 
 
 def named(methods: Candidates, ours: Functions) -> dict[str, Callable[..., Any]]:
@@ -70,9 +68,8 @@ def how_to_call(name: str, function: Callable[..., Any]) -> str:
     own = _name_of(function)
     if isinstance(function, partial):
         return f"pp.{own} with the options of {name!r}"
-    return f"pp.{own}(adata)" + (
-        f", or tl.fit_factors(adata) and get.{_VIEWS[own]}(adata, genes)" if own in _VIEWS else ""
-    )
+    stored = f", or tl.fit_factors(adata) and get.{METHODS[own].key}(adata, genes)"
+    return f"pp.{own}(adata){stored if own in DEFAULT_METHODS else ''}"
 
 
 def sample_of(data: Input, n_cells: int) -> Cells:
@@ -80,7 +77,13 @@ def sample_of(data: Input, n_cells: int) -> Cells:
     sizes = np.bincount(data.group_of[data.usable])
     if not len(groups := np.flatnonzero(sizes)):
         raise ValueError("There is nothing to assess a method on: all cells are empty.")
-    _check_one_kind(data)
+    if len(data.protocols) > 1:  # molecules can be split and reads cannot, so their scores have no common scale
+        names, is_umi = np.array(data.group_names), np.array([reader.scale.umi for reader in data.readers])
+        raise ValueError(
+            f"obs[{data.options.batch_key!r}] joins UMIs ({listing(names[is_umi])}) to reads or TPM "
+            f"({listing(names[~is_umi])}), which are tested in different ways. Take the cells of each kind as data of "
+            "their own, and assess each."
+        )
     fair, room, rows = _CELLS_PER_SAMPLE if data.options.auto_batches else _CELLS_PER_BATCH, n_cells, []
     for group in groups[np.random.default_rng(data.seed).permutation(len(groups))]:
         dataset = data.dataset(group)
@@ -91,47 +94,27 @@ def sample_of(data: Input, n_cells: int) -> Cells:
     return dataset.sample(size) if len(groups) == 1 else dataset.take(np.sort(np.concatenate(rows)))
 
 
-def _check_one_kind(data: Input) -> None:
-    """Molecules can be split and reads cannot, so their scores have no common scale."""
-    if len(data.protocols) > 1:
-        umis, reads = (
-            listing([name for name, own in zip(data.group_names, data.readers, strict=True) if own.scale.umi == umi])
-            for umi in (True, False)
-        )
-        raise ValueError(
-            f"obs[{data.options.batch_key!r}] joins UMIs ({umis}) to reads or TPM ({reads}), which are tested in "
-            "different ways. Take the cells of each kind as data of their own, and assess each."
-        )
-
-
-def split_data(data: Input, given: AnnData, values: sp.csr_matrix, treated: np.ndarray) -> AnnData:
-    """`given` with other values, and two conditions that bear the names of its batches, as a function may expect."""
-    with warnings.catch_warnings(action="ignore"):
-        split = given.copy()
-    split.X = values
-    for key in columns_of(data.options.batch_key):
-        names = data.adata.obs[key].dropna().drop_duplicates()
-        labels = names.iloc[treated.astype(int)] if len(names) > 1 else pd.Series(treated.astype(str), dtype="category")
-        split.obs[key] = labels.set_axis(split.obs.index)
-    return split
+def quiet_copy(adata: AnnData) -> AnnData:
+    with warnings.catch_warnings(action="ignore"):  # about duplicate names, which the user has heard of
+        return adata.copy()
 
 
 def trial_data(data: Input, trial: Trial) -> AnnData:
     """The trial as an AnnData. It has no layers and no `obsm`, which would give the hidden values away."""
-    return as_data(data, trial.scale, trial.given, trial.rows, trial.columns, trial.n_real)
+    return as_data(data, trial.scale, trial.given, trial.rows, trial.columns, len(trial.columns) - trial.n_real)
 
 
 def as_data(
-    data: Input, scale: Scale, values: sp.csr_matrix, rows: np.ndarray, columns: np.ndarray, n_real: int
+    data: Input, scale: Scale, values: sp.csr_matrix, rows: np.ndarray, columns: np.ndarray, n_decoys: int = 0
 ) -> AnnData:
-    """`values` with the annotation of the user's `rows` and `columns`. Columns from `n_real` on are decoys."""
-    adata, n_decoys = data.adata, len(columns) - n_real
+    """`values` with the annotation of the user's `rows` and `columns`. The last columns may be decoys."""
+    adata, n_real = data.adata, len(columns) - n_decoys
     obs, var = adata.obs.iloc[rows].copy(), adata.var.iloc[columns].copy()
     for key in columns_of(data.options.batch_key):
         if obs[key].isna().any():  # which "auto" allows, and a method that is given the column does not
             obs[key] = pd.Categorical(as_labels(obs[key]))
     var.index = pd.Index([*var.index[:n_real], *(f"decoy-{number}" for number in range(n_decoys))])
-    with warnings.catch_warnings(action="ignore"):  # about duplicate names, which the user has heard of
+    with warnings.catch_warnings(action="ignore"):  # as in `quiet_copy`
         given = AnnData(values, obs=obs, var=var)
     if scale.kind == "log":
         given.uns["log1p"] = {"base": None if scale.base == np.e else scale.base}
@@ -150,8 +133,7 @@ class MethodResult(NamedTuple):
 
 def run_on_copy(name: str, function: Callable[..., Any], given: AnnData, common: Mapping[str, Any]) -> MethodResult:
     """`common` is from `common_options`."""
-    with warnings.catch_warnings(action="ignore"):
-        own = given.copy()
+    own = quiet_copy(given)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ImputationWarning)
         try:
@@ -193,7 +175,7 @@ def common_options(data: Input, scale: Scale) -> dict[str, Any]:
 
 def as_by_default(data: Input, function: Callable[..., Any]) -> dict[str, Any]:
     """`common_options`, without the samples that "auto" found if the method would not look for them itself."""
-    is_blind = data.options.auto_batches and is_ours(function) and _name_of(function) not in _VIEWS
+    is_blind = data.options.auto_batches and is_ours(function) and _name_of(function) not in DEFAULT_METHODS
     return common_options(data, data.scale) | ({"batch_key": None} if is_blind else {})
 
 

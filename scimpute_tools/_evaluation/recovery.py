@@ -1,13 +1,13 @@
 """How well the values filled in predict held-out ones, by Poisson and multinomial log-likelihood."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
 from .._engine.matrix import block_rows
 from .._numerics.sparse import membership, non_zeros, row_sums
-from .._numerics.workers import slices
+from .._numerics.workers import Workers, slices
 from .trial import Trial
 
 #: The weight of the null model in every prediction, which keeps the deviance finite at a zero that was not filled.
@@ -16,93 +16,94 @@ NULL_WEIGHT = 0.05
 UNIFORM_WEIGHT = 0.1
 
 
+class Fills(NamedTuple):
+    """The signal that an answer has at the real genes' zeros."""
+
+    at_hidden: np.ndarray  # for each of `HiddenValues.values`
+    by_band: np.ndarray  # bands of depth × genes
+    by_gene: np.ndarray
+    by_cell: np.ndarray  # if asked for, two rows: each cell's total, and how many of its zeros were filled
+
+
 class HiddenValues:
-    """What lies behind a trial's zeros, listed block by block, and how well some fills say where it lies.
+    """What lies behind a trial's zeros, and how well some fills say where it lies.
 
     The *pattern* asks where, among a gene's zeros in cells of one batch and of similar depth, the hidden signal lies.
     So a method earns nothing for knowing a gene's mean or a cell's depth, and loses nothing for its scale.
+    The *null model*, for molecules only, is a gene's rate in the batch times the cell's depth.
     """
 
-    def __init__(self, trial: Trial) -> None:
-        self.trial, self.measured = trial, non_zeros(trial.seen)
-        band, step = trial.depth_bands(40, 8), block_rows(4 * trial.given.shape[1])
-        bands = [np.flatnonzero(band == number) for number in range(band.max() + 1)]
+    def __init__(self, trial: Trial, workers: Workers) -> None:
+        self.trial, self.workers, self.measured = trial, workers, non_zeros(trial.seen)
+        self.band, step = trial.depth_bands(40, 8), block_rows(4 * trial.n_real)
+        bands = [np.flatnonzero(self.band == number) for number in range(self.band.max() + 1)]
         self.blocks = [cells[part] for cells in bands for part in slices(len(cells), step)]
-        #: Bands × blocks.
-        self.block_bands = membership(band[[cells[0] for cells in self.blocks]])
-
         self.behind_zeros = trial.hidden - trial.hidden.multiply(self.measured)
         order = np.concatenate(self.blocks)
         entries = self.behind_zeros[order].tocoo()
-        self.values, self.gene, self.cell = entries.data.astype(np.float64), entries.col, order[entries.row]
-        self.place, self.size = band[self.cell] * trial.n_real + self.gene, trial.size[self.cell]
-        sizes = membership(band) @ sp.diags(trial.size.astype(np.float64))
+        self.values, self.cell, self.gene = entries.data.astype(np.float64), order[entries.row], entries.col
+        self.place, self.size = self.band[self.cell] * trial.n_real + self.gene, trial.size[self.cell]
         #: Bands × genes: the sizes of the cells with a zero, summed.
-        self.exposure = (np.asarray(sizes.sum(axis=1)) - (sizes @ self.measured).toarray()).clip(1e-9)
+        self.exposure = self._at_zeros(self.band, trial.size.astype(np.float64)).clip(1e-9)
         self.flat = self.size / self.exposure.take(self.place)
         perfect = self.values / np.bincount(self.place, self.values)[self.place]
-        #: Per hidden value, the gain of a perfect answer.
+        #: Per hidden value, the gain in the pattern of a perfect answer.
         self.possible = self.values * np.log(perfect / self.flat)
-        self.null_model = (
-            NullModel(trial, self.measured, self.values, self.cell, self.gene) if trial.molecules else None
-        )
+        self.totals = self.by_gene(self.values)
+        if trial.molecules:
+            batch, depth = np.unique(trial.batch, return_inverse=True)[1], row_sums(trial.seen)
+            rates = (membership(batch) @ trial.seen).toarray().clip(0.5) / np.bincount(batch, depth)[:, None]
+            self.null = rates[batch[self.cell], self.gene] * depth[self.cell]
+            self.null_totals = (rates * self._at_zeros(batch, depth)).sum(axis=0)
 
-    def fills_in(self, answer: np.ndarray | sp.csr_matrix, cells: np.ndarray) -> np.ndarray:
-        """The signal of a block of an answer, with zeros at the real genes' measured values."""
-        values = self.trial.signal(answer[cells], cells)
-        values[self.trial.seen[cells].nonzero()] = 0
-        return values
+    def _at_zeros(self, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Labels × genes: the summed weights of the cells that have a zero."""
+        at_measured = (membership(labels) @ sp.diags(weights) @ self.measured).toarray()
+        return np.bincount(labels, weights)[:, None] - at_measured
 
-    def summed(self, fills: np.ndarray, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A block's fills over its hidden values, and each real gene's total fill."""
-        return fills[self.behind_zeros[cells].nonzero()], fills[:, : self.trial.n_real].sum(axis=0).astype(np.float64)
+    def by_gene(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self.gene, values, self.trial.n_real)
 
-    def joined(self, blocks: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
-        """From `summed` of every block: the fill over each hidden value, and the total fills by band and gene."""
-        fills, totals = zip(*blocks, strict=True)
-        return np.concatenate(fills).astype(np.float64), self.block_bands @ np.array(totals)
+    def fills(self, answer: np.ndarray | sp.csr_matrix, by_cell: bool = False) -> Fills:
+        """`answer` is on the user's scale, in the shape of `Trial.given`."""
+        trial, per_cell = self.trial, np.zeros((2, len(self.band)))
+        if answer is trial.given:
+            return Fills(0 * self.values, 0 * self.exposure, np.zeros(trial.n_real), per_cell)
 
-    def pattern_gains(self, fills: np.ndarray, totals: np.ndarray) -> np.ndarray:
+        def read(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            block = trial.signal(answer[cells], cells)[:, : trial.n_real]
+            block[trial.seen[cells].nonzero()] = 0
+            if by_cell:
+                per_cell[:, cells] = block.sum(axis=1), np.count_nonzero(block > 0, axis=1)
+            return block[self.behind_zeros[cells].nonzero()], block.sum(axis=0)
+
+        at_hidden, totals = zip(*self.workers.map(read, self.blocks), strict=True)
+        by_band = membership(self.band[[cells[0] for cells in self.blocks]]) @ np.array(totals, np.float64)
+        return Fills(np.concatenate(at_hidden, dtype=np.float64), by_band, by_band.sum(axis=0), per_cell)
+
+    def pattern_gains(self, fills: Fills) -> np.ndarray:
         """Per hidden value, the log-likelihood ratio of the fills against a spread in proportion to cell size."""
-        even = UNIFORM_WEIGHT / (1 - UNIFORM_WEIGHT) * totals.sum(axis=0) / self.exposure.sum(axis=0)
+        even = UNIFORM_WEIGHT / (1 - UNIFORM_WEIGHT) * fills.by_gene / self.exposure.sum(axis=0)
         even[even == 0] = 1  # a gene that was left alone
-        predicted = (fills + even[self.gene] * self.size) / (totals + even * self.exposure).take(self.place)
-        return np.where(totals.take(self.place) > 0, self.values * np.log(predicted / self.flat), 0)
+        totals = (fills.by_band + even * self.exposure).take(self.place)
+        predicted = (fills.at_hidden + even[self.gene] * self.size) / totals
+        return np.where(fills.by_band.take(self.place) > 0, self.values * np.log(predicted / self.flat), 0)
 
-
-class NullModel:
-    """The null model: a gene's rate in the batch times the cell's depth. The arrays list the hidden values."""
-
-    def __init__(
-        self, trial: Trial, measured: sp.csr_matrix, hidden: np.ndarray, cell: np.ndarray, gene: np.ndarray
-    ) -> None:
-        batch, depth = np.unique(trial.batch, return_inverse=True)[1], row_sums(trial.seen)
-        member, batch_depth = membership(batch), np.bincount(batch, depth)[:, None]
-        rates = (member @ trial.seen).toarray().clip(0.5) / batch_depth
-        at_zeros = batch_depth - (member @ sp.diags(depth) @ measured).toarray()
-        self.hidden, self.gene, self.expected = hidden, gene, rates[batch[cell], gene] * depth[cell]
-        #: Per gene, summed over its zeros.
-        self.totals, self.hidden_totals = (rates * at_zeros).sum(axis=0), np.bincount(gene, hidden, trial.n_real)
-
-    def score(self, fills: np.ndarray, filled: np.ndarray) -> tuple[float, float]:
-        """Deviance explained and bias, from the `fills` over the hidden values and each gene's total fill."""
-        if np.isnan(bias := self.bias(filled)):
-            return 0.0, np.nan
-        guess, totals = self.prediction(fills / bias, filled / bias)
-        flat = self._deviance(self.expected * self.hidden.sum() / self.totals.sum(), self.hidden.sum())
-        return 1 - self._deviance(guess, totals.sum()) / max(flat, 1e-9), bias
-
-    def bias(self, filled: np.ndarray) -> float:
+    def bias(self, fills: Fills) -> float:
         """The total fill over what it should be, in the genes that were filled."""
-        found = self.hidden_totals[filled > 0].sum()
-        return filled.sum() / found if found else np.nan
+        found = self.totals[fills.by_gene > 0].sum()
+        return fills.by_gene.sum() / found if found else np.nan
 
-    def prediction(self, fills: np.ndarray, filled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def prediction(self, fills: Fills, bias: float) -> tuple[np.ndarray, np.ndarray]:
         """At each hidden value, and per gene over all its zeros. A gene that was left alone gets the null model."""
-        floor = np.where(filled > 0, NULL_WEIGHT, 1)
-        return (1 - NULL_WEIGHT) * fills + floor[self.gene] * self.expected, (
-            1 - NULL_WEIGHT
-        ) * filled + floor * self.totals
+        weight, floor = (1 - NULL_WEIGHT) / bias, np.where(fills.by_gene > 0, NULL_WEIGHT, 1)
+        at_hidden = weight * fills.at_hidden + floor[self.gene] * self.null
+        return at_hidden, weight * fills.by_gene + floor * self.null_totals
 
-    def _deviance(self, expected: np.ndarray, total: float) -> float:
-        return float(self.hidden @ np.log(self.hidden / expected) + total - self.hidden.sum())
+    def deviance_explained(self, fills: Fills) -> float:
+        """Beyond the null model, once the bias is taken out of both."""
+        if np.isnan(bias := self.bias(fills)):
+            return 0.0
+        (predicted, totals), total = self.prediction(fills, bias), self.values.sum()
+        null = self.values @ np.log(self.values / (self.null * total / self.null_totals.sum()))
+        return 1 - (self.values @ np.log(self.values / predicted) + totals.sum() - total) / max(null, 1e-9)

@@ -1,6 +1,6 @@
 """Held-out validation: a sample of cells with part of their values hidden, and decoy genes as negative controls."""
 
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -8,47 +8,115 @@ import scipy.sparse as sp
 from .._engine.cells import Cells
 from .._engine.scales.scale import Scale
 from .._engine.survey import ALWAYS_EMPTY, WHOLE_TRANSCRIPTOME
-from .._numerics.sparse import column_sums, dense, row_sums, scale_rows
-from .decoys import drawn_markers, drawn_noise, marker_models, noise_models, shuffled
-from .masking import Masking
+from .._numerics.sparse import column_sums, dense, row_minima, row_sums, scale_rows, with_data
+from .._problems import check_choice, check_number
+
+MASKINGS = ("auto", "molecules", "entries", "uniform", "expression")
+HIDDEN_ENTRIES = 0.1
+#: The negative binomial dispersions of decoys, and how many times as high a marker decoy is in its own group.
+NOISE_DISPERSION, MARKER_DISPERSION, MARKER_FOLD = 2.0, 0.5, 8.0
+#: Of all molecules. More would help a method to tell the groups apart.
+MARKER_SHARE = 0.03
+#: The fewest cells of a group, in one batch, for it to be marked or compared.
+MIN_COMPARED = 20
 
 
-@dataclass(frozen=True)
+class Masking(NamedTuple):
+    kind: str
+    share: float | None  # None where it follows from the gene
+
+
+def masking_for(scale: Scale, hidden_molecules: float, kind: str = "auto", share: float | None = None) -> Masking:
+    """Checked, and chosen for these values. `hidden_molecules` is the default share for UMIs."""
+    check_choice("masking", kind, MASKINGS)
+    if kind == "molecules" and not scale.umi:
+        raise ValueError("masking='molecules' needs UMI counts. Use masking='uniform', or umi=True if they are.")
+    if kind == "auto":
+        kind = "molecules" if scale.umi else "entries"
+    if share is None:
+        return Masking(kind, {"molecules": hidden_molecules, "expression": None}.get(kind, HIDDEN_ENTRIES))
+    if kind == "expression":
+        raise ValueError("masking='expression' takes each gene's share from the data. Leave share out.")
+    check_number("share", share, positive=True, most=0.9)
+    return Masking(kind, share)
+
+
+class Split:
+    """Cells whose counts are parted into seen and hidden. It keeps `genes`, or those that several cells still show."""
+
+    def __init__(
+        self,
+        cells: Cells,
+        batch: np.ndarray,
+        masking: Masking,
+        rng: np.random.Generator,
+        genes: np.ndarray | None = None,
+    ) -> None:
+        seen, hidden = _masked(cells, masking, rng)
+        if genes is None:
+            genes = np.flatnonzero(seen.getnnz(axis=0) >= np.clip(len(cells) // 100, 3, 10))
+        seen, hidden = seen[:, genes], hidden[:, genes]
+        # A cell that is left near empty would pass through, and stand out in every gene.
+        detected = np.diff(seen.indptr)
+        if not (kept := detected > 2 * ALWAYS_EMPTY * min(np.median(detected), WHOLE_TRANSCRIPTOME)).all():
+            cells, batch, seen, hidden = cells[kept], batch[kept], seen[kept], hidden[kept]
+        self.cells, self.batch, self.genes, self.seen, self.hidden = cells, batch, genes, seen, hidden
+        self.molecules = masking.kind == "molecules"  # were split, rather than whole entries hidden
+        # Genes that were dropped after normalising still count towards the depth.
+        self.depth = row_sums(seen) + (cells.depth - row_sums(cells.counts)).clip(0) * (1 - (masking.share or 0))
+        scale = cells.scale
+        self.has_equal_totals = scale.kind != "counts" and cells.depth.std() < 0.01 * cells.depth.mean()
+        #: To each cell's total, rather than logarithms that someone else has put on a common scale.
+        self.is_relative = scale.kind != "log" or scale.recovered or self.has_equal_totals
+
+
+class Decoys(NamedTuple):
+    """Genes whose truth is known: first pure noise, and then markers of one group that are equal in all the others."""
+
+    counts: np.ndarray  # cells × decoys
+    models: np.ndarray  # per decoy, the gene of the split that it imitates
+    marked: np.ndarray  # per marker, its group
+
+
 class Trial:
-    """Scores are taken on the *signal*: molecules where those were split, and otherwise logarithms."""
+    """What a method is given, and the truth to score it by.
 
-    given: sp.csr_matrix  # what the method gets, on the user's scale: the real genes, then the decoys
-    seen: sp.csr_matrix  # the signal of the real genes in `given`
-    hidden: sp.csr_matrix  # and of what was taken from them. Hidden molecules are scaled to the depth of the seen
-    rows: np.ndarray  # the user's row of each cell
-    columns: np.ndarray  # the user's column of each real gene, and of the gene that each decoy is modelled on
-    batch: np.ndarray  # per cell
-    depth: np.ndarray  # per cell, its molecules or else its detected genes
-    factor: np.ndarray  # per cell, from the user's unlogged values to counts, or to the values that are logged
-    scale: Scale
-    molecules: bool
-    is_relative: bool  # to each cell's total, rather than logarithms that someone else has put on a common scale
-    #: The last decoys are markers: the group of cells that each marks.
-    marked: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    Scores are taken on the *signal*: molecules where those were split, and otherwise logarithms.
+    """
 
-    @property
-    def n_real(self) -> int:
-        return self.seen.shape[1]
+    def __init__(self, split: Split, decoys: Decoys | None = None) -> None:
+        cells, seen, hidden = split.cells, split.seen, split.hidden
+        added, models, self.marked = decoys or Decoys(np.zeros((len(cells), 0)), np.zeros(0, int), np.zeros(0, int))
+        scale, unit = cells.scale, cells.unit
+        if split.molecules:
+            depth = split.depth + added.sum(axis=1)
+            if scale.total is not None:  # as if the cell had been normalised with only these molecules
+                unit = unit * cells.depth / depth
+            factor = 1 / unit
+        else:
+            if split.has_equal_totals and not scale.recovered:
+                # Were the totals to differ by what was hidden, a method that reads them would make markers of decoys.
+                refill = (cells.depth - added.sum(axis=1)).clip(cells.depth / 10) / row_sums(seen)
+                seen, hidden = scale_rows(seen, refill), scale_rows(hidden, refill)
+            depth, totals = np.diff(seen.indptr), row_sums(seen) + added.sum(axis=1)
+            factor = np.ones(len(cells)) if scale.kind == "log" else 1e6 / (unit * totals)
+        #: On the user's scale: the real genes, and then the decoys.
+        self.given = scale_rows(sp.hstack([seen, sp.csr_matrix(added, dtype=np.float32)], format="csr"), unit)
+        scale.apply_log(self.given.data)
+        if not split.molecules:
+            seen, hidden = (scale_rows(part, unit * factor).log1p() for part in (seen, hidden))
+        self.seen, self.hidden = seen, hidden  # the signal of the real genes
+        self.rows, self.columns = cells.rows, np.r_[split.genes, split.genes[models]]  # in the user's matrix
+        self.n_real, self.n_noise = len(split.genes), len(models) - len(self.marked)
+        self.batch, self.scale, self.molecules = split.batch, scale, split.molecules
+        self.depth = depth.astype(np.float32)  # each cell's molecules, or else its detected genes
+        self.factor = factor.astype(np.float32)  # from unlogged values to counts, or to the values that are logged
+        #: Per cell: what the signal of a gene without structure is proportional to.
+        self.size = self.depth if split.molecules else np.ones_like(self.depth)
 
-    @property
-    def n_noise(self) -> int:
-        """The number of decoys that are pure noise."""
-        return len(self.columns) - self.n_real - len(self.marked)
-
-    @property
-    def size(self) -> np.ndarray:
-        """Per cell: what the signal of a gene without structure is proportional to."""
-        return self.depth if self.molecules else np.ones_like(self.depth)
-
-    def signal(self, block: np.ndarray | sp.csr_matrix, cells: np.ndarray | slice) -> np.ndarray:
+    def signal(self, block: np.ndarray | sp.csr_matrix, cells: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Dense, from these cells' rows on the user's scale. Negative values count as zeros."""
-        values = np.maximum(dense(block), 0, dtype=np.float32, order="C")
-        values = self.scale.undo_log(values)
+        values = self.scale.undo_log(np.maximum(dense(block), 0, dtype=np.float32, order="C"))
         values *= self.factor[cells, None]
         return values if self.molecules else np.log1p(values, out=values)
 
@@ -67,86 +135,106 @@ class Trial:
         return np.unique(band, return_inverse=True)[1]
 
 
-@dataclass(frozen=True)
-class Split:
-    """Cells whose values are parted into seen and hidden, in the units of their counts."""
-
-    cells: Cells
-    batch: np.ndarray
-    genes: np.ndarray  # the user's columns that are common enough to keep
-    seen: sp.csr_matrix
-    hidden: sp.csr_matrix
-    depth: np.ndarray  # per cell, of the seen molecules
-    molecules: bool  # were split, rather than whole entries hidden
-
-    def without_decoys(self) -> Trial:
-        return _trial(self, np.zeros((len(self.cells), 0)), np.zeros(0, int), np.zeros(0, int))
-
-    def with_decoys(self, groups: np.ndarray, rng: np.random.Generator) -> Trial:
-        """Noise, and markers of the `groups` if there are enough of those."""
-        totals, cells = column_sums(self.seen), self.cells
-        noise = noise_models(totals, rng)
-        markers, marked = marker_models(self.seen, groups, self.batch, rng)
-        models, is_marked = np.r_[noise, markers], groups[:, None] == marked
-        if self.molecules:
-            parts = (
-                drawn_noise(totals[noise], self.depth, rng),
-                drawn_markers(totals[markers], self.depth, is_marked, rng),
-            )
-            return _trial(self, np.hstack(parts), models, marked)
-        is_marked = np.pad(is_marked, ((0, 0), (len(noise), 0)))
-        return _trial(self, shuffled(self.seen, models, is_marked, cells, _is_relative(cells), rng), models, marked)
-
-
-def split_cells(
-    cells: Cells, batch: np.ndarray, masking: Masking, rng: np.random.Generator, genes: np.ndarray | None = None
-) -> Split:
-    """Keeps `genes`, or by default those that several cells still detect."""
-    seen, hidden = masking.split(cells, rng)
-    if genes is None:
-        genes = np.flatnonzero(seen.getnnz(axis=0) >= np.clip(len(cells) // 100, 3, 10))
-    seen, hidden = seen[:, genes], hidden[:, genes]
-    # A cell that is left near empty would pass through, and stand out in every gene.
-    detected = np.diff(seen.indptr)
-    if not (kept := detected > 2 * ALWAYS_EMPTY * min(np.median(detected), WHOLE_TRANSCRIPTOME)).all():
-        cells, batch, seen, hidden = cells[kept], batch[kept], seen[kept], hidden[kept]
-    # Genes that were dropped after normalising still count towards the depth.
-    depth = row_sums(seen) + (cells.depth - row_sums(cells.counts)).clip(0) * (1 - (masking.share or 0))
-    return Split(cells, batch, genes, seen, hidden, depth, masking.of_molecules)
-
-
-def _trial(split: Split, decoys: np.ndarray, models: np.ndarray, marked: np.ndarray) -> Trial:
-    cells, seen, hidden, genes = split.cells, split.seen, split.hidden, split.genes
-    scale, molecules, unit = cells.scale, split.molecules, cells.unit
-    if molecules:
-        depth = split.depth + decoys.sum(axis=1)
-        unit = _renormalised(cells, depth)
-        factor = 1 / unit
+def _masked(cells: Cells, masking: Masking, rng: np.random.Generator) -> tuple[sp.csr_matrix, sp.csr_matrix]:
+    """The seen and the hidden counts. Hidden molecules are scaled so that they are expected to equal the seen."""
+    counts, (kind, share) = cells.counts, masking
+    if share is None:
+        return split_entries(counts, _dropout_rates(cells), rng)
+    if kind == "uniform":
+        return split_entries(counts, share, rng)
+    if kind == "entries":
+        # Zeros in a gene that has few would be unlike any real dropout, and mislead methods that trust such genes.
+        return split_entries(counts, np.minimum((1 - counts.getnnz(axis=0) / len(cells)) / 4, share), rng)
+    if cells.scale.estimated:  # a count of 1.1 is then one molecule, and must not land on both sides
+        molecules = np.maximum(counts.data.round(), 1)
+        worth = with_data(counts, counts.data / molecules)
+        seen, hidden = (own.multiply(worth) for own in split_molecules(with_data(counts, molecules), share, rng))
     else:
-        if _has_equal_totals(cells) and not scale.recovered:
-            # Were the totals to differ by what was hidden, a method that reads them would make markers of the decoys.
-            refill = (cells.depth - decoys.sum(axis=1)).clip(cells.depth / 10) / row_sums(seen)
-            seen, hidden = scale_rows(seen, refill), scale_rows(hidden, refill)
-        depth = np.diff(seen.indptr)
-        factor = np.ones(len(cells)) if scale.kind == "log" else 1e6 / (unit * (row_sums(seen) + decoys.sum(axis=1)))
-    given = scale_rows(sp.hstack([seen, sp.csr_matrix(decoys, dtype=np.float32)], format="csr"), unit)
-    scale.apply_log(given.data)
-    if not molecules:
-        seen, hidden = (scale_rows(part, unit * factor).log1p() for part in (seen, hidden))
-    columns = np.r_[genes, genes[models]]
-    depth, factor = depth.astype(np.float32), factor.astype(np.float32)
-    rows, is_relative = cells.rows, _is_relative(cells)
-    return Trial(given, seen, hidden, rows, columns, split.batch, depth, factor, scale, molecules, is_relative, marked)
+        seen, hidden = split_molecules(counts, share, rng)
+    return seen, hidden * np.float32((1 - share) / share)
 
 
-def _renormalised(cells: Cells, depth: np.ndarray) -> np.ndarray:
-    """The unit that each cell would have, had it been normalised with only `depth` molecules."""
-    return cells.unit if cells.scale.total is None else cells.unit * cells.depth / depth
+def split_molecules(
+    counts: sp.csr_matrix, share: float, rng: np.random.Generator
+) -> tuple[sp.csr_matrix, sp.csr_matrix]:
+    """Binomial thinning (count splitting): the seen counts, and those hidden with probability `share`.
+
+    Given a cell's true expression the two are independent, and the hidden counts are expected to be
+    `share / (1 - share)` times the seen. The fraction of an expected count goes whole to one side, as a molecule does.
+    """
+    whole = np.floor(counts.data)
+    hidden = rng.binomial(whole.astype(np.int64), share).astype(counts.dtype)
+    if (fraction := counts.data - whole).any():
+        hidden += fraction * (rng.random(counts.nnz) < share)
+    return _parts(counts, hidden)
 
 
-def _is_relative(cells: Cells) -> bool:
-    return cells.scale.kind != "log" or cells.scale.recovered or _has_equal_totals(cells)
+def split_entries(
+    values: sp.csr_matrix, share: float | np.ndarray, rng: np.random.Generator
+) -> tuple[sp.csr_matrix, sp.csr_matrix]:
+    """Hide each non-zero entry with probability `share`, which may be per gene: for reads and TPM."""
+    chance = np.broadcast_to(share, values.shape[1])[values.indices]
+    return _parts(values, values.data * (rng.random(values.nnz) < chance))
 
 
-def _has_equal_totals(cells: Cells) -> bool:
-    return cells.scale.kind != "counts" and bool(cells.depth.std() < 0.01 * cells.depth.mean())
+def _parts(values: sp.csr_matrix, hidden: np.ndarray) -> tuple[sp.csr_matrix, sp.csr_matrix]:
+    parts = with_data(values, values.data - hidden).copy(), with_data(values, hidden).copy()
+    for part in parts:
+        part.eliminate_zeros()
+    return parts
+
+
+def _dropout_rates(cells: Cells) -> np.ndarray:
+    """Per gene, the share of zeros that is usual at its mean: a cubic spline with knots at the deciles."""
+    logged = cells.log_normalized()
+    means = column_sums(logged) / len(cells)
+    zeros, detected = 1 - logged.getnnz(axis=0) / len(cells), means > 0
+    knots = np.quantile(means[detected], np.arange(1, 10) / 10)
+    basis = np.hstack([np.vander(means, 4), np.maximum(means[:, None] - knots, 0) ** 3])
+    return np.clip(basis @ np.linalg.lstsq(basis[detected], zeros[detected])[0], 0, 1)
+
+
+def comparable(groups: np.ndarray, batch: np.ndarray) -> np.ndarray:
+    """Batches × groups: whether there are enough cells to compare."""
+    sizes = np.zeros((batch.max() + 1, groups.max() + 1), int)
+    np.add.at(sizes, (batch, groups), 1)
+    return sizes >= MIN_COMPARED
+
+
+def draw_decoys(split: Split, groups: np.ndarray, rng: np.random.Generator) -> Decoys:
+    """Noise, and markers of those `groups` that have two others to compare."""
+    totals, depth, n_genes = column_sums(split.seen), split.depth, len(split.genes)
+    # An abundant decoy would be noise in the depth itself, and so in every real gene.
+    noise = rng.choice(np.flatnonzero(totals <= np.quantile(totals, 0.98)), np.clip(n_genes // 5, 20, 300))
+    is_large = comparable(groups, split.batch)
+    candidates = np.flatnonzero(is_large[is_large.sum(axis=1) >= 3].any(axis=0))
+    n_markers = np.clip(n_genes // 30, 6, 60) if len(candidates) else 0
+    # Common enough to show a difference, with zeros left to fill.
+    fitting = np.argsort(np.abs(split.seen.getnnz(axis=0) / len(groups) - 0.25), kind="stable")[: 3 * n_markers]
+    markers, marked = rng.permutation(fitting)[:n_markers], np.resize(rng.permutation(candidates), n_markers)
+    models, is_marked = np.r_[noise, markers], groups[:, None] == marked
+    if not split.molecules:
+        return Decoys(_shuffled(split, models, np.pad(is_marked, ((0, 0), (len(noise), 0))), rng), models, marked)
+
+    rates = np.outer(depth / depth.sum(), totals[noise])
+    half = rates[:, : len(noise) // 2]  # overdispersed, so that variance alone does not reveal the decoys
+    half *= rng.gamma(1 / NOISE_DISPERSION, NOISE_DISPERSION, half.shape)
+    noise_counts = rng.poisson(rates)
+    rates = depth[:, None] * np.where(is_marked, MARKER_FOLD, 1)
+    rates *= totals[markers] / rates.sum(axis=0) * min(1, MARKER_SHARE * depth.sum() / max(totals[markers].sum(), 1))
+    rates *= rng.gamma(1 / MARKER_DISPERSION, MARKER_DISPERSION, rates.shape)
+    return Decoys(np.hstack([noise_counts, rng.poisson(rates)]), models, marked)
+
+
+def _shuffled(split: Split, models: np.ndarray, is_marked: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Real genes' normalised values, permuted across cells. Marked cells tend to get the highest."""
+    cells, seen = split.cells, split.seen
+    size = (1 / cells.unit if cells.scale.kind == "log" else cells.depth)[:, None]
+    places = np.argsort(rng.random(is_marked.shape) + 0.6 * is_marked, axis=0)
+    decoys = np.empty(is_marked.shape)
+    np.put_along_axis(decoys, places, np.sort(seen[:, models].toarray() / size, axis=0), axis=0)
+    decoys *= size
+    if split.is_relative:
+        # A value that the cell could not have measured would mislead a method about the cell's depth.
+        decoys = np.where(decoys > 0, np.maximum(decoys, row_minima(seen)[:, None]), 0)
+    return decoys if (seen.data % 1).any() else decoys.round()

@@ -26,7 +26,6 @@ from .._evaluation.assess.verdict import (
     NO_GAIN,
     NOTHING_TO_GAIN,
     SCORES,
-    Calls,
     advise,
     as_text,
     helpful,
@@ -103,7 +102,7 @@ def gene_panels(
 def _imputed(given: Input, rows: np.ndarray, method: str, columns: np.ndarray) -> AnnData:
     """Those cells, with all that was measured in them, and the method's result for the `columns`."""
     genes = np.arange(given.adata.n_vars)
-    data = as_data(given, given.scale, given.matrix.take(rows), rows, genes, len(genes))
+    data = as_data(given, given.scale, given.matrix.take(rows), rows, genes)
     data.obs_names, data.var_names = rows.astype(str), genes.astype(str)  # the user's names may repeat
     function = getattr(pp, method)
     with warnings.catch_warnings(action="ignore", category=ImputationWarning):  # each gene's status says it
@@ -197,7 +196,7 @@ def verdict_in_commands(record: Mapping[str, Any], source: str) -> str:
         return _command("impute", source, "imputed.h5ad", *options, *flags)
 
     markers = _command("markers", source, "--groupby", params.get("groupby", "COLUMN"), *flags)
-    advice = advise(record["scores"], Calls(impute, markers, "which has no command, call tl.coexpression in Python"))
+    advice = advise(record["scores"], impute, markers, "which has no command, call tl.coexpression in Python")
     return "\n".join([record["verdict"].splitlines()[0], *advice.values()])
 
 

@@ -46,8 +46,8 @@ def _factor_method(data: Input, params: Params) -> Method:
 
 #: What the ensemble can choose among, in the order that breaks ties.
 IMPUTERS = {
-    "impute": Imputer(impute, _factor_method, joins_groups=True),
-    "denoise": Imputer(denoise, _factor_method, joins_groups=True),
+    "impute": Imputer(impute, _factor_method),
+    "denoise": Imputer(denoise, _factor_method),
     "scisr": Imputer(scisr, scisr_method),
     "network": Imputer(network, network_method),
     "baseline": Imputer(baseline, baseline_method),

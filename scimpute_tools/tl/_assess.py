@@ -1,9 +1,7 @@
 """Testing methods on hidden values: as a whole, and gene by gene."""
 
 from dataclasses import replace
-from functools import partial
 
-import numpy as np
 import pandas as pd
 from anndata import AnnData
 
@@ -11,18 +9,17 @@ from .. import pp
 from .._anndata import keys
 from .._anndata.arguments import check_adata
 from .._anndata.batches import BatchKey
-from .._anndata.imputation import fit_groups, without_declined
 from .._anndata.options import GeneMask, Seed, split_arguments
 from .._anndata.output import start
 from .._anndata.prepared import prepare
 from .._docs import documented
 from .._dropouts.calibration import Calibrate
 from .._evaluation.assess.run import MIN_CELLS, run_assessment
-from .._evaluation.ensemble.members import Members, SharedDetector, members_of
-from .._evaluation.ensemble.run import reserve_choice, store_choice
-from .._evaluation.ensemble.scores import Plan, evaluate
+from .._evaluation.ensemble.members import Members, members_of
+from .._evaluation.ensemble.run import run_evaluation
+from .._evaluation.ensemble.scores import Plan
 from .._evaluation.methods import Candidates, named
-from .._problems import check_count, warn
+from .._problems import check_count
 from .._table import METHODS
 from ..pp._ensemble import IMPUTERS
 from ..pp._shared import as_published
@@ -170,15 +167,4 @@ def evaluate_methods(
         raise TypeError("dropouts must be the name of a detector: a mask cannot know which values will be hidden.")
     chosen = members_of(methods, IMPUTERS, adata, published)
     data = prepare(adata, replace(options, key_added=None))
-    members = Members(data, chosen, dropouts, calibrate, published)
-    output = reserve_choice(adata, key_added, members, plan, copy)
-    found = fit_groups(data, lambda joint: partial(evaluate, members=members, plan=plan, real=SharedDetector(joint)))
-    scores = without_declined(data, output.method, found)
-    members.require_one()
-    if scores and all(np.isnan(own[:, :-1]).all() for own in scores.values()):
-        warn(
-            "evaluate_methods decided no gene, since no member filled enough of the hidden values. "
-            "Try more n_rounds, a lower min_entries, or dropouts='all'."
-        )
-    members.report(output.method)
-    return store_choice(adata, output, members, plan, scores)
+    return run_evaluation(adata, key_added, Members(data, chosen, dropouts, calibrate, published), plan, copy)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from scimpute_tools._evaluation.masking import split_entries, split_molecules
+from scimpute_tools._evaluation.trial import split_entries, split_molecules
 
 
 def poisson(rate=2.0):

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,154 +10,78 @@ from anndata import AnnData
 
 from ..._anndata import keys
 from ..._anndata.arguments import groups_of
+from ..._anndata.batches import columns_of
 from ..._anndata.prepared import Input
 from ..._numerics.workers import serial_libraries
-from ..masking import Masking
-from ..methods import Functions, as_by_default, how_to_call, run_on_copy, sample_of, split_data, trial_data
-from ..trial import Trial, split_cells
-from .blurring import RandomSplit
+from ..methods import Functions, as_by_default, how_to_call, quiet_copy, run_on_copy, sample_of, trial_data
+from ..trial import Split, Trial, draw_decoys, masking_for
 from .groups import MIN_GROUP, Clusters
-from .scores import Markers, Scores, TrialScorer
-from .verdict import DECIMALS, SCORES, Calls, Verdict, advise, conclude, judge, limits
+from .scores import RandomSplit, Scorer, Scores
+from .verdict import DECIMALS, SCORES, advise, conclude, judge, limits
 
 logger = logging.getLogger(__name__)
 
 MIN_CELLS = 30
 MIN_GENES = 10
 HIDDEN_MOLECULES = 0.5
-_BEST_GENES = 10
+N_BEST_GENES = 10
 
 
 def run_assessment(data: Input, functions: Functions, groupby: str | None, n_cells: int) -> dict[str, Any]:
     """The entries of the record."""
-    labels, label_names = groups_of(data.adata, groupby, "groupby")
+    labels, group_names = groups_of(data.adata, groupby, "groupby")
+    rng = np.random.default_rng([data.seed, 1])
     with serial_libraries():
-        scorer, clusters = _set_trial(data, groupby, labels, n_cells)
-    trial = scorer.trial
-    if groupby is None:
-        label_names = [f"cluster {number + 1}" for number in range(scorer.groups.max() + 1)]
+        split = _split(data, n_cells, rng)
+        clusters = Clusters(split, data.seed)
+        has_structure = clusters.has_structure
+        if groupby is None:
+            groups, are_real = clusters.labels(), has_structure
+            fine_groups = clusters.subclusters(groups) if are_real and split.molecules else groups
+            group_names = [f"cluster {number + 1}" for number in range(groups.max() + 1)]
+        else:
+            groups, are_real = labels[split.cells.rows], True
+            fine_groups = groups
+            if np.count_nonzero(np.bincount(groups) >= MIN_GROUP) < 2:
+                raise ValueError(f"obs[{groupby!r}] needs two groups of at least {MIN_GROUP} cells. Or leave it out.")
+        # Markers of clusters that chance has drawn would give structure to data that have none.
+        trial = Trial(split, draw_decoys(split, groups * are_real, rng))
+        del split, clusters
+        given, samples = trial_data(data, trial), np.unique(data.group_of[trial.rows], return_inverse=True)[1]
+        genes = np.array(given.var_names[: trial.n_real], object)
+        scorer = Scorer(trial, genes, groups, samples, are_real, data.workers)
+        nothing = scorer.score(trial.given, fine_groups).table
 
-    def has_structure() -> bool:
-        with serial_libraries():
-            return clusters.are_real
-
-    given = trial_data(data, trial)
-    nothing, scores, notes = _score_methods(data, functions, scorer, given)
-    if len(data.group_names) > 1:
-        are_real = groupby is not None or has_structure()
-        split = RandomSplit.draw(trial, scorer.groups, are_real, np.random.default_rng([data.seed, 2]))
-        nothing, scores = _score_split(data, functions, split, given, nothing, scores)
-    genes = np.array(given.var_names[: trial.n_real], object)
-    lacking = genes[scorer.lacking.genes]
-    verdicts = {name: judge(found, nothing, trial.molecules, has_structure, lacking) for name, found in scores.items()}
-    table = _table({keys.NOTHING: nothing, **scores}, verdicts)
-    advice = advise(table, Calls(lambda name: f"call {how_to_call(name, functions[name])}"))
-    conclusion = "\n".join([conclude(table, scores, has_structure), *advice.values()])
-    logger.info("assess: %s", conclusion)
-    details = {
-        "verdict": conclusion,
-        "advice": advice,
-        "scores": table,
-        "reasons": [verdict.reason for verdict in verdicts.values()],
-        "notes": notes,
-        "limits": limits(nothing, trial.molecules),
-        "genes": _best_genes(scores, genes, np.array(label_names, object)[scorer.markers.highest]),
-        "samples": _sample_table(data, scorer, scores, lacking) if len(data.group_names) > 1 else None,
-    }
-    return details | _described(trial)
-
-
-def _set_trial(data: Input, groupby: str | None, labels: np.ndarray, n_cells: int) -> tuple[TrialScorer, Clusters]:
-    """Sets the trial, with the user's groups or else with clusters."""
-    rng, cells = np.random.default_rng([data.seed, 1]), sample_of(data, n_cells)
-    # Samples that nobody named may be sorted types, so the scores are not taken within them.
-    batch = data.group_of[cells.rows] * (not data.options.auto_batches)
-    split = split_cells(cells, batch, Masking.of(data.scale, HIDDEN_MOLECULES), rng)
-    if len(split.cells) < MIN_CELLS or len(split.genes) < MIN_GENES:
-        raise ValueError(
-            f"Too little to assess a method on: {len(split.cells)} cells and {len(split.genes)} genes that several of "
-            f"them detect. It takes {MIN_CELLS} and {MIN_GENES}."
-        )
-    clusters = Clusters(split.without_decoys(), data.seed)
-    groups = clusters.labels if groupby is None else labels[split.cells.rows]
-    if groupby is not None and np.count_nonzero(np.bincount(groups) >= MIN_GROUP) < 2:
-        raise ValueError(f"obs[{groupby!r}] needs two groups of {MIN_GROUP} cells or more. Or leave groupby out.")
-    are_real = groupby is not None or clusters.are_real
-    # Markers of clusters that chance has drawn would give structure to data that have none.
-    trial = split.with_decoys(groups if are_real else np.zeros_like(groups), rng)
-    fine = clusters.fine_labels if groupby is None and are_real and trial.molecules else groups
-    samples = np.unique(data.group_of[trial.rows], return_inverse=True)[1]
-    return TrialScorer(trial, groups, fine, samples, Markers.find(trial, groups, are_real), data.workers), clusters
-
-
-def _score_methods(
-    data: Input, functions: Functions, scorer: TrialScorer, given: AnnData
-) -> tuple[Scores, dict[str, Scores], list[str]]:
-    """The scores of doing nothing, and each method's scores and warnings."""
-    with serial_libraries():
-        nothing = scorer.score(None)
     scores, notes = {}, []
     for name, function in functions.items():
         answer, warned, _ = run_on_copy(name, function, given, as_by_default(data, function))
         with serial_libraries():
-            scores[name] = scorer.score(answer)
+            scores[name] = scorer.score(answer, fine_groups)
         notes.append(warned)
         del answer
-    return nothing, scores, notes
+    if len(data.group_names) > 1:
+        conditions = RandomSplit(trial, groups, are_real, np.random.default_rng([data.seed, 2]))
+        nothing["false_changes"] = conditions.false_changes(conditions.given)
+        if not np.isnan(nothing["false_changes"]):
+            _score_conditions(data, functions, conditions, given, scores)
 
-
-def _score_split(
-    data: Input, functions: Functions, split: RandomSplit, given: AnnData, nothing: Scores, scores: dict[str, Scores]
-) -> tuple[Scores, dict[str, Scores]]:
-    """The same scores, with those of a second run on two made-up conditions."""
-    nothing, scores = replace(nothing, false_changes=split.false_changes(split.given)), dict(scores)
-    given = split_data(data, given, split.given, split.treated)
-    for name, function in functions.items():
-        common = as_by_default(data, function)
-        if common["batch_key"] is not None and not np.isnan(nothing.false_changes):
-            answer = run_on_copy(name, function, given, common).values
-            changes, spread = split.false_changes(answer), split.spread(answer)
-            scores[name] = replace(scores[name], false_changes=changes, change_spread=spread)
-            del answer
-    return nothing, scores
-
-
-def _table(rows: Mapping[str, Scores], verdicts: Mapping[str, Verdict]) -> pd.DataFrame:
-    numbers = [[getattr(found, column) for column in SCORES] for found in rows.values()]
-    table = pd.DataFrame(numbers, pd.Index(list(rows), name="method"), list(SCORES), float).round(DECIMALS) + 0.0
-    table.insert(0, "verdict", ["", *(verdict.short for verdict in verdicts.values())])
-    return table
-
-
-def _best_genes(scores: Mapping[str, Scores], names: np.ndarray, highest: np.ndarray) -> pd.DataFrame:
-    tables = [
-        pd.DataFrame({"method": method, "gene": names, "highest_in": highest, "recovery": found.gene_recovery})
-        for method, found in scores.items()
-    ]
-    best = pd.concat([table.dropna().nlargest(_BEST_GENES, "recovery") for table in tables], ignore_index=True)
-    return best.astype(dict.fromkeys(["method", "gene", "highest_in"], "category"))
-
-
-def _sample_table(data: Input, scorer: TrialScorer, scores: Mapping[str, Scores], lacking: np.ndarray) -> pd.DataFrame:
-    """A row for each method and each sample that was drawn."""
-    rows = scorer.trial.rows
-    detected = pd.Series(data.survey.genes_per_cell[rows]).groupby(data.group_of[rows])
-    described = {
-        "sample": np.array(data.group_names, object)[detected.size().index],
-        "n_cells": detected.size().to_numpy(),
-        "genes_per_cell": detected.median().to_numpy(),
-    }
-    tables = [
-        pd.DataFrame({"method": method, **described, **found.by_sample}).assign(
-            crossed=[", ".join(lacking[own]) for own in found.crossed]
-        )
-        for method, found in scores.items()
-    ]
-    return pd.concat(tables, ignore_index=True).astype(dict.fromkeys(["method", "sample", "crossed"], "category"))
-
-
-def _described(trial: Trial) -> dict[str, object]:
+    ranges = limits(nothing, trial.molecules)
+    verdicts, reasons = zip(*(judge(own, nothing, ranges, has_structure) for own in scores.values()), strict=True)
+    rows, index = [nothing, *(own.table for own in scores.values())], pd.Index([keys.NOTHING, *scores], name="method")
+    table = pd.DataFrame(rows, index, list(SCORES), float).round(DECIMALS) + 0.0  # which turns −0 into 0
+    table.insert(0, "verdict", ["", *verdicts])
+    advice = advise(table, lambda name: f"call {how_to_call(name, functions[name])}")
+    conclusion = "\n".join([conclude(table, scores, has_structure), *advice.values()])
+    logger.info("assess: %s", conclusion)
     return {
+        "verdict": conclusion,
+        "advice": advice,
+        "scores": table,
+        "reasons": reasons,
+        "notes": notes,
+        "limits": ranges,
+        "genes": _best_genes(scores, genes, np.array(group_names, object)[scorer.markers.highest]),
+        "samples": _sample_table(data, trial.rows, scores) if len(data.group_names) > 1 else None,
         "held_out": "molecules" if trial.molecules else "entries",
         "n_cells": len(trial.rows),
         "n_batches": len(np.unique(trial.batch)),
@@ -166,3 +89,58 @@ def _described(trial: Trial) -> dict[str, object]:
         "n_decoys": trial.n_noise,
         "n_marker_decoys": len(trial.marked),
     }
+
+
+def _split(data: Input, n_cells: int, rng: np.random.Generator) -> Split:
+    cells = sample_of(data, n_cells)
+    # Samples that nobody named may be sorted types, so the scores are not taken within them.
+    batch = data.group_of[cells.rows] * (not data.options.auto_batches)
+    split = Split(cells, batch, masking_for(data.scale, HIDDEN_MOLECULES), rng)
+    if len(split.cells) < MIN_CELLS or len(split.genes) < MIN_GENES:
+        raise ValueError(
+            f"Too little to assess a method on: {len(split.cells)} cells and {len(split.genes)} genes that several of "
+            f"them detect. It takes {MIN_CELLS} and {MIN_GENES}."
+        )
+    return split
+
+
+def _score_conditions(
+    data: Input, functions: Functions, conditions: RandomSplit, given: AnnData, scores: Mapping[str, Scores]
+) -> None:
+    """Add to the `scores` those of a second run. The conditions bear the batches' names, as a function may expect."""
+    given, treated = quiet_copy(given), conditions.treated
+    given.X = conditions.given
+    for key in columns_of(data.options.batch_key):
+        names = data.adata.obs[key].dropna().drop_duplicates()
+        labels = names.iloc[treated.astype(int)] if len(names) > 1 else pd.Series(treated.astype(str), dtype="category")
+        given.obs[key] = labels.set_axis(given.obs.index)
+    for name, function in functions.items():
+        if (common := as_by_default(data, function))["batch_key"] is not None:
+            answer = run_on_copy(name, function, given, common).values
+            scores[name].table["false_changes"] = conditions.false_changes(answer)
+            scores[name].table["change_spread"] = conditions.spread(answer)
+            del answer
+
+
+def _best_genes(scores: Mapping[str, Scores], names: np.ndarray, highest: np.ndarray) -> pd.DataFrame:
+    tables = [
+        pd.DataFrame({"method": method, "gene": names, "highest_in": highest, "recovery": found.gene_recovery})
+        for method, found in scores.items()
+    ]
+    best = pd.concat([table.dropna().nlargest(N_BEST_GENES, "recovery") for table in tables], ignore_index=True)
+    return best.astype(dict.fromkeys(["method", "gene", "highest_in"], "category"))
+
+
+def _sample_table(data: Input, rows: np.ndarray, scores: Mapping[str, Scores]) -> pd.DataFrame:
+    """A row for each method and each sample that was drawn."""
+    detected = pd.Series(data.survey.genes_per_cell[rows]).groupby(data.group_of[rows])
+    described = {
+        "sample": np.array(data.group_names, object)[detected.size().index],
+        "n_cells": detected.size().to_numpy(),
+        "genes_per_cell": detected.median().to_numpy(),
+    }
+    tables = []
+    for method, found in scores.items():
+        crossed = [", ".join(found.crossed.columns[own]) for own in found.crossed.to_numpy(bool)]
+        tables.append(pd.DataFrame({"method": method, **described, **found.by_sample, "crossed": crossed}))
+    return pd.concat(tables, ignore_index=True).astype(dict.fromkeys(["method", "sample", "crossed"], "category"))

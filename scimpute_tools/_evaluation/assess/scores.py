@@ -1,198 +1,127 @@
-"""Scoring one method's answer to a trial."""
+"""The scores of one method's answer to a trial. docs/assess.md defines each."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import scipy.sparse as sp
 
-from ..._numerics.sparse import membership, non_zeros
-from ..._numerics.workers import Workers
-from ..recovery import HiddenValues
-from ..trial import Trial
-from .blurring import MIN_MARKERS, EqualGroups, LackingGenes, RareMarkers, low_markers
+from ..._engine.matrix import block_rows
+from ..._numerics.sparse import column_sums, membership, non_zeros, per_entry
+from ..._numerics.workers import Workers, slices
+from ..methods import Values
+from ..recovery import Fills, HiddenValues
+from ..trial import MIN_COMPARED, Trial, comparable
 from .groups import rank_test, standardised
 
-#: A zero counts as kept while it stays under this share of the marker's level in the group that it marks.
-FAINT = 0.2
 #: The least signal, filled or hidden, from which a ratio of the two is reported.
 MIN_SIGNAL = 50
+#: Among thousands of genes, a few look like markers by chance.
+MIN_MARKERS = 5
+#: A zero counts as kept while it stays under this share of the marker's level in the group that it marks.
+FAINT = 0.2
+#: A marker is low in a group that has under this share of its top level.
+LOW = 0.15
 #: The fewest molecules per zero that a leak is measured against. Several times next to nothing is still no leak.
 ABSENT = 0.01
+#: A pseudocount for fold changes, in detections.
+PSEUDOCOUNT = 5.0
+#: A rare type has at most this share of the cells, and its markers are this many times as high as in the others.
+RARE, SHARP = 0.05, 10
+N_SHARPEST = 8  # of each type
+#: A sample lacks a gene if it has under this share of the detections that its types lead one to expect, of this many.
+LACKING, MIN_EXPECTED = 0.05, 25
+#: A gene crosses if such samples are filled to this share of their expected level.
+CROSSING = 1 / 3
+#: Of the random split: the share of treated cells, the most genes knocked down, and the share of their values left.
+TREATED_SHARE, N_LOWERED, LOWERED_TO = 0.35, 20, 0.25
 
 
-@dataclass(frozen=True)
-class Scores:
-    recovery: float
-    bias: float
-    false_markers: float
-    false_correlations: float
-    marker_zeros_kept: float
-    zeros_filled: float
-    fill_bias: float
-    invented_markers: float
-    false_differences: float
-    false_fold: float
-    marker_leak: float
-    rare_markers_kept: float
-    crossed_genes: float
+class Scores(NamedTuple):
+    table: dict[str, float]  # those that users see
     pattern: float  # the recovery within genes and bands of depth, which only knowledge of the cells can earn
     certainty: float  # of that, in standard errors
     gene_recovery: np.ndarray  # NaN where the gain could be chance
-    crossed: np.ndarray  # samples × `LackingGenes.genes`
-    by_sample: dict[str, np.ndarray]
-    # These take a run of their own.
-    false_changes: float = np.nan
-    change_spread: float = np.nan
+    crossed: pd.DataFrame  # samples × named genes: the sample lacks the gene, and has been given it
+    by_sample: pd.DataFrame
 
 
-class _Tally(NamedTuple):
-    """Of the fills. Those of blocks add up."""
-
-    n_filled: np.ndarray  # per sample
-    filled: np.ndarray  # per sample
-    n_spoilt: int
-    leaked: float
-    in_rare_types: np.ndarray
-    in_samples: np.ndarray
-
-
-@dataclass(frozen=True)
-class Markers:
-    """Genes that are on in one group of cells and off in another."""
-
-    genes: np.ndarray
-    limits: np.ndarray  # groups × `genes`: where the gene is off, the signal per size that is no longer faint; or NaN
-    highest: np.ndarray  # for every real gene, the group in which it is highest
-    low: np.ndarray  # groups × real genes: where a marker is low, if not always off
-
-    @classmethod
-    def find(cls, trial: Trial, groups: np.ndarray, are_real: bool) -> Markers:
-        """Clusters that are not real have no markers, only the genes whose chance zeros they were drawn around."""
-        whole, member, n_cells = trial.seen + trial.hidden, membership(groups), np.bincount(groups)[:, None]
-        detected = (member @ non_zeros(whole)).toarray() / n_cells.clip(1)
-        exposure = (member @ trial.size)[:, None] * (2 if trial.molecules else 1)
-        level = (member @ whole).toarray() / exposure.clip(1e-9)
-        on = (detected >= 0.2) & (n_cells >= 10)
-        peak, peak_detected = (level * on).max(axis=0), (detected * on).max(axis=0)
-        # A small or shallow group can lack a gene by chance.
-        would_show = (peak_detected * n_cells >= 15) & (peak * exposure >= 15)
-        off = (detected <= 0.01) & (level <= 0.05 * peak) & would_show
-        genes = np.flatnonzero(off.any(axis=0))
-        genes = genes if are_real and len(genes) >= MIN_MARKERS else genes[:0]
-        at_least = level * (1 - 2 / np.sqrt((detected * n_cells).clip(4)))  # so that a few cells cannot win by chance
-        low = low_markers(detected, level, n_cells) & are_real & trial.molecules
-        return cls(genes, np.where(off, FAINT * peak, np.nan)[:, genes], at_least.argmax(axis=0), low)
-
-
-class TrialScorer:
-    """Holds what the scores of all methods have in common."""
+class Scorer:
+    """Holds what the scores of all methods have in common. `groups` and `samples` are per cell."""
 
     def __init__(
-        self,
-        trial: Trial,
-        groups: np.ndarray,
-        fine_groups: np.ndarray,
-        samples: np.ndarray,
-        markers: Markers,
-        workers: Workers,
+        self, trial: Trial, names: np.ndarray, groups: np.ndarray, samples: np.ndarray, are_real: bool, workers: Workers
     ) -> None:
-        self.trial, self.groups, self.markers, self.workers = trial, groups, markers, workers
-        self.hidden = hidden = HiddenValues(trial)
-        self.possible = np.bincount(hidden.gene, hidden.possible, trial.n_real)
+        self.trial, self.names, self.groups, self.samples = trial, names, groups, samples
+        self.hidden = HiddenValues(trial, workers)
+        self.markers = Markers(self.hidden, groups, are_real)
+        self.decoys = trial.signal(trial.given[:, trial.n_real :])
+        self.p_untouched = self._marker_tests(self._as_tested(self.decoys[:, : trial.n_noise]))
+        self.is_compared = comparable(groups, trial.batch)[trial.batch, groups]
+        self.lacking, self.expected = _lacking_genes(trial, groups, samples)
 
-        self.rare = RareMarkers.find(trial, fine_groups, hidden.behind_zeros)
-        self.samples, self.lacking = samples, LackingGenes.find(trial, groups, samples)
-
-        self.leaky = np.flatnonzero(markers.low.any(axis=0))
-        self.low = markers.low[:, self.leaky]
-        n_zeros = np.bincount(groups)[:, None] - (membership(groups) @ hidden.measured).toarray()
-        self.n_off_zeros = n_zeros[:, markers.genes][np.isfinite(markers.limits)].sum()
-        n_low_zeros = n_zeros[markers.low].sum()
-        self.hidden_where_low = max(
-            hidden.values[markers.low[groups[hidden.cell], hidden.gene]].sum(), ABSENT * n_low_zeros
-        )
-
-        self.decoys = trial.signal(trial.given[:, trial.n_real :], slice(None))
-        self.p_overall, self.p_at_depth = self._marker_tests(self._as_tested(self.decoys[:, : trial.n_noise]))
-        self.equal = EqualGroups(trial, groups, self.decoys[:, trial.n_noise :])
-
-    def score(self, answer: np.ndarray | sp.csr_matrix | None) -> Scores:
-        """`answer` is on the user's scale, in the shape of `Trial.given`. None is doing nothing."""
+    def score(self, answer: Values, fine_groups: np.ndarray) -> Scores:
+        """`answer` is on the user's scale, in the shape of `Trial.given`. Rare types are sought in `fine_groups`."""
         trial, hidden = self.trial, self.hidden
-        fills, totals, decoys = np.zeros_like(hidden.values), np.zeros_like(hidden.exposure), self.decoys.copy()
-        none = np.zeros(len(self.lacking.expected))
-        tally = _Tally(none, none, 0, 0, np.zeros(len(self.rare.genes)), np.zeros_like(self.lacking.expected))
-        if answer is not None:
-            summed, blocks, tallies = zip(*self.workers.map(partial(self._read, answer), hidden.blocks), strict=True)
-            fills, totals = hidden.joined(summed)
-            decoys[np.concatenate(hidden.blocks)] = np.vstack(blocks)
-            sums: list[Any] = [np.sum(part, axis=0) for part in zip(*tallies, strict=True)]
-            tally = _Tally(*sums)
-        crossed = self.lacking.crossed(tally.in_samples)
-        gains = hidden.pattern_gains(fills, totals)
-        gain, square = (np.bincount(hidden.gene, gains**power, trial.n_real) for power in (1, 2))
+        fills = hidden.fills(answer, by_cell=True)
+        gains = hidden.pattern_gains(fills)
+        gain, square, possible = map(hidden.by_gene, (gains, gains**2, hidden.possible))
+        sums, crossed = self._sums_by_sample(fills, gains), self._crossed(answer)
+        overall = _ratios(*sums.sum(axis=1))
+        pattern, fill_bias = overall["recovery"], overall["fill_bias"]
+        table = {
+            "recovery": hidden.deviance_explained(fills) if trial.molecules else pattern,
+            "bias": hidden.bias(fills) if trial.molecules else fill_bias,
+            "fill_bias": fill_bias,
+            "zeros_filled": overall["zeros_filled"],
+            "marker_zeros_kept": self.markers.zeros_kept(answer),
+            "marker_leak": self.markers.leak(answer),
+            "rare_markers_kept": _rare_markers_kept(hidden, fine_groups, answer, fills, fill_bias),
+            "crossed_genes": crossed.any().sum() if crossed.size else np.nan,
+            **self._of_decoys(trial.signal(answer[:, trial.n_real :])),
+            # These take a run of their own, on a `RandomSplit`.
+            "false_changes": np.nan,
+            "change_spread": np.nan,
+        }
+        by_sample = pd.DataFrame([_ratios(*own) for own in sums.T])
+        gene_recovery = np.where(gain > 4 * np.sqrt(square + 1), gain / possible.clip(1e-9), np.nan)
+        return Scores(table, pattern, gain.sum() / np.sqrt(square.sum() + 1), gene_recovery, crossed, by_sample)
+
+    def _sums_by_sample(self, fills: Fills, gains: np.ndarray) -> np.ndarray:
+        """The arguments of `_ratios` × samples."""
+        trial, hidden = self.trial, self.hidden
+        gain, possible, at_hidden, found = (
+            np.bincount(hidden.cell, term, len(trial.rows))
+            for term in (gains, hidden.possible, fills.at_hidden, hidden.values * (fills.at_hidden > 0))
+        )
+        (everywhere, n_filled), n_zeros = fills.by_cell, trial.n_real - np.diff(trial.seen.indptr)
         # A hidden entry is a detection, so the many zeros with nothing behind them say nothing about its level.
-        filled, found = totals.sum() if trial.molecules else fills.sum(), hidden.values[fills > 0].sum()
-        pattern, fill_bias = gain.sum() / max(self.possible.sum(), 1e-9), _ratio(filled, found)
-        recovery, bias = (
-            hidden.null_model.score(fills, totals.sum(axis=0)) if hidden.null_model else (pattern, fill_bias)
-        )
-        noise, markers = np.hsplit(self._as_tested(decoys), [trial.n_noise])
-        changed = ~np.isclose(decoys, self.decoys).all(axis=0)[: trial.n_noise]
-        false_markers, invented_markers = self._marker_shares(noise, changed)
-        return Scores(
-            recovery=recovery,
-            bias=bias,
-            fill_bias=fill_bias,
-            pattern=pattern,
-            false_markers=false_markers,
-            invented_markers=invented_markers,
-            false_correlations=_correlated_share(standardised(noise, trial.batch)),
-            false_differences=self.equal.share_called(markers),
-            false_fold=self.equal.fold(decoys[:, trial.n_noise :]),
-            marker_leak=_ratio(tally.leaked, self.hidden_where_low),
-            rare_markers_kept=self.rare.kept(tally.in_rare_types / np.nan_to_num(fill_bias, nan=1), totals.sum(axis=0)),
-            crossed_genes=float(crossed.any(axis=0).sum()) if crossed.size else np.nan,
-            crossed=crossed,
-            by_sample=self._by_sample(tally, fills, gains),
-            marker_zeros_kept=1 - tally.n_spoilt / self.n_off_zeros if self.n_off_zeros else np.nan,
-            zeros_filled=tally.n_filled.sum() / max(len(trial.rows) * trial.n_real - trial.seen.nnz, 1),
-            certainty=gain.sum() / np.sqrt(square.sum() + 1),
-            gene_recovery=np.where(gain > 4 * np.sqrt(square + 1), gain / self.possible.clip(1e-9), np.nan),
-        )
+        filled = everywhere if trial.molecules else at_hidden
+        return np.array([gain, possible, filled, found, n_filled, n_zeros]) @ membership(self.samples).T
 
-    def _read(
-        self, answer: np.ndarray | sp.csr_matrix, cells: np.ndarray
-    ) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray, _Tally]:
-        """In some cells: `HiddenValues.summed`, the decoys, and the tally."""
-        fills, decoys = np.hsplit(self.hidden.fills_in(answer, cells), [self.trial.n_real])
-        limits = self.markers.limits[self.groups[cells]] * self.trial.size[cells, None]
-        tally = _Tally(
-            n_filled=self._per_sample(cells, np.count_nonzero(fills > 0, axis=1)),
-            filled=self._per_sample(cells, fills.sum(axis=1)),
-            n_spoilt=int(np.count_nonzero(fills[:, self.markers.genes] > limits)),
-            leaked=float(fills[:, self.leaky].sum(where=self.low[self.groups[cells]])),
-            in_rare_types=self.rare.own_fills(fills, cells),
-            in_samples=self.lacking.fills(fills, cells),
-        )
-        return self.hidden.summed(fills, cells), decoys.copy(), tally
+    def _crossed(self, answer: Values) -> pd.DataFrame:
+        lacks, filled = self.expected > 0, membership(self.samples) @ _fills(self.trial, answer, self.lacking)
+        is_given = (filled * lacks).sum(axis=0) > CROSSING * self.expected.sum(axis=0)
+        return pd.DataFrame(lacks & is_given, columns=self.names[self.lacking])
 
-    def _per_sample(self, cells: np.ndarray | slice, values: np.ndarray) -> np.ndarray:
-        return np.bincount(self.samples[cells], values, len(self.lacking.expected))
-
-    def _by_sample(self, tally: _Tally, fills: np.ndarray, gains: np.ndarray) -> dict[str, np.ndarray]:
-        trial, hidden = self.trial, self.hidden
-        total = partial(self._per_sample, hidden.cell)
-        filled, found = tally.filled if trial.molecules else total(fills), total(hidden.values * (fills > 0))
-        n_zeros = self._per_sample(slice(None), trial.n_real - np.diff(trial.seen.indptr))
+    def _of_decoys(self, decoys: np.ndarray) -> dict[str, float]:
+        n_noise = self.trial.n_noise
+        noise, markers = np.hsplit(self._as_tested(decoys), [n_noise])
+        p_overall, p_at_depth = p = self.p_untouched.copy()
+        if (changed := ~np.isclose(decoys, self.decoys).all(axis=0)[:n_noise]).any():
+            p[:, changed] = self._marker_tests(noise[:, changed])
+        # Groups that differ in depth make markers of untouched decoys, which are not the method's invention.
+        is_marker = p_overall < 0.05 / n_noise
+        is_invented = (p_at_depth < 0.05 / n_noise) | (is_marker & (self.p_untouched[0] > 0.01))
+        noise = standardised(noise, self.trial.batch)
+        correlations = (noise.T @ noise)[np.triu_indices(n_noise, 1)]
         return {
-            "recovery": total(gains) / total(hidden.possible).clip(1e-9),
-            "fill_bias": np.array(list(map(_ratio, filled, found))),
-            "zeros_filled": tally.n_filled / n_zeros.clip(1),
+            "false_markers": is_marker.mean(),
+            "invented_markers": is_invented.mean(),
+            # With few cells, it takes more than 0.2 to stand out from chance.
+            "false_correlations": np.mean(np.abs(correlations) > max(0.2, 4.5 / np.sqrt(len(noise)))),
+            "false_differences": self._false_differences(markers),
+            "false_fold": self._false_fold(decoys[:, n_noise:]),
         }
 
     def _as_tested(self, decoys: np.ndarray) -> np.ndarray:
@@ -208,21 +137,177 @@ class TrialScorer:
         blocks = self.trial.batch, self.trial.depth_bands(40, 25)
         return np.array([rank_test(tested, self.groups, own) for own in blocks])
 
-    def _marker_shares(self, tested: np.ndarray, changed: np.ndarray) -> tuple[float, float]:
-        """All false markers, and the method's own. Groups that differ in depth make markers of untouched decoys."""
-        overall, at_depth = p = np.array([self.p_overall, self.p_at_depth])
-        if changed.any():
-            p[:, changed] = self._marker_tests(tested[:, changed])
-        limit = 0.05 / len(changed)
-        invented = (at_depth < limit) | ((overall < limit) & (self.p_overall > 0.01))
-        return float(np.mean(overall < limit)), float(np.mean(invented))
+    def _false_differences(self, tested: np.ndarray) -> float:
+        """The share of marker decoys that a rank test calls different between the groups in which they are equal."""
+        marked, called = self.trial.marked, 0
+        for group in np.unique(marked):
+            cells = self.is_compared & (self.groups != group)
+            p = rank_test(tested[cells][:, marked == group], self.groups[cells], self.trial.batch[cells])
+            called += int(np.count_nonzero(p < 0.05 / len(marked)))
+        return called / len(marked) if len(marked) else np.nan
+
+    def _false_fold(self, markers: np.ndarray) -> float:
+        """Of those groups, the highest level over the lowest: a geometric mean over decoys and batches."""
+        trial, detections = self.trial, np.count_nonzero(self.decoys[:, self.trial.n_noise :], axis=0)
+        values, logs = markers if trial.molecules else np.expm1(markers), []
+        values = values * (detections / values.sum(axis=0).clip(1e-9))  # so that no method's scale counts
+        for batch in np.unique(trial.batch[self.is_compared]):
+            cells = self.is_compared & (trial.batch == batch)
+            present, groups = np.unique(self.groups[cells], return_inverse=True)
+            is_equal = present[:, None] != trial.marked
+            sums, sizes = membership(groups) @ values[cells], np.bincount(groups, trial.size[cells])[:, None]
+            rate = (sums * is_equal).sum(axis=0) / (sizes * is_equal).sum(axis=0).clip(1e-9)
+            levels = np.ma.array(np.log((sums + PSEUDOCOUNT) / (sizes * rate + PSEUDOCOUNT)), mask=~is_equal)
+            logs += list((levels.max(axis=0) - levels.min(axis=0))[is_equal.sum(axis=0) >= 2])
+        return float(np.exp(np.mean(logs))) if logs else np.nan
+
+
+class Markers:
+    """Genes that are on in one group of cells, and off or low in another. The tables are groups × genes."""
+
+    def __init__(self, hidden: HiddenValues, groups: np.ndarray, are_real: bool) -> None:
+        """Clusters that are not real have no markers, only the genes whose chance zeros they were drawn around."""
+        self.trial = trial = hidden.trial
+        self.groups = groups
+        whole, n_cells = trial.seen + trial.hidden, np.bincount(groups)[:, None]
+        detected = _sums(groups, non_zeros(whole)) / n_cells.clip(1)
+        exposure = np.bincount(groups, trial.size)[:, None] * (2 if trial.molecules else 1)
+        level = _sums(groups, whole) / exposure.clip(1e-9)
+        at_least = level * (1 - 2 / np.sqrt((detected * n_cells).clip(4)))  # so that a few cells cannot win by chance
+        self.highest = at_least.argmax(axis=0)
+
+        on = (detected >= 0.2) & (n_cells >= 10)
+        self.peak, peak_detected = (level * on).max(axis=0), (detected * on).max(axis=0)
+        # A small or shallow group can lack a gene by chance.
+        would_show = (peak_detected * n_cells >= 15) & (self.peak * exposure >= 15)
+        self.off = (detected <= 0.01) & (level <= 0.05 * self.peak) & would_show
+        self.off &= are_real and self.off.any(axis=0).sum() >= MIN_MARKERS
+
+        is_large = (n_cells >= 50) & are_real & trial.molecules
+        is_common = (detected * is_large).max(axis=0) > 0.2
+        self.low = is_large & is_common & (level < LOW * (level * is_large).max(axis=0))
+        self.n_zeros = n_cells - _sums(groups, hidden.measured)
+        self.hidden_where_low = hidden.values[self.low[groups[hidden.cell], hidden.gene]].sum()
+
+    def zeros_kept(self, answer: Values) -> float:
+        genes, n_zeros = np.flatnonzero(self.off.any(axis=0)), self.n_zeros[self.off].sum()
+        is_clear = _fills(self.trial, answer, genes) > np.outer(self.trial.size, FAINT * self.peak[genes])
+        return 1 - np.count_nonzero(is_clear & self.off[:, genes][self.groups]) / n_zeros if n_zeros else np.nan
+
+    def leak(self, answer: Values) -> float:
+        genes = np.flatnonzero(self.low.any(axis=0))
+        leaked = (membership(self.groups) @ _fills(self.trial, answer, genes))[self.low[:, genes]].sum()
+        return _ratio(leaked, max(self.hidden_where_low, ABSENT * self.n_zeros[self.low].sum()))
+
+
+def _rare_markers_kept(hidden: HiddenValues, groups: np.ndarray, answer: Values, fills: Fills, bias: float) -> float:
+    """What a rare type's marker is given there over what was hidden: the lower quartile of those that were filled.
+
+    The markers are chosen on the seen molecules alone, so that the hidden ones are a fair measure.
+    """
+    trial, n_cells = hidden.trial, np.bincount(groups)[:, None]
+    is_rare = (n_cells >= MIN_COMPARED) & (n_cells <= RARE * len(groups))
+    if not (trial.molecules and is_rare.any() and fills.by_gene.any()):
+        return np.nan
+    totals, size = _sums(groups, trial.seen), np.bincount(groups, trial.size)[:, None]
+    level, rest = totals / size.clip(1e-9), (totals.sum(axis=0) - totals) / (size.sum() - size).clip(1e-9)
+    is_common = _sums(groups, hidden.measured) > (0.2 * n_cells).clip(10)
+    sharpness = level / (rest + 1 / size.sum()) * (is_rare & is_common)
+    is_marker = sharpness > np.sort(sharpness, axis=1)[:, [-N_SHARPEST - 1]].clip(SHARP)
+    group, genes = np.nonzero(is_marker & (fills.by_gene > 0))
+    if len(genes) < MIN_MARKERS:
+        return np.nan
+    is_own = groups[:, None] == group
+    filled = _fills(trial, answer, genes).sum(axis=0, where=is_own) / np.nan_to_num(bias, nan=1)
+    found = hidden.behind_zeros[:, genes].toarray().sum(axis=0, where=is_own)
+    return float(np.quantile((filled + 1) / (found + 1), 0.25))
+
+
+def _lacking_genes(trial: Trial, groups: np.ndarray, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Genes that a sample lacks although it has cells of the types that express them, as women lack Y genes.
+
+    Also, samples × those genes: the signal that the sample's types have on average, or zero unless it lacks the gene.
+    """
+    if not samples.any():
+        return np.zeros(0, int), np.zeros((1, 0))
+    sizes = _sums(samples, sp.diags(trial.size) @ membership(groups).T)
+    shares, detected = sizes / sizes.sum(axis=0).clip(1e-9), non_zeros(trial.seen + trial.hidden)
+    expected = shares @ _sums(groups, detected)
+    lacks = (expected >= MIN_EXPECTED) & (_sums(samples, detected) < LACKING * expected)
+    genes = np.flatnonzero(lacks.any(axis=0))
+    return genes, shares @ _sums(groups, trial.seen[:, genes]) * lacks[:, genes]
+
+
+class RandomSplit:
+    """Two conditions that differ only in a few genes, which are knocked down in the largest group and those like it."""
+
+    def __init__(self, trial: Trial, groups: np.ndarray, are_real: bool, rng: np.random.Generator) -> None:
+        self.trial, self.treated = trial, rng.random(len(groups)) < TREATED_SHARE
+        n_cells = np.bincount(groups)
+        detected, largest = _sums(groups, non_zeros(trial.seen)) / n_cells.clip(1)[:, None], n_cells.argmax()
+        common = np.flatnonzero(detected[largest] > 0.1)
+        # A cluster may be half of a type, so similar ones respond too, and only distant groups count as bystanders.
+        distance = np.linalg.norm(detected - detected[largest], axis=1)[groups]
+        responds = distance <= np.quantile(distance, 1 / 3, method="lower")
+        bystanders = ~responds & (distance >= np.quantile(distance, 2 / 3, method="lower"))
+        # Common on both sides, with zeros left to fill.
+        elsewhere = column_sums(non_zeros(trial.seen[bystanders])) / max(bystanders.sum(), 1)
+        fitting = np.flatnonzero((np.abs(np.array([detected[largest], elsewhere]) - 0.45) < 0.3).all(axis=0))
+        self.lowered = rng.permutation(fitting)[: min(N_LOWERED, len(common) // 10) * are_real]
+        self.untouched = np.setdiff1d(common, self.lowered)
+        self.largest, self.bystanders = self._sides(groups == largest), self._sides(bystanders)
+        self.given = given = trial.given.copy()
+        hit = per_entry(given, self.treated & responds) & np.isin(given.indices, self.lowered)
+        given.data[hit] *= rng.random(np.count_nonzero(hit)) < LOWERED_TO  # whole entries, which suits any scale
+        given.eliminate_zeros()
+
+    def _sides(self, cells: np.ndarray) -> list[np.ndarray]:
+        """Of a mask of cells, the treated and the others; or nothing if either are too few."""
+        sides = [np.flatnonzero(cells & (self.treated == side)) for side in (True, False)]
+        return sides if min(map(len, sides)) >= MIN_COMPARED else []
+
+    def false_changes(self, answer: Values) -> float:
+        """The share of the untouched genes that change twofold in the largest group, by scanpy's fold change."""
+        if not (len(self.untouched) and self.largest):
+            return np.nan
+        first, second = (np.expm1(self._mean_log(answer, cells)) + 1e-9 for cells in self.largest)
+        return float(np.mean(np.abs(np.log2(first / second)) > 1))
+
+    def spread(self, answer: Values) -> float:
+        """By what factor the knocked-down genes' fills fall among the bystanders: the median of the genes filled."""
+        if not self.bystanders:
+            return np.nan
+        fills, zeros = _fills(self.trial, answer, self.lowered), self.given[:, self.lowered].toarray() == 0
+        treated, control = (
+            fills[cells].sum(axis=0) / (self.trial.size[cells] @ zeros[cells]).clip(1e-9) for cells in self.bystanders
+        )
+        if np.count_nonzero(filled := control > 0) < MIN_MARKERS:
+            return np.nan
+        return float(np.median(control[filled] / np.maximum(treated[filled], control[filled] / 100)))
+
+    def _mean_log(self, answer: Values, cells: np.ndarray) -> np.ndarray:
+        total = np.zeros(len(self.untouched))
+        for part in slices(len(cells), block_rows(answer.shape[1])):
+            own = cells[part]
+            total += self.trial.logged(self.trial.signal(answer[own][:, self.untouched], own), own).sum(axis=0)
+        return total / len(cells)
+
+
+def _fills(trial: Trial, answer: Values, genes: np.ndarray) -> np.ndarray:
+    """Cells × some real genes: the answer's signal at their zeros, and zero elsewhere."""
+    fills = trial.signal(answer[:, genes])
+    fills[trial.seen[:, genes].nonzero()] = 0
+    return fills
+
+
+def _sums(labels: np.ndarray, values: sp.csr_matrix) -> np.ndarray:
+    return (membership(labels) @ values).toarray()
+
+
+def _ratios(gain: float, possible: float, filled: float, found: float, n_filled: int, n_zeros: int) -> dict[str, float]:
+    recovery = gain / max(possible, 1e-9)
+    return {"recovery": recovery, "fill_bias": _ratio(filled, found), "zeros_filled": n_filled / max(n_zeros, 1)}
 
 
 def _ratio(filled: float, hidden: float) -> float:
     return filled / max(hidden, 1) if max(filled, hidden) >= MIN_SIGNAL else np.nan
-
-
-def _correlated_share(columns: np.ndarray) -> float:
-    """Of the pairs of standardised columns. With few cells, it takes more than 0.2 to stand out from chance."""
-    correlations = (columns.T @ columns)[np.triu_indices(columns.shape[1], 1)]
-    return float(np.mean(np.abs(correlations) > max(0.2, 4.5 / np.sqrt(len(columns)))))

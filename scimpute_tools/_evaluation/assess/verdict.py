@@ -1,7 +1,7 @@
 """From scores to plain words."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,12 +12,6 @@ from .scores import Scores
 HELPS = "helps"
 NO_GAIN = "no gain"
 NOTHING_TO_GAIN = "nothing to gain"
-FALSE_SIGNAL = "false signal"
-BIASED = "biased"
-FILLS_TRUE_ZEROS = "fills true zeros"
-BLURS_TYPES = "blurs types"
-FALSE_CHANGES = "false changes"
-MIXES_SAMPLES = "mixes samples"
 
 #: How far the share of decoys, or of their pairs, may rise above that of the untouched data.
 MORE_MARKERS = 0.05
@@ -38,8 +32,7 @@ CLEAR_RECOVERY = 0.02
 DECIMALS = 4
 
 
-@dataclass(frozen=True)
-class Wording:
+class Wording(NamedTuple):
     title: str
     aim: str
     meaning: str
@@ -129,25 +122,19 @@ def as_text(score: str, value: float) -> str:
     return f"{value:,.{2 if value < 10 else 0}f}×" if score in RATIOS else f"{value:z.1%}".replace("-", "−")
 
 
-@dataclass(frozen=True)
-class Verdict:
-    short: str
-    reason: str
-
-
-def limits(nothing: Scores, molecules: bool) -> dict[str, tuple[float, float]]:
+def limits(nothing: Mapping[str, float], molecules: bool) -> dict[str, tuple[float, float]]:
     """The range in which each score must lie. `false_differences` has none: it judges a rank test, not the method."""
     ranges = {
         "fill_bias": MOLECULE_BIAS if molecules else ENTRY_BIAS,
-        "invented_markers": (0.0, nothing.invented_markers + MORE_MARKERS),
-        "false_correlations": (0.0, nothing.false_correlations + MORE_CORRELATIONS),
+        "invented_markers": (0.0, nothing["invented_markers"] + MORE_MARKERS),
+        "false_correlations": (0.0, nothing["false_correlations"] + MORE_CORRELATIONS),
         "marker_zeros_kept": (MIN_ZEROS_KEPT, 1.0),
-        "false_fold": (1.0, nothing.false_fold * MORE_FOLD),
+        "false_fold": (1.0, nothing["false_fold"] * MORE_FOLD),
         "marker_leak": (0.0, MAX_LEAK),
         "rare_markers_kept": (MIN_RARE_KEPT, np.inf),
         "crossed_genes": (0.0, 0.0),
         "change_spread": (0.0, MAX_SPREAD),
-        "false_changes": (0.0, nothing.false_changes + MORE_CHANGES),
+        "false_changes": (0.0, nothing["false_changes"] + MORE_CHANGES),
     }
     # Rounded as the scores are, so that a score that passes is never shown outside its range.
     return {name: (low, round(high, DECIMALS)) for name, (low, high) in ranges.items() if not np.isnan(high)}
@@ -158,65 +145,66 @@ def is_outside(value: float, ends: Sequence[float] | None) -> bool:
     return ends is not None and bool(value < ends[0] or value > ends[1])
 
 
-def _faults(scores: Scores, nothing: Scores, molecules: bool, lacking: np.ndarray) -> dict[str, str]:
-    fails = {name for name, ends in limits(nothing, molecules).items() if is_outside(getattr(scores, name), ends)}
-    faults = {}
-    invented = [
-        f"{getattr(scores, name):.0%} {words} ({getattr(nothing, name):.0%} before)"
-        for name, words in [
-            ("invented_markers", "become markers"),
-            ("false_correlations", "of pairs become correlated"),
-        ]
-        if name in fails
-    ]
-    if invented:
-        faults[FALSE_SIGNAL] = f"It invents signal: of genes that are pure noise, {' and '.join(invented)}."
-    if "fill_bias" in fails:
-        faults[BIASED] = f"What it fills in is {as_text('fill_bias', scores.fill_bias)} what was hidden there."
-    if "marker_zeros_kept" in fails:
-        faults[FILLS_TRUE_ZEROS] = (
-            f"It fills {1 - scores.marker_zeros_kept:.0%} of the zeros of marker genes in groups where they are off."
-        )
-    blurred = {
-        "marker_leak": f"where markers are low, it fills in {scores.marker_leak:.1f}× what was hidden",
-        "rare_markers_kept": f"many markers of rare types keep under {scores.rare_markers_kept:.0%} of their level",
-        "false_fold": f"genes differ {scores.false_fold:.1f}-fold between groups in which they are equal",
-    }
-    if found := [words for name, words in blurred.items() if name in fails]:
-        faults[BLURS_TYPES] = f"It blurs the groups of cells: {', and '.join(found)}."
-    if "crossed_genes" in fails:
-        faults[MIXES_SAMPLES] = (
-            f"It fills {listing(lacking[scores.crossed.any(axis=0)], 6)} into samples that lack them."
-        )
-    changed = {
-        "false_changes": f"Between two conditions that are a random split, {scores.false_changes:.0%} of genes change "
-        f"twofold ({nothing.false_changes:.0%} before).",
-        "change_spread": f"Genes that were knocked down in one group of cells are filled {scores.change_spread:.1f} "
-        "times lower in other groups too.",
-    }
-    if found := [words for name, words in changed.items() if name in fails]:
-        faults[FALSE_CHANGES] = " ".join(found)
-    return faults
-
-
 def judge(
-    scores: Scores, nothing: Scores, molecules: bool, has_structure: Callable[[], bool], lacking: np.ndarray
-) -> Verdict:
-    """`lacking` names the columns of `Scores.crossed`."""
-    faults = _faults(scores, nothing, molecules, lacking)
-    is_certain = scores.recovery > 0 and scores.certainty > MIN_CERTAINTY
-    gains = is_certain and (scores.pattern > CLEAR_RECOVERY or has_structure())
-    if gains:
-        outcome = f"It recovers {scores.recovery:.1%} of the variation hidden behind the zeros."
-    elif scores.zeros_filled == 0:
+    scores: Scores, nothing: Mapping[str, float], ranges: Mapping[str, Sequence[float]], has_structure: bool
+) -> tuple[str, str]:
+    """A method's verdict, and the reason. `nothing` holds the scores of the untouched data."""
+    own = scores.table
+    faults = _faults(scores, nothing, {name for name, ends in ranges.items() if is_outside(own[name], ends)})
+    is_certain = own["recovery"] > 0 and scores.certainty > MIN_CERTAINTY
+    if gains := is_certain and (scores.pattern > CLEAR_RECOVERY or has_structure):
+        outcome = f"It recovers {own['recovery']:.1%} of the variation hidden behind the zeros."
+    elif own["zeros_filled"] == 0:
         outcome = "It filled no zero."
     else:
         outcome = "It predicts the hidden values no better than each gene's mean does."
     if faults:
-        return Verdict(", ".join(faults), " ".join([*faults.values(), outcome]))
+        return ", ".join(faults), " ".join([*faults.values(), outcome])
     if gains:
-        return Verdict(HELPS, f"{outcome} It passes the checks for bias, false signal and blurring.")
-    return Verdict(NO_GAIN if has_structure() else NOTHING_TO_GAIN, outcome)
+        return HELPS, f"{outcome} It passes the checks for bias, false signal and blurring."
+    return NO_GAIN if has_structure else NOTHING_TO_GAIN, outcome
+
+
+def _faults(scores: Scores, nothing: Mapping[str, float], fails: set[str]) -> dict[str, str]:
+    """Each verdict that the failing scores earn, with its reason."""
+    own, faults = scores.table, {}
+
+    def failing(joint: str, **phrases: str) -> str:
+        return joint.join(words for name, words in phrases.items() if name in fails)
+
+    def rise(name: str, words: str) -> str:
+        return f"{own[name]:.0%} {words} ({nothing[name]:.0%} before)"
+
+    if found := failing(
+        " and ",
+        invented_markers=rise("invented_markers", "become markers"),
+        false_correlations=rise("false_correlations", "of pairs become correlated"),
+    ):
+        faults["false signal"] = f"It invents signal: of genes that are pure noise, {found}."
+    if "fill_bias" in fails:
+        faults["biased"] = f"What it fills in is {as_text('fill_bias', own['fill_bias'])} what was hidden there."
+    if "marker_zeros_kept" in fails:
+        share = 1 - own["marker_zeros_kept"]
+        faults["fills true zeros"] = f"It fills {share:.0%} of the zeros of marker genes in groups where they are off."
+    if found := failing(
+        ", and ",
+        marker_leak=f"where markers are low, it fills in {own['marker_leak']:.1f}× what was hidden",
+        rare_markers_kept=f"many markers of rare types keep under {own['rare_markers_kept']:.0%} of their level",
+        false_fold=f"genes differ {own['false_fold']:.1f}-fold between groups in which they are equal",
+    ):
+        faults["blurs types"] = f"It blurs the groups of cells: {found}."
+    if "crossed_genes" in fails:
+        genes = listing(scores.crossed.columns[scores.crossed.any()], 6)
+        faults["mixes samples"] = f"It fills {genes} into samples that lack them."
+    changes = rise("false_changes", "of genes change twofold")
+    if found := failing(
+        " ",
+        false_changes=f"Between two conditions that are a random split, {changes}.",
+        change_spread=f"Genes that were knocked down in one group of cells are filled {own['change_spread']:.1f} "
+        "times lower in other groups too.",
+    ):
+        faults["false changes"] = found
+    return faults
 
 
 def helpful(table: pd.DataFrame) -> list[str]:
@@ -224,32 +212,28 @@ def helpful(table: pd.DataFrame) -> list[str]:
     return list((-table["recovery"][table["verdict"] == HELPS]).sort_values(kind="stable").index)
 
 
-def conclude(table: pd.DataFrame, scores: Mapping[str, Scores], has_structure: Callable[[], bool]) -> str:
+def conclude(table: pd.DataFrame, scores: Mapping[str, Scores], has_structure: bool) -> str:
     """Whether to impute these data."""
     if best := helpful(table):
         rank = f", and recovers the most of the {len(best)} methods that do" if len(best) > 1 else ""
         return f"{best[0]} helps on these data{rank}."
-    if not has_structure() and all(found.pattern <= CLEAR_RECOVERY for found in scores.values()):
+    if not has_structure and all(found.pattern <= CLEAR_RECOVERY for found in scores.values()):
         return "There is nothing to gain: these cells show no structure to impute from."
     which = f"{next(iter(scores))} does not help" if len(scores) == 1 else "None of these methods helps"
     return f"{which} on these data. They do show structure, so another method might."
 
 
-@dataclass(frozen=True)
-class Calls:
-    """What the advice tells its reader to do, by default in Python."""
-
-    method: Callable[[str], str]
-    markers: str = "call tl.markers(adata, groupby)"
-    coexpression: str = "call get.coexpression(adata, genes), or tl.coexpression(adata) for all genes"
-
-
-def advise(table: pd.DataFrame, calls: Calls) -> dict[str, str]:
-    """For each use, what to do."""
+def advise(
+    table: pd.DataFrame,
+    imputing: Callable[[str], str],
+    markers: str = "call tl.markers(adata, groupby)",
+    coexpression: str = "call get.coexpression(adata, genes), or tl.coexpression(adata) for all genes",
+) -> dict[str, str]:
+    """For each use, what to do. The arguments say how, for `imputing` by the method's name."""
     best = helpful(table)
     name = best[0] if best else table.index[1]
     found, nothing = table.loc[name], table.iloc[0]
-    markers = f"For markers, {calls.markers}, and test no imputed layer."
+    markers = f"For markers, {markers}, and test no imputed layer."
     if found["false_differences"] > MORE_MARKERS:
         markers += (
             f" After {name}, a rank test calls {found['false_differences']:.0%} of decoy genes different between "
@@ -257,7 +241,7 @@ def advise(table: pd.DataFrame, calls: Calls) -> dict[str, str]:
             f"{found['false_fold']:.1f}-fold there ({nothing['false_fold']:.1f}-fold before)."
         )
     return {
-        "looking": f"To look at genes, {calls.method(name) if best else 'keep the data as they are'}.",
+        "looking": f"To look at genes, {imputing(name) if best else 'keep the data as they are'}.",
         "markers": markers,
-        "coexpression": f"For co-expression, {calls.coexpression}. Correlations within an imputed layer are inflated.",
+        "coexpression": f"For co-expression, {coexpression}. Correlations within an imputed layer are inflated.",
     }

@@ -3,10 +3,10 @@
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,7 @@ from ..._anndata import keys
 from ..._anndata.arguments import groups_of
 from ..._anndata.imputation import detector_of, fit_groups
 from ..._anndata.options import Options
-from ..._anndata.output import start
+from ..._anndata.output import reserve
 from ..._anndata.prepared import Input, prepare
 from ..._dropouts.calibration import Calibrate
 from ..._dropouts.detectors import Detector, Dropouts, is_named
@@ -27,35 +27,30 @@ from ..._engine.fill import Filler
 from ..._engine.model import Method
 from ..._engine.scales.scale import Scale
 from ..._problems import Declined, ImputationWarning, listing, warn
-from ..._table import METHODS, PUBLISHED
+from ..._table import DEFAULT_METHODS, METHODS, PUBLISHED
 from ..methods import ANSWER, Candidates, MethodResult, Values, common_options, is_ours, named, run_on_copy
 
 #: Those that ADImpute's package runs by default.
 _PUBLISHED_MEMBERS = ("network", "baseline", "drimpute")
 
 
-@dataclass(frozen=True)
-class Imputer:
+class Imputer(NamedTuple):
     """One of our methods with its default settings. The ensemble fits its estimator, and never calls `function`."""
 
     function: Callable[..., Any]
     method: Callable[[Input, Mapping[str, Any]], Method]  # from the input and the function's arguments
-    joins_groups: bool = False  # fits one model to all `batch_key` groups
 
-    @property
-    def defaults(self) -> Mapping[str, Any]:
-        return inspect.unwrap(self.function).__kwdefaults__
-
-    def run(self, given: AnnData, options: Options, params: Mapping[str, Any]) -> MethodResult:
-        """`given` with its zeros filled. Nothing is stored."""
-        data, output = start(given, self.function.__name__, options, {})
-        data = data.joined() if self.joins_groups else data
+    def run(self, data: Input, mask_var: np.ndarray, params: Mapping[str, Any]) -> MethodResult:
+        """The data with the zeros of some genes filled. Nothing is stored."""
+        name, protocols = self.function.__name__, [replace(own, wanted=own.wanted & mask_var) for own in data.protocols]
+        data = replace(data, selected=data.selected & mask_var, wanted=data.wanted & mask_var, protocols=protocols)
+        data = data.joined() if name in DEFAULT_METHODS else data
         fits = fit_groups(data, self.method(data, params))
         models = [None if isinstance(fit, Declined) else fit.model for fit in fits]
         dense = is_named(params.get("dropouts", "all"), "all") and bool(data.selected.mean() > 0.5)
         filler = Filler(data.readers, models, data.group_of, data.usable, data.wanted, True, dense, data.dtype)
-        declined = next((str(fit) for fit in fits if isinstance(fit, Declined)), None)
-        return MethodResult(output.write(ANSWER, data, filler, data.dtype, dense).values, "", declined)
+        filled = reserve(data.adata, name, ANSWER, {}, copy=False).write(ANSWER, data, filler, data.dtype, dense)
+        return MethodResult(filled.values, "", next((str(fit) for fit in fits if isinstance(fit, Declined)), None))
 
 
 #: A method of ours, or a function of the user's, which may be a `partial` of ours.
@@ -75,19 +70,31 @@ def members_of(
     return {name: imputers.get(id(function), function) for name, function in functions.items()}
 
 
-class SharedDetector:
-    """The "neighbors" detector of some data, fitted when it is first asked for. It is half of a fast member's work."""
+def _neighbors(joint: Dataset) -> NeighborDetector | str:
+    """Where no detector can be fitted, its name. Whoever tries again then declines, and says why."""
+    try:
+        return fit_neighbor_detector(joint)
+    except Declined:
+        return "neighbors"
 
-    def __init__(self, dataset: Dataset | Callable[[], Dataset]) -> None:
-        self._dataset = dataset
+
+class Given:
+    """Cells as the members get them. They share the pass over the input and the detector, half of a fast one's work."""
+
+    def __init__(self, members: "Members", adata: AnnData, scale: Scale, is_whole: bool = False) -> None:
+        """`is_whole` says that these are all the user's values, whose detector may have been fitted already."""
+        # With the user's own seed, a member gives what it would give alone.
+        rng = members.data.options.rng
+        self.options = common_options(members.data, scale) | ({"rng": rng} if isinstance(rng, Integral) else {})
+        self.adata, self._known = adata, members.neighbors[scale.umi] if is_whole else None
 
     @cached_property
-    def fitted(self) -> NeighborDetector | str:
-        """Where none can be fitted, its name. Whoever tries again then declines, and says why."""
-        try:
-            return fit_neighbor_detector(self._dataset() if callable(self._dataset) else self._dataset)
-        except Declined:
-            return "neighbors"
+    def data(self) -> Input:
+        return prepare(self.adata, Options(**self.options))
+
+    @cached_property
+    def neighbors(self) -> NeighborDetector | str:
+        return self._known() if self._known else _neighbors(self.data.protocols[0])
 
 
 class Members:
@@ -106,50 +113,40 @@ class Members:
         #: What members are told. A mask is applied to their answers instead.
         self.dropouts: str | None = dropouts if dropouts is None or isinstance(dropouts, str) else "all"
         self._mask = None if dropouts is None or isinstance(dropouts, str) else detector_of(data, dropouts)
+        #: By whether they are UMIs: the "neighbors" detector of the user's values, fitted when it is first asked for.
+        self.neighbors = {joint.scale.umi: cache(partial(_neighbors, joint)) for joint in data.protocols}
         self.problems: dict[str, str] = {}
         self._error: Exception | None = None
         self._any_ran = False
 
-    def detector_for(self, member: Member, shared: SharedDetector) -> str | Detector:
+    def detector_for(self, member: Member, umi: bool) -> str | Detector:
         """The detector that a member's answer must still pass, since it did not apply one itself."""
         if self._mask is not None:
             return self._mask
         if "dropouts" in _parameters(member):
             return "all"
-        return shared.fitted if self.dropouts is None or self.dropouts == "neighbors" else self.dropouts
+        return self.neighbors[umi]() if self.dropouts is None or self.dropouts == "neighbors" else self.dropouts
 
-    def detector_on(self, given: AnnData, scale: Scale) -> SharedDetector:
-        """As each member would fit it on `given`."""
-        return SharedDetector(lambda: prepare(given, Options(**self._common(scale))).protocols[0])
-
-    def answer(
-        self, name: str, member: Member, given: AnnData, scale: Scale, genes: np.ndarray, shared: SharedDetector
-    ) -> Values | None:
+    def answer(self, name: str, member: Member, given: Given, genes: np.ndarray) -> Values | None:
         """The member's result, of which only the columns `genes` are needed. None if it fails or declines."""
-        common, mask_var = self._common(scale), np.isin(np.arange(given.n_vars), genes)
+        mask_var = np.isin(np.arange(given.adata.n_vars), genes)
         try:
             if isinstance(member, Imputer):
                 # The user has heard what there is to say about these data.
                 with warnings.catch_warnings(action="ignore", category=ImputationWarning):
-                    options = Options(**common, mask_var=mask_var, key_added=ANSWER)
-                    answer, _, declined = member.run(given, options, self._params(member, shared))
+                    answer, _, declined = member.run(given.data, mask_var, self._params(member, given))
             else:
-                function = partial(member, **self._told(member, mask_var=mask_var, rng=common["rng"]))
-                answer, _, declined = _run_function(name, function, given, common)
+                function = partial(member, **self._told(member, mask_var=mask_var, rng=given.options["rng"]))
+                answer, _, declined = _run_function(name, function, given.adata, given.options)
         except Exception as error:
             self._error = self._error or error
             self.problems.setdefault(name, f"failed with {type(error).__name__}: {error}")
             return None
         self._any_ran = True
-        if declined and (answer > 0).sum() <= given.X.nnz:  # and not just a small group
+        if declined and (answer > 0).sum() <= given.adata.X.nnz:  # and not just a small group
             self.problems.setdefault(name, f"declined: {declined}")
             return None
         return answer
-
-    def _common(self, scale: Scale) -> dict[str, Any]:
-        """With the user's own seed, so that a member gives what it would give alone."""
-        rng = self.data.options.rng
-        return common_options(self.data, scale) | ({"rng": rng} if isinstance(rng, Integral) else {})
 
     def _told(self, member: Member, **options: Any) -> dict[str, Any]:
         """Those of the ensemble's arguments, and of `options`, that the member takes and the user has not fixed."""
@@ -161,31 +158,28 @@ class Members:
         free = parameters.keys() - set(member.keywords if isinstance(member, partial) else ())
         return {name: value for name, value in options.items() if name in free and value is not None}
 
-    def _params(self, imputer: Imputer, shared: SharedDetector) -> dict[str, Any]:
-        params = {**imputer.defaults, **self._told(imputer)}
+    def _params(self, imputer: Imputer, given: Given) -> dict[str, Any]:
+        params = {**_parameters(imputer), **self._told(imputer)}
         if params.get("published"):
             return params | PUBLISHED[imputer.function.__name__]
-        return params | {"dropouts": shared.fitted} if is_named(params.get("dropouts"), "neighbors") else params
+        return params | {"dropouts": given.neighbors} if is_named(params.get("dropouts"), "neighbors") else params
 
-    def require_one(self) -> None:
-        """If every member raised an error, the cause is in the call, and there is no result to store."""
+    def report(self, name: str) -> pd.DataFrame:
+        """Warn of the problems, and list them. If every member raised an error, the cause is in the call."""
+        words = " ".join(f"{member!r} {problem.rstrip('.')}." for member, problem in self.problems.items())
         if self._error and not self._any_ran:
             kind = MemoryError if isinstance(self._error, MemoryError) else ValueError
-            raise kind(f"No member could run. {self._in_words()}") from self._error
-
-    def report(self, name: str) -> None:
+            raise kind(f"No member could run. {words}") from self._error
         if self.problems:
-            warn(f"{name} went on without some members. {self._in_words()}")
-
-    def problem_table(self) -> pd.DataFrame:
+            warn(f"{name} went on without some members. {words}")
         return pd.DataFrame({"problem": pd.Categorical(list(self.problems.values()))}, pd.Index(self.problems, object))
-
-    def _in_words(self) -> str:
-        return " ".join(f"{name!r} {problem.rstrip('.')}." for name, problem in self.problems.items())
 
 
 def _parameters(member: Member) -> Mapping[str, Any]:
-    return member.defaults if isinstance(member, Imputer) else inspect.signature(member).parameters
+    """By name. A user's function says by its signature which arguments it wants; ours come with their defaults."""
+    if isinstance(member, Imputer):
+        return inspect.unwrap(member.function).__kwdefaults__
+    return inspect.signature(member).parameters
 
 
 def _run_function(name: str, function: Callable[..., Any], given: AnnData, common: Mapping[str, Any]) -> MethodResult:

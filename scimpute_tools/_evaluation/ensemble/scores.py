@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.sparse as sp
 
 from ..._dropouts.neighbors import NeighborDetector
 from ..._engine.dataset import Dataset
@@ -16,11 +15,10 @@ from ..._engine.scales.scale import Scale
 from ..._numerics.sparse import column_sums, membership, row_sums, with_data
 from ..._numerics.workers import Workers
 from ..._problems import check_choice, check_count, check_number
-from ..masking import Masking
-from ..methods import trial_data
+from ..methods import Values, trial_data
 from ..recovery import HiddenValues
-from ..trial import Trial, split_cells
-from .members import Members, SharedDetector
+from ..trial import Masking, Split, Trial, masking_for
+from .members import Given, Members
 
 MIN_CELLS = 20
 MIN_GENES = 2
@@ -61,14 +59,11 @@ class Plan:
         check_count("n_rounds", self.n_rounds)
 
     def masking_for(self, scale: Scale) -> Masking:
-        return Masking.of(scale, HIDDEN_MOLECULES, self.masking, self.share)
+        return masking_for(scale, HIDDEN_MOLECULES, self.masking, self.share)
 
 
-def evaluate(dataset: Dataset, members: Members, plan: Plan, real: SharedDetector) -> np.ndarray:
-    """The user's genes × the members and then the control: scores, or NaN. Only `dataset.wanted` are scored.
-
-    `real` is the detector of the data before anything was hidden.
-    """
+def evaluate(dataset: Dataset, members: Members, plan: Plan) -> np.ndarray:
+    """The user's genes × the members and then the control: scores, or NaN. Only `dataset.wanted` are scored."""
     dataset.require(MIN_CELLS, MIN_GENES)
     n_cells = plan.n_cells
     if members.published:
@@ -85,12 +80,11 @@ def evaluate(dataset: Dataset, members: Members, plan: Plan, real: SharedDetecto
     sums: dict[str, np.ndarray] = {}
     names, control = list(members.by_name), np.zeros(1)
     for _ in range(plan.n_rounds):
-        trial = split_cells(cells, one_batch, plan.masking_for(scale), rng, members.columns).without_decoys()
+        trial = Trial(Split(cells, one_batch, plan.masking_for(scale), rng, members.columns))
         scorer = kind(trial, genes, part_of[np.searchsorted(cells.rows, trial.rows)], dataset.workers)
-        given, control = trial_data(members.data, trial), control + scorer.control()
-        shared = members.detector_on(given, scale)
+        given, control = Given(members, trial_data(members.data, trial), scale), control + scorer.control()
         for name in list(names):
-            if (answer := members.answer(name, members.by_name[name], given, scale, genes, shared)) is None:
+            if (answer := members.answer(name, members.by_name[name], given, genes)) is None:
                 names.remove(name)
             else:
                 sums[name] = sums.get(name, 0) + scorer.answer(answer)
@@ -99,9 +93,8 @@ def evaluate(dataset: Dataset, members: Members, plan: Plan, real: SharedDetecto
     stacked = np.stack([*(sums[name] for name in names), control], axis=-1)
     rows, ran = members.columns[genes], np.array([*(name in names for name in members.by_name), True])
     # Hiding values costs some genes their evidence, so that the members fill them in the real data alone.
-    fillable = np.zeros(len(rows), bool)
-    if plan.shrink and members.dropouts in (None, "neighbors") and isinstance(real.fitted, NeighborDetector):
-        fillable = real.fitted.has_evidence[rows]
+    real = members.neighbors[scale.umi]() if plan.shrink and members.dropouts in (None, "neighbors") else None
+    fillable = real.has_evidence[rows] if isinstance(real, NeighborDetector) else np.zeros(len(rows), bool)
     found = scores_of(stacked, plan.criterion, plan.min_entries, plan.shrink, detections[rows], fillable)
     scores[np.ix_(rows, ran)] = found
     idle = [name for name in names if not sums[name][2].any()]
@@ -114,29 +107,26 @@ class RecoveryScorer:
     """`tl.assess`'s recovery, gene by gene. The further sums are the gain, and that of a perfect answer."""
 
     def __init__(self, trial: Trial, genes: np.ndarray, part_of: np.ndarray, workers: Workers) -> None:
-        self.hidden, self.genes, self.workers = HiddenValues(trial), genes, workers
+        self.hidden, self.genes = HiddenValues(trial, workers), genes
         self.place = part_of[self.hidden.cell] * trial.n_real + self.hidden.gene
-        self.n_hidden, values = self._by_part(None), self.hidden.values
+        self.n_hidden = self._by_part(None)
         # Every zero is compared, whether or not something is hidden there.
         detections = (membership(part_of, N_PARTS) @ self.hidden.measured)[:, genes].toarray()
         self.n_zeros = np.bincount(part_of, minlength=N_PARTS)[:, None] - detections
-        if (null_model := self.hidden.null_model) is None:
+        if trial.molecules:
+            self.possible = self._likelihood_gain(self.hidden.values, self.hidden.totals)
+        else:
             self.possible = self._by_part(self.hidden.possible)
-        else:
-            self.possible = self._likelihood_gain(values, null_model.hidden_totals)
 
-    def answer(self, values: np.ndarray | sp.csr_matrix) -> np.ndarray:
-        """`values` is a member's result, on the user's scale."""
-        hidden = self.hidden
-        blocks = self.workers.map(lambda cells: hidden.summed(hidden.fills_in(values, cells), cells), hidden.blocks)
-        fills, totals = hidden.joined(blocks)
-        filled = totals.sum(axis=0)
-        if (null_model := hidden.null_model) is None:
-            gain = self._by_part(hidden.pattern_gains(fills, totals))
+    def answer(self, values: Values) -> np.ndarray:
+        fills = self.hidden.fills(values)
+        if self.hidden.trial.molecules:
+            bias = np.clip(np.nan_to_num(self.hidden.bias(fills), nan=1), 1 / MAX_BIAS, MAX_BIAS)
+            gain = self._likelihood_gain(*self.hidden.prediction(fills, bias))
         else:
-            bias = np.clip(np.nan_to_num(null_model.bias(filled), nan=1), 1 / MAX_BIAS, MAX_BIAS)
-            gain = self._likelihood_gain(*null_model.prediction(fills / bias, filled / bias))
-        return np.array([self.n_hidden, self.n_zeros, self.n_zeros * (filled[self.genes] > 0), gain, self.possible])
+            gain = self._by_part(self.hidden.pattern_gains(fills))
+        n_filled = self.n_zeros * (fills.by_gene[self.genes] > 0)
+        return np.array([self.n_hidden, self.n_zeros, n_filled, gain, self.possible])
 
     def control(self) -> np.ndarray:
         """Recovery is what is gained beyond a gene's mean and a cell's depth, so those gain nothing."""
@@ -144,10 +134,8 @@ class RecoveryScorer:
 
     def _likelihood_gain(self, predicted: np.ndarray, totals: np.ndarray) -> np.ndarray:
         """Of a Poisson prediction over the null model's. `totals` are its sums over each gene's zeros."""
-        null_model = self.hidden.null_model
-        assert null_model is not None
-        at_hidden = self._by_part(self.hidden.values * np.log(predicted / null_model.expected))
-        return at_hidden - (totals - null_model.totals)[self.genes] / N_PARTS
+        at_hidden = self._by_part(self.hidden.values * np.log(predicted / self.hidden.null))
+        return at_hidden - (totals - self.hidden.null_totals)[self.genes] / N_PARTS
 
     def _by_part(self, weights: np.ndarray | None) -> np.ndarray:
         sums = np.bincount(self.place, weights, N_PARTS * self.hidden.trial.n_real)
@@ -166,8 +154,7 @@ class ErrorScorer:
         self.seen, hidden = trial.seen[:, genes], trial.hidden[:, genes]
         self.hidden = hidden - hidden.multiply(self.seen > 0)
 
-    def answer(self, values: np.ndarray | sp.csr_matrix) -> np.ndarray:
-        """`values` is a member's result, on the user's scale."""
+    def answer(self, values: Values) -> np.ndarray:
         return self._sums(lambda cells: self.trial.signal(values[cells][:, self.genes], cells))
 
     def control(self) -> np.ndarray:
