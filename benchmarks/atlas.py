@@ -6,6 +6,7 @@ import anndata as ad
 import atlases
 import numpy as np
 import pandas as pd
+import peers
 import scipy.sparse as sp
 from common import Folder, run_steps, write_table
 from yardstick import deviance
@@ -38,7 +39,12 @@ def _answers(adata: ad.AnnData, genes: np.ndarray, **options: object) -> tuple[n
     return sit.get.denoised(adata, names).X, sit.get.imputed(adata, names).X
 
 
-def type_scores(adata: ad.AnnData, keep: tuple[str, ...] = ()) -> dict[str, float]:
+def _answers_of(peer: str, adata: ad.AnnData, genes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    values = peers.answer(peer, adata)[:, genes]
+    return values, values
+
+
+def type_scores(adata: ad.AnnData, keep: tuple[str, ...] = (), peer: str | None = None) -> dict[str, float]:
     """The model sees half of the molecules, and no column of `obs` but those in `keep`."""
     rng, counts = np.random.default_rng(0), sp.csr_matrix(adata.X)
     counts = counts[:, counts.getnnz(axis=0) >= 10]
@@ -51,7 +57,8 @@ def type_scores(adata: ad.AnnData, keep: tuple[str, ...] = ()) -> dict[str, floa
     others = rng.permutation(np.setdiff1d(np.arange(counts.shape[1]), markers))[:1200]
     genes, n, at = np.r_[markers, others], len(markers), (own, np.arange(len(markers)))
 
-    denoised, imputed = _answers(ad.AnnData(seen, adata.obs.loc[deep, list(keep)]), genes)
+    given = ad.AnnData(seen, adata.obs.loc[deep, list(keep)])
+    denoised, imputed = _answers_of(peer, given, genes) if peer else _answers(given, genes)
     measured, depth = seen[:, genes].toarray(), np.ravel(seen.sum(axis=1))
     hidden, flat = counts[:, genes].toarray() - measured, np.outer(depth, (measured.sum(axis=0) + 0.5) / depth.sum())
     estimated, true, guess = by_type @ denoised[:, :n], by_type @ hidden[:, :n], 0.98 * denoised + 0.02 * flat
@@ -89,8 +96,11 @@ def one_type_responds(adata: ad.AnnData) -> dict[str, float]:
 
 
 def types(folder: Folder) -> None:
-    makers = atlases.planted, atlases.grown, atlases.joined
-    write_table("atlas_types", [{"data": make.__name__} | type_scores(make(folder)) for make in makers])
+    runs = [(atlases.planted, peer) for peer in [None, *peers.installed()]]
+    rows = []
+    for make, peer in [*runs, (atlases.grown, None), (atlases.joined, None)]:
+        rows.append({"data": make.__name__, "method": peer or "default"} | type_scores(make(folder), peer=peer))
+    write_table("atlas_types", rows)
 
 
 def conditions(folder: Folder) -> None:

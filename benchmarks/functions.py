@@ -8,23 +8,22 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
-from types import ModuleType
 
 import anndata as ad
-import learning
 import numpy as np
-import release
-from common import Cost, Folder, in_fresh_process, measure, run_steps, timed, write_table
+from common import Cost, Folder, in_fresh_process, run_steps, timed, write_table
 from numba.core import event
+
+import scimpute_tools as sit
+from scimpute_tools._table import METHODS
 
 SMALL, LARGE = 1300, 13_000
 WARM_UP = (400, 600)  # cells and genes
 NETWORK_GENES = 2000  # that tl.learn_network gets, since its time follows the genes and not the cells
-COMPARED = ("ensemble", "saver", "scimpute", "drimpute", "knn_smoothing", "network", "baseline")
 FROM_MODEL = ("get.imputed", "get.denoised", "get.detection", "get.shares", "get.coexpression")
 CHOSEN_GENES = 10  # that those get
 NEED_NETWORK = ("pp.network", "tl.score_network")
@@ -61,7 +60,7 @@ def _write_input(adata: ad.AnnData, path: Path, n_cells: int | None = None, n_ge
     return path
 
 
-def _call(sit: ModuleType, name: str, path: Path, network: Path) -> Callable[[], object]:
+def _call(name: str, path: Path, network: Path) -> Callable[[], object]:
     adata = ad.read_h5ad(path)
     if name in NEED_NETWORK:
         sit.tl.add_network(adata, network)
@@ -72,17 +71,17 @@ def _call(sit: ModuleType, name: str, path: Path, network: Path) -> Callable[[],
     return partial(attrgetter(name)(sit), adata, **options)
 
 
-def _in_python(name: str, paths: list[Path], network: Path, source: Path | None = None) -> list[Cost]:
+def _in_python(name: str, paths: list[Path], network: Path) -> list[Cost]:
     """The first path warms up. It cannot reach every kernel, so a later call that compiles one is made again."""
-    sit, costs = release.package(source), []
+    costs = []
     warnings.simplefilter("ignore")
-    _call(sit, name, paths[0], network)()
+    _call(name, paths[0], network)()
     for path in paths[1:]:
-        work = _call(sit, name, path, network)
+        work = _call(name, path, network)
         with event.install_recorder("numba:compile") as compiled:
             cost = replace(timed(work), result=None)
         del work
-        costs.append(replace(timed(_call(sit, name, path, network)), result=None) if compiled.buffer else cost)
+        costs.append(replace(timed(_call(name, path, network)), result=None) if compiled.buffer else cost)
     return costs
 
 
@@ -98,61 +97,34 @@ def _by_command(command: str, path: Path, network: Path) -> float:
         return time.perf_counter() - started
 
 
-@dataclass
-class Timings:
-    """The rows of both tables, gathered step by step so that a function that fails costs only its own."""
-
-    folder: Folder
-    warm_up: Path
-    inputs: dict[str, Path]  # the largest is last
-    source: Path | None  # of the release
-    rows: list[dict[str, object]] = field(default_factory=list)
-    ratios: list[dict[str, object]] = field(default_factory=list)
-
-    def function(self, name: str, command: str | None) -> None:
-        network, paths = self.folder.published_network, list(self.inputs.values())
-        costs = in_fresh_process(_in_python, name, [self.warm_up, *paths], network)
-        row = {"Function": f"`{name}`"} | {data: cost.wall for data, cost in zip(self.inputs, costs, strict=True)}
-        row |= {"CPU s": costs[-1].cpu, "Peak GB": costs[-1].peak}
-        self.rows.append(row)
-        if self.source and name.removeprefix("pp.") in COMPARED:
-            [before] = in_fresh_process(_in_python, name, [self.warm_up, paths[-1]], network, self.source)
-            self._compare(name, before, costs[-1])
-        if command:
-            row |= {f"Command, {data}": _by_command(command, path, network) for data, path in self.inputs.items()}
-
-    def bulk_network(self) -> None:
-        now = learning.learn(self.folder)
-        if self.source:
-            self._compare("tl.learn_network", measure(learning.prepare, self.folder, None, self.source), now)
-
-    def _compare(self, name: str, before: Cost, now: Cost) -> None:
-        ratios = {"Times as fast now": before.wall / now.wall, "By CPU time": before.cpu / now.cpu}
-        self.ratios.append({"Function": f"`{name}`", "Seconds in 0.1.0": before.wall} | ratios)
-
-    def write(self) -> None:
-        tables = {"speed_functions": self.rows, "speed_release": self.ratios}
-        run_steps(partial(write_table, name, rows) for name, rows in tables.items() if rows)
+def _row(name: str, command: str | None, warm_up: Path, inputs: dict[str, Path], network: Path) -> dict[str, object]:
+    """The largest of the `inputs` is last."""
+    costs = in_fresh_process(_in_python, name, [warm_up, *inputs.values()], network)
+    row = {"Function": f"`{name}`"} | {data: cost.wall for data, cost in zip(inputs, costs, strict=True)}
+    row |= {"CPU s": costs[-1].cpu, "Peak GB": costs[-1].peak}
+    return row | {f"Command, {data}": _by_command(command, path, network) for data, path in inputs.items() if command}
 
 
 def _commands() -> dict[str, str | None]:
     """The functions of `pp`, `tl` and `get`, each with its command if it has one. panels.py times `get.predicted`."""
-    import scimpute_tools as sit  # not at the top, since the release's process imports this file
-    from scimpute_tools._table import METHODS
-
     methods = {f"pp.{method}": f"impute IN OUT --method {method}" for method in METHODS}
     names = [f"pp.{name}" for name in sit.pp.__all__] + [f"tl.{name}" for name in sit.tl.__all__]
     return methods | {name: (methods | COMMANDS).get(name) for name in [*names, *FROM_MODEL]}
 
 
 def main(folder: Folder) -> None:
-    with tempfile.TemporaryDirectory() as scratch, release.checkout() as source:
-        kang = folder.read("kang_donors")
+    with tempfile.TemporaryDirectory() as scratch:
+        kang, rows = folder.read("kang_donors"), []
         inputs = {"pollen": _write_input(folder.read("pollen"), Path(scratch, "pollen.h5ad"))}
         inputs |= {f"{n:,} cells": _write_input(kang, Path(scratch, f"{n}.h5ad"), n) for n in (SMALL, LARGE)}
-        timings = Timings(folder, _write_input(kang, Path(scratch, "warm_up.h5ad"), *WARM_UP), inputs, source)
-        steps = [partial(timings.function, name, command) for name, command in _commands().items()]
-        run_steps([*steps, timings.bulk_network, timings.write])
+        warm_up = _write_input(kang, Path(scratch, "warm_up.h5ad"), *WARM_UP)
+
+        def add_row(name: str, command: str | None) -> None:
+            rows.append(_row(name, command, warm_up, inputs, folder.published_network))
+            print(rows[-1], flush=True)
+
+        steps = [partial(add_row, name, command) for name, command in _commands().items()]
+        run_steps([*steps, partial(write_table, "speed_functions", rows)])
 
 
 if __name__ == "__main__":

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import anndata as ad
 import numpy as np
-import release
 from common import Cost, Folder, measure, write_table
 from threadpoolctl import threadpool_limits
+
+import scimpute_tools as sit
 
 SOME_GENES = 2000
 
@@ -20,8 +20,8 @@ def some_genes(bulk: ad.AnnData, n_genes: int | None) -> ad.AnnData:
     return bulk[:, np.sort(np.random.default_rng(0).permutation(bulk.n_vars)[:n_genes])].copy()
 
 
-def prepare(folder: Folder, n_genes: int | None, source: Path | None = None) -> Callable[[], dict[str, Any]]:
-    sit, bulk = release.package(source), some_genes(folder.read("bulk_gtex_tcga"), n_genes)
+def prepare(folder: Folder, n_genes: int | None) -> Callable[[], dict[str, Any]]:
+    bulk = some_genes(folder.read("bulk_gtex_tcga"), n_genes)
     sit.tl.learn_network(bulk[:, :1000].copy())
 
     def learn() -> dict[str, Any]:
@@ -56,8 +56,9 @@ def _row(folder: Folder, n_genes: int | None, cost: Cost) -> dict[str, float]:
     return size | own | {"scikit-learn": 1e3 * theirs, "Ratio": theirs / ours}
 
 
-def learn(folder: Folder) -> Cost:
-    """Writes the table, and returns the cost of the whole network, which takes minutes."""
-    costs = {n_genes: measure(prepare, folder, n_genes) for n_genes in (SOME_GENES, None)}
-    write_table("network_learning", [_row(folder, n_genes, cost) for n_genes, cost in costs.items()])
-    return costs[None]
+def main(folder: Folder) -> None:
+    write_table("network_learning", [_row(folder, n, measure(prepare, folder, n)) for n in (SOME_GENES, None)])
+
+
+if __name__ == "__main__":
+    main(Folder.from_command_line())

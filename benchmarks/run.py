@@ -53,6 +53,7 @@ FOR_FOLDER = {
     "scisr": Part("scisr:main", is_timed=True),
     "routines": Part("routines:main", is_timed=True),
     "functions": Part("functions:main", is_timed=True),
+    "learning": Part("learning:main", is_timed=True),
     "slides": Part("panels:large", is_timed=True),
     "panel_peers": Part("panels:speed", is_timed=True),
     "large": Part("large:main", is_timed=True),
@@ -135,7 +136,7 @@ def _plan(paths: list[Path], label: str) -> tuple[Run, dict[str, Part]]:
         if not (folder.root / "data").is_dir():
             raise ValueError(f"{paths[0]} has no folder data/. Give h5ad files, or the data folder.")
         return Run((folder,), folder.check_public()), FOR_FOLDER
-    from any_data import read  # not sooner: every process imports this file, and one must import the release instead
+    from any_data import read  # not sooner: every process imports this file, and its peak memory is measured
 
     for path in paths:
         read(path, label)
