@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from anndata import AnnData, ImplicitModificationWarning
 from .. import __version__
 from .._engine.layer import Fill, Filled, Layer
 from .._engine.model import IMPUTED, NOT_SELECTED
+from .._numerics.sparse import take_columns
 from .._numerics.workers import serial_libraries
 from .._table import METHODS
 from . import keys
@@ -148,7 +150,9 @@ class Output:
         """Work out a layer. Its `values` are then passed to `store`."""
         # Each group's model has a fixed cost in every block that it meets, which adds up where groups are shuffled.
         stretch = 2 if len(data.group_names) > 4 else 1
-        layer = Layer(data.matrix, data.workers, fill, data.columns, dtype, dense, self.method, stretch)
+        fill = fill if data.columns is None else partial(_narrowed, fill, data.columns)
+        shape = data.matrix.shape[0], data.n_result_genes
+        layer = Layer(data.matrix, data.workers, fill, shape, dtype, dense, self.method, stretch)
         with serial_libraries():
             return Filled(self.sink.write(name, layer), layer.tallies)
 
@@ -181,6 +185,11 @@ class Output:
                     is_text = slot == "var" and isinstance(value, np.ndarray) and value.dtype.kind in "OU"
                     getattr(adata, slot)[name] = pd.Categorical(value) if is_text else value
         return adata if self.copy else None
+
+
+def _narrowed(fill: Fill, columns: np.ndarray, given: sp.csr_matrix, rows: np.ndarray) -> Filled:
+    block = fill(given, rows)
+    return replace(block, values=take_columns(block.values, columns))
 
 
 def start(

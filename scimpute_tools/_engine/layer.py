@@ -3,14 +3,12 @@
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
-from .._numerics.sparse import take_columns
 from .._numerics.workers import Workers, spaced
 from .matrix import Matrix, OnBlock
 
@@ -32,22 +30,13 @@ Fill = OnBlock[Filled]
 class Layer:
     matrix: Matrix
     workers: Workers
-    fill_all_columns: Fill
-    columns: np.ndarray | None  # of the input that the layer has, if not all
+    fill: Fill
+    shape: tuple[int, int]
     dtype: np.dtype
     dense: bool
     label: str  # for the progress bar
     stretch: int = 1  # as `Matrix.map` takes it
     tallies: Counter[str] = field(default_factory=Counter)  # of the blocks so far
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.matrix.shape[0], self.matrix.shape[1] if self.columns is None else len(self.columns)
-
-    @property
-    def fill(self) -> Fill:
-        """Holds no reference to the matrix, so that it can be sent to a worker."""
-        return partial(_narrowed, self.fill_all_columns, self.columns)
 
     def blocks(self, fill: Fill | None = None) -> Iterator[Any]:
         """The values of one block after another. A `fill` stands in for the layer's own."""
@@ -69,11 +58,6 @@ class Layer:
         if nnz is None:
             return self.shape[0] * self.shape[1] * self.dtype.itemsize
         return nnz * (self.dtype.itemsize + (4 if nnz < 2**31 else wide_index))
-
-
-def _narrowed(fill: Fill, columns: np.ndarray | None, given: sp.csr_matrix, rows: np.ndarray) -> Filled:
-    block = fill(given, rows)
-    return replace(block, values=take_columns(block.values, columns))
 
 
 def collect_dense(

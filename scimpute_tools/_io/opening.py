@@ -72,15 +72,17 @@ class InputFile:
             return _loaded(stored) if stored is not None and is_needed and in_memory else stored
 
         with reading(self.name):
+            # The matrices come first, since they tell whether a plugin of HDF5 is missing.
             use_raw, layer, raw = bool(options.get("use_raw")), options.get("layer"), None
-            slots = {slot: read_slot(root, slot, partial(_wanted, slot, options, results)) for slot in _SMALL_SLOTS}
-            slots["layers"] = {name: matrix(own, name == layer) for name, own in elements(root, "layers").items()}
-            obs, var = pd.DataFrame(slots.pop("obs"), read_index(root["obs"])), ad.io.read_elem(root["var"])
+            main = matrix(root.get("X"), layer is None and not use_raw)
+            layers = {name: matrix(own, name == layer) for name, own in elements(root, "layers").items()}
             if "raw/X" in root:
                 check_encoding(root["raw"])
-                varm = read_slot(root["raw"], "varm") if keys.FACTORS in results else None
-                raw = {"X": matrix(root["raw/X"], use_raw), "var": ad.io.read_elem(root["raw/var"]), "varm": varm}
-            adata = FileData(matrix(root.get("X"), layer is None and not use_raw), obs, var, raw=raw, **slots)
+                raw = {"X": matrix(root["raw/X"], use_raw), "var": ad.io.read_elem(root["raw/var"])}
+                raw["varm"] = read_slot(root["raw"], "varm") if keys.FACTORS in results else None
+            slots = {slot: read_slot(root, slot, partial(_wanted, slot, options, results)) for slot in _SMALL_SLOTS}
+            obs, var = pd.DataFrame(slots.pop("obs"), read_index(root["obs"])), ad.io.read_elem(root["var"])
+            adata = FileData(main, obs, var, layers=layers, raw=raw, **slots)
         adata.sink = Sink(self.scratch)
         return adata
 

@@ -50,8 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextmanager
 def _quick_imports() -> Iterator[None]:
-    """Imports make many objects and no garbage. And the libraries would load others that no command uses."""
-    unused = {"dask", "xarray", "fsspec", "charset_normalizer"} - sys.modules.keys()
+    """Imports make many objects and no garbage. And anndata and zarr would load libraries that no command uses."""
+    unused = {"dask", "xarray", "fsspec"} - sys.modules.keys()
     sys.modules.update(dict.fromkeys(unused))  # type: ignore[arg-type]  # None stands for "not installed"
     gc.disable()
     try:
