@@ -33,7 +33,8 @@ def kernel(function: Function) -> Function:
     """Compile on first use, and cache on disk.
 
     Kernels are serial and release the GIL: the engine's threads run them. Numba's own threads would abort under dask
-    or after a fork. The cache does not notice an edit to a callee in another file, so keep related kernels together.
+    or after a fork. The cache does not notice an edit to a callee in another file, so keep related kernels together;
+    only `_numerics/elementary.py` is called from others.
     """
     compiled = numba.njit(nogil=True, fastmath=_FAST_MATH, error_model="numpy")(function)
     with suppress(RuntimeError, OSError):  # neither the package nor the home folder is writable

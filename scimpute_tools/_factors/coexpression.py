@@ -133,9 +133,8 @@ class Rates:
         values = np.vstack(list(some._standardised(np.asarray)))
         squares, rotation = np.linalg.eigh((values.T @ values).astype(np.float64))
         kept = np.flatnonzero(squares > max(1e-4 * squares[-1], 1e-9))[-N_PROGRAMMES:]
-        return values @ (rotation[:, kept] / np.sqrt(squares[kept])).astype(np.float32), squares[kept] / squares[
-            kept
-        ].sum()
+        squares, rotation = squares[kept], rotation[:, kept]
+        return values @ (rotation / np.sqrt(squares)).astype(np.float32), squares / squares.sum()
 
     @cached_property
     def moments(self) -> tuple[np.ndarray, np.ndarray]:

@@ -105,7 +105,8 @@ def fit_map(sample: Sample, folds: Folds, workers: Workers) -> tuple[np.ndarray,
     start = orthonormal(folds.maps - folds.maps.mean(axis=0))[:, :N_COMPONENTS]
     axes, points = sample.features.components(weights, start, 1 if len(start) >= MANY_CELLS else 2, workers)
     axes, signal = principal_axes(axes, points, min(int((weights > 0).sum()), len(points)) // 3)
-    # That share is too high where genes are few, and held-out genes underrate weak components, so take the middle.
+    # The geometric mean of the in-sample signal fraction, which is too high where genes are few, and the
+    # cross-validated one, which is too low in weak components.
     signal = np.sqrt(signal * np.maximum(folds.signal[: len(signal)] + 0.02, 1e-4), dtype=np.float32)
     return axes * np.sqrt(signal), signal
 

@@ -122,7 +122,7 @@ def structure_pvalues(
 def _adjusted(points: np.ndarray, size: np.ndarray, group: np.ndarray, log_depth: np.ndarray | None) -> np.ndarray:
     means = scale_rows(with_data(members := membership(group), size[members.indices]), 1 / np.bincount(group, size))
     points = np.subtract(points, (means @ points).astype(np.float32)[group], dtype=np.float32)
-    # Far-out cells are drawn in, so that no single pair of cells can decide the test.
+    # The lengths are winsorised, so that no single pair of cells can decide the test.
     lengths = np.sqrt(np.einsum("ij,ij->i", points, points))[:, None]
     points /= np.maximum(lengths, max(np.quantile(lengths, 0.8), 1e-6))
     points -= product(means, points)[group]

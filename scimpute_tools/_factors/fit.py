@@ -123,7 +123,7 @@ def _global_shapes(
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     for part in slices(len(own), 24):  # few enough to stay in the cache
         chosen = own[part]
-        shapes = multiples(product(genes.loadings[chosen], by_cell), genes.ceiling[chosen, None], sample.signal.umi)
+        shapes = multiples(product(genes.loadings[chosen], by_cell), genes.ceiling[chosen], sample.signal.umi)
         for at in np.flatnonzero(missed.indptr[chosen + 1] > missed.indptr[chosen]):
             shapes[at] *= 1 - missed[chosen[at]].toarray()[0, sample.group]
         yield chosen, shapes

@@ -1,4 +1,4 @@
-"""What holds in genes that a map was drawn without: which of them vary with it, and how much of the map is real."""
+"""Cross-validation over genes: which held-out genes vary with a PCA of the others, and its signal fractions."""
 
 from __future__ import annotations
 
@@ -127,11 +127,8 @@ def _squared_distances(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray
     """Less the mean's own squared length."""
     totals = np.empty(len(indptr) - 1)
     for cell in range(len(totals)):
-        values, genes, total = (
-            data[indptr[cell] : indptr[cell + 1]],
-            indices[indptr[cell] : indptr[cell + 1]],
-            np.float32(0),
-        )
+        own = slice(indptr[cell], indptr[cell + 1])
+        values, genes, total = data[own], indices[own], np.float32(0)
         for at in range(len(values)):
             total += values[at] * (values[at] - np.float32(2) * mean[genes[at]])
         totals[cell] = total

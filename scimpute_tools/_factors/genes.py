@@ -35,31 +35,19 @@ class GeneModel:
         return np.ascontiguousarray(self.loadings.T)
 
 
-def multiples(scores: np.ndarray, ceiling: np.ndarray, umi: bool) -> np.ndarray:
-    """From factors · loadings to the rate over the level, in place. `ceiling` is a row or a column."""
-    (_by_column if ceiling.ndim == 1 else _by_row)(scores, np.ascontiguousarray(ceiling).ravel(), umi)
-    return scores
-
-
 @kernel
 def _multiple(score: np.float32, umi: bool) -> np.float32:
     return exp(max(score, np.float32(-30))) if umi else max(np.float32(1) + score, np.float32(0))
 
 
 @kernel
-def _by_column(scores: np.ndarray, ceiling: np.ndarray, umi: bool) -> None:
-    for row in range(len(scores)):
-        own = scores[row]
-        for at in range(len(own)):
-            own[at] = _multiple(min(own[at], ceiling[at]), umi)
-
-
-@kernel
-def _by_row(scores: np.ndarray, ceiling: np.ndarray, umi: bool) -> None:
+def multiples(scores: np.ndarray, ceiling: np.ndarray, umi: bool) -> np.ndarray:
+    """From factors · loadings to the rate over the level, in place. Each row has its own `ceiling`."""
     for row in range(len(scores)):
         own, highest = scores[row], ceiling[row]
         for at in range(len(own)):
             own[at] = _multiple(min(own[at], highest), umi)
+    return scores
 
 
 @kernel

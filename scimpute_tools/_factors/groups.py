@@ -64,7 +64,7 @@ class Totals:
 
 @dataclass(frozen=True)
 class Common:
-    """What the groups are compared by."""
+    """The estimates from all groups together, against which each is tested."""
 
     noise: np.ndarray  # per gene: a total's variance over its mean
     calibration: np.ndarray  # leaves × genes

@@ -58,7 +58,7 @@ class Metacells:
 
     @cached_property
     def axes(self) -> tuple[np.ndarray, np.ndarray]:
-        """What a gene of rate one tells about each independent direction of the factors, and those directions."""
+        """The eigendecomposition of the Fisher information of the loadings, at unit rate."""
         centred = (self.centres - self.middle).astype(np.float64)
         information, rotation = np.linalg.eigh((centred.T * self.exposure) @ centred)
         return np.maximum(information, 0), rotation.astype(np.float32)
@@ -79,7 +79,7 @@ class Metacells:
 class Loadings:
     weights: np.ndarray  # genes × factors
     prior_variance: np.ndarray
-    freedom: np.ndarray  # the number of parameters that each gene has in effect
+    freedom: np.ndarray  # effective degrees of freedom, per gene
 
 
 def poisson_loadings(
@@ -204,7 +204,7 @@ def _local_slopes(seen: np.ndarray, flat: np.ndarray, metacells: Metacells) -> t
         slopes = weights[:, 1:] @ metacells.axes[1].T
         exponents = metacells.centres @ slopes.T
         highest = exponents.max(axis=0)
-        ratios = multiples(exponents - highest, np.zeros_like(highest), umi=True)
+        ratios = multiples(exponents - highest, np.zeros(len(exponents), np.float32), True)
         top = -np.log(np.einsum("ij,ij->j", ratios, own) / totals[genes] + 1e-20)
         table[genes] = np.c_[top + HEADROOM, top - highest, slopes]
     return table, spread
@@ -256,10 +256,13 @@ def _newton(
     variance: np.ndarray,
     metacells: Metacells,
 ) -> np.ndarray:
-    """Two or three steps for most genes. Genes are columns here, so that one instruction serves many."""
+    """The posterior mode by Newton's method, in two or three steps for most genes.
+
+    Genes are columns here, so that one instruction serves many.
+    """
     design, weights, moving = metacells.design, start.T.copy(), np.arange(len(start))
     observed, flat, start, step = (np.ascontiguousarray(table.T) for table in (observed, flat, start, first))
-    no_ceiling = np.full((len(design), 1), 30, np.float32)
+    no_ceiling = np.full(len(design), 30, np.float32)
     for _ in range(15):
         change = design @ step
         reach = np.maximum(change.max(axis=0), -change.min(axis=0))
@@ -267,7 +270,7 @@ def _newton(
         if not len(moving := moving[reach > TOLERANCE]):
             break
         own = weights.take(moving, axis=1)
-        mean = multiples(design @ own, no_ceiling, umi=True)
+        mean = multiples(design @ own, no_ceiling, True)
         mean *= flat.take(moving, axis=1)
         step = observed.take(moving, axis=1) - design.T @ mean - (own - start.take(moving, axis=1)) / variance[moving]
         precision = metacells.squares @ mean

@@ -28,7 +28,7 @@ class FactorModel:
     profiles: Profiles
     overlaps: np.ndarray  # axes.T @ axes of the projection, over the genes of the fit
     refinement: Refinement
-    common_size: float | None  # as `signal.common_size`
+    common_size: float | None  # as `sample.common_size`
     group_of: np.ndarray  # per cell of the matrix
     group_names: list[str]
     known: Placement  # cells that need not be placed again, by rising rows. In a stored model, all

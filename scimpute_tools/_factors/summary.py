@@ -1,4 +1,4 @@
-"""With the loadings fixed, one look at each gene in every sampled cell: its level, its noise, and where it is off."""
+"""Each gene's level, dispersion and threshold for true zeros, given its loadings."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ LOGARITHM_OFF = 1 / 3
 
 @dataclass(frozen=True)
 class Statistics:
-    """Per gene, what `_summarize` writes."""
+    """Per gene, the sufficient statistics that `_summarize` writes."""
 
     found: np.ndarray
     slopes: np.ndarray
@@ -198,10 +198,8 @@ def _above_ambient(
     below = _sum_below(size, shape, higher)
     if higher <= cut or below < (1 - RARE) * all_size:
         return cut
-    added, added_size = (
-        _sum_below(counts, at, higher) - _sum_below(counts, at, cut),
-        below - _sum_below(size, shape, cut),
-    )
+    added = _sum_below(counts, at, higher) - _sum_below(counts, at, cut)
+    added_size = below - _sum_below(size, shape, cut)
     return higher if added - np.sqrt(added) < AMBIENT_MOLECULES * added_size / typical else cut
 
 

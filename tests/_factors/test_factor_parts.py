@@ -147,7 +147,7 @@ def test_dispersion_maximises_scipys_likelihood(rng, mean, phi):
 def test_the_vectorised_logarithm_and_exponential(rng):
     scores = rng.uniform(-20, 14, (9, 99)).astype(np.float32)
     np.testing.assert_allclose(
-        multiples(scores.copy(), np.full(99, 12, "f"), True), np.exp(scores.clip(max=12)), rtol=1e-5
+        multiples(scores.copy(), np.full(9, 12, "f"), True), np.exp(scores.clip(max=12)), rtol=1e-5
     )
     weights, values = rng.random(999, np.float32), rng.lognormal(-2, 3, 999).astype(np.float32)
     assert summary._weighted_logs(weights, values) == pytest.approx(weights @ np.log(values), rel=2e-5)
