@@ -1,7 +1,6 @@
 """Real and simulated data."""
 
-from ._adimpute import adimpute_network
-from ._pbmc import pbmc68k_counts
+from ._real import adimpute_network, pbmc68k_counts
 from ._simulations import simulate_correlated_groups, simulate_counts, simulate_normal_dropout, simulate_uniform_dropout
 
 __all__ = [

@@ -2,8 +2,7 @@
 
 from ._genes import dotplot, genes
 from ._pairs import scatter, trends
-from ._results import dropout_test, network, subspace_stability
-from ._scores import assessment, methods_compared
+from ._results import assessment, dropout_test, methods_compared, network, subspace_stability
 
 __all__ = [
     "assessment",

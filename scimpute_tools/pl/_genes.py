@@ -1,13 +1,9 @@
 """Genes before and after: on an embedding, in the tissue, or by group."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from anndata import AnnData
 
 from .._anndata import keys
@@ -21,18 +17,14 @@ from ..get._values import columns_of
 from ._canvas import AS_TEXT, Panels, finish, groups_of, panels
 from ._shown import UNIT, shown_values
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.collections import PathCollection
-
 _SHADES = ["#d9d9d9", "#fdc086", "#f0653c", "#b5121b", "#4d0010"]
 _UNLIKE = "#9ecae1"
+_PANEL_UNIT = "log(1 + counts per 10,000 of the panel)"
 #: In inches, between two dots; and in square points, the area of a dot for all cells.
 PITCH, FULL_DOT = 0.3, 260
 
 
-@dataclass(frozen=True)
-class _Picture:
+class _Picture(NamedTuple):
     """One gene, in one row of the plot."""
 
     row: str
@@ -94,14 +86,12 @@ def genes(
         raise ValueError("Name at least one gene and one imputed layer.")
     if predicted is None and _is_prediction(adata):
         predicted = adata
-    basis = _basis(adata, basis, ["umap", "spatial"] if predicted is None else ["spatial", "umap"])
+    points, is_tissue = _points(adata, basis, ["umap", "spatial"] if predicted is None else ["spatial", "umap"])
     groups = {"": np.ones(adata.n_obs, bool)} if split_by is None else groups_of(adata, split_by, "split_by")
     if predicted is None:
         values, unit = shown_values(adata, wanted, results, layer, use_raw, scale, gene_symbols)
-        titles = ["measured", *results]
-        pictures = [
-            [_Picture(*row, unit) for row in zip(titles, gene, strict=True)] for gene in values.transpose(2, 0, 1)
-        ]
+        rows = list(zip(["measured", *results], values, strict=True))
+        pictures = [[_Picture(row, own[:, gene], unit) for row, own in rows] for gene in range(len(wanted))]
     else:
         pictures = _predictions(adata, predicted, wanted, layer, use_raw, scale, gene_symbols)
 
@@ -109,7 +99,7 @@ def genes(
     shape = (n_rows, len(wanted)) if split_by is None else (n_rows * len(wanted), len(groups))
     axes = panels(ax, shape, (3.2 * shape[1] + 0.3, 2.6 * shape[0]))
     by_gene = axes.T[..., None] if split_by is None else axes.reshape(len(wanted), n_rows, -1)
-    dots = _Dots(_points(adata, basis), "spatial" in basis.lower(), list(groups.values()), cmap, size)
+    dots = _Dots(points, is_tissue, list(groups.values()), cmap, size)
     for number, (name, own, own_axes) in enumerate(zip(wanted, pictures, by_gene, strict=True)):
         dots.draw(own, own_axes, with_unit=split_by is not None or number == len(wanted) - 1)
         for panel, group in zip(own_axes[0], groups, strict=True):
@@ -119,8 +109,7 @@ def genes(
     return finish(axes, show, ax)
 
 
-@dataclass(frozen=True)
-class _Dots:
+class _Dots(NamedTuple):
     points: np.ndarray
     is_tissue: bool
     groups: list[np.ndarray]  # masks of cells
@@ -189,7 +178,11 @@ def _predictions(
     """Per gene: its measured values, if any of the genes is on the panel, and its prediction."""
     if not _is_prediction(predicted):
         raise ValueError("predicted must be a result of get.predicted.")
-    cells = slice(None) if predicted.obs_names.equals(adata.obs_names) else _rows_in(predicted, adata.obs_names)
+    cells, names = np.arange(adata.n_obs), predicted.obs_names
+    if not names.equals(adata.obs_names):
+        if not (names.is_unique and adata.obs_names.isin(names).all()):
+            raise ValueError("predicted must hold these cells, each under a name of its own.")
+        cells = names.get_indexer(adata.obs_names)
     columns, unlike = gene_columns(predicted.var_names, wanted), predicted.obs[keys.UNLIKE_REFERENCE].to_numpy()[cells]
     on_panel = [] if predicted is adata else [name for name in wanted if name in gene_names(adata, gene_symbols)]
     if on_panel:
@@ -200,33 +193,21 @@ def _predictions(
         note += "\nblue: unlike the reference" * bool(unlike.any())
         own = [_Picture("predicted", np.where(unlike, -1, np.asarray(predicted.X[:, column])[cells]), UNIT, note)]
         if name in on_panel:
-            own.insert(
-                0, _Picture("measured", values[:, on_panel.index(name)], "log(1 + counts per 10,000 of the panel)")
-            )
+            own.insert(0, _Picture("measured", values[:, on_panel.index(name)], _PANEL_UNIT))
         elif on_panel:
             own.insert(0, _Picture("measured", None, "", "not on the panel"))
         pictures.append(own)
     return pictures
 
 
-def _rows_in(predicted: AnnData, cells: pd.Index) -> np.ndarray:
-    if not predicted.obs_names.is_unique or ((rows := predicted.obs_names.get_indexer(cells)) < 0).any():
-        raise ValueError("predicted must hold these cells, each under a name of its own.")
-    return rows
-
-
-def _basis(adata: AnnData, basis: str | None, usual: list[str]) -> str:
+def _points(adata: AnnData, basis: str | None, usual: list[str]) -> tuple[np.ndarray, bool]:
+    """The cells' places, and whether those are in a tissue."""
     candidates = [key for name in (usual if basis is None else [basis]) for key in (name, f"X_{name}")]
     found = next((key for key in candidates if key in adata.obsm), candidates[0])
     check_choice("basis", found, adata.obsm.keys())
-    return found
-
-
-def _points(adata: AnnData, basis: str) -> np.ndarray:
-    points = embedding_of(adata, basis)
-    if points is None or points.shape[1] < 2:
-        raise ValueError(f"obsm[{basis!r}] has fewer than two dimensions.")
-    return points[:, :2]
+    if (points := embedding_of(adata, found)) is None or points.shape[1] < 2:
+        raise ValueError(f"obsm[{found!r}] has fewer than two dimensions.")
+    return points[:, :2], "spatial" in found.lower()
 
 
 @documented
@@ -264,6 +245,8 @@ def dotplot(
     -------
     None, or the two axes if the figure is not shown.
     """
+    from matplotlib.lines import Line2D
+
     check_number("depth", depth, positive=True)
     names = gene_list(genes)
     columns = columns_of(adata, names, layer, use_raw, gene_symbols, None)
@@ -278,27 +261,18 @@ def dotplot(
     height = max(PITCH * (len(groups.categories) + 1), 1.8) + 0.08 * max(map(len, names)) + 0.6
     axes = panels(ax, (1, 2), (width, height))[0]
     titles = {"measured": "Measured", "estimated": f"Estimated at {depth:,.0f} molecules"}
+    look = {"cmap": cmap, "vmin": 0, "vmax": np.max(means) or 1, "edgecolors": "0.3", "linewidths": 0.4}
+    y, x = np.indices(means[0].shape).reshape(2, -1)
     for panel, mean, (column, title) in zip(axes, means, titles.items(), strict=True):
-        dots = _dots(panel, shares[column].to_numpy(), mean, cmap=cmap, vmin=0, vmax=np.max(means) or 1)
+        panel.set(xlim=(-0.7, len(names) - 0.3), ylim=(len(mean) - 0.3, -0.7))
+        dots = panel.scatter(x, y, FULL_DOT * shares[column].to_numpy(), mean.ravel(), **look)
         panel.set_xticks(range(len(names)), names, rotation=90, **AS_TEXT)
         panel.set_yticks(range(len(mean)), groups.categories, **AS_TEXT)
         panel.set_title(title, fontsize="medium")
     axes[1].tick_params(labelleft=False)
-    _legends(axes, dots)
-    return finish(axes, show, ax)
-
-
-def _dots(panel: Axes, shares: np.ndarray, means: np.ndarray, **colours: Any) -> PathCollection:
-    row, column = np.indices(means.shape).reshape(2, -1)
-    panel.set(xlim=(-0.7, means.shape[1] - 0.3), ylim=(len(means) - 0.3, -0.7))
-    return panel.scatter(column, row, FULL_DOT * shares, means.ravel(), edgecolors="0.3", linewidths=0.4, **colours)
-
-
-def _legends(axes: np.ndarray, dots: PathCollection) -> None:
-    from matplotlib.lines import Line2D
-
-    shares = (1, 0.5, 0.25, 0.05)
-    handles = [Line2D([], [], ls="", marker="o", ms=np.sqrt(FULL_DOT * share), color="0.5") for share in shares]
+    sizes = {f"{share:.0%}": np.sqrt(FULL_DOT * share) for share in (1, 0.5, 0.25, 0.05)}
+    handles = [Line2D([], [], ls="", marker="o", ms=size, color="0.5", label=label) for label, size in sizes.items()]
     place = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "frameon": False, "labelspacing": 1}
-    axes[1].legend(handles, [f"{share:.0%}" for share in shares], title="Cells", **place)
+    axes[1].legend(handles=handles, title="Cells", **place)
     axes[1].figure.colorbar(dots, ax=list(axes), aspect=25, pad=0.02).set_label(f"Mean {UNIT}", fontsize="small")
+    return finish(axes, show, ax)

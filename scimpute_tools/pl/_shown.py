@@ -1,7 +1,5 @@
 """The values that a plot of genes shows: the measured ones and each result, on one logarithmic scale."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any

@@ -155,7 +155,7 @@ def served(tmp_path, monkeypatch):
 
 def test_the_download_is_cached(served, tmp_path, monkeypatch):
     file, url = served
-    monkeypatch.setattr("scimpute_tools.datasets._adimpute.SHA256", hashlib.sha256(b"a network").hexdigest())
+    monkeypatch.setattr("scimpute_tools.datasets._real.SHA256", hashlib.sha256(b"a network").hexdigest())
     path = sit.datasets.adimpute_network(url=url, cache_dir=tmp_path / "cache")
     file.unlink()
     assert sit.datasets.adimpute_network(url=url, cache_dir=tmp_path / "cache") == path

@@ -109,6 +109,8 @@ SCORES = {
         "The share of genes that change twofold between two conditions that are a random split of the cells.",
     ),
 }
+#: Those that need groups, samples or conditions, which not all data have.
+BLURRING = list(SCORES)[list(SCORES).index("false_differences") :]
 BIASES = ("bias", "fill_bias")
 RATIOS = (*BIASES, "false_fold", "marker_leak", "change_spread")
 COUNTS = ("crossed_genes",)

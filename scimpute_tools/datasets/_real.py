@@ -1,8 +1,16 @@
-"""ADImpute's published network. It is under the GPL-3, so users download it and this package never ships it."""
+"""Real data: counts that come with scanpy, and ADImpute's published network."""
 
 import os
+import warnings
 from pathlib import Path
 
+import numpy as np
+import scipy.sparse as sp
+from anndata import AnnData
+
+from .._numerics.sparse import scale_rows
+
+#: The network is under the GPL-3, so users download it and this package never ships it.
 URL = (
     "https://raw.githubusercontent.com/anacarolinaleote/ADImpute/"
     "00aacc7405c4d9bd2fad9a85690995d1beb02d4e/data/network.coefficients.rda"
@@ -36,3 +44,25 @@ def adimpute_network(*, cache_dir: str | os.PathLike[str] | None = None, url: st
             f"Could not download the network from {url} into {folder}. Get the file another way, and pass its path: "
             f"tl.add_network(adata, 'network.coefficients.rda'). The cause: {error}"
         ) from error
+
+
+def pbmc68k_counts() -> AnnData:
+    """UMI counts of 700 blood cells in 765 variable genes (Zheng et al. 2017; 10x Genomics).
+
+    They are the exact counts behind :func:`scanpy.datasets.pbmc68k_reduced`, which comes with scanpy.
+
+    Returns
+    -------
+    Counts in `X`, the study's cell types in `obs["bulk_labels"]`, and a map in `obsm["X_umap"]`.
+    """
+    import scanpy as sc
+
+    with warnings.catch_warnings(action="ignore"):  # about the age of scanpy's own file
+        source = sc.datasets.pbmc68k_reduced()
+    if "counts" in source.layers:  # from scanpy 1.13, whose presets differ in `raw` and in the map's key
+        counts = sp.csr_matrix(source.layers["counts"], dtype=np.float32)
+    else:
+        logged = sp.csr_matrix(source.raw.X, dtype=np.float32, copy=True)
+        counts = scale_rows(logged.expm1(), source.obs["n_counts"].to_numpy() / 1e4).rint()
+    umap = source.obsm["X_umap" if "X_umap" in source.obsm else "umap"]
+    return AnnData(counts, source.obs[["bulk_labels", "n_counts"]].copy(), source.var[[]].copy(), obsm={"X_umap": umap})
