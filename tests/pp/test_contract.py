@@ -3,6 +3,7 @@
 import inspect
 import random
 import warnings
+from functools import cached_property
 
 import anndata as ad
 import dask.array as da
@@ -28,7 +29,16 @@ class Runner:
     def __init__(self, name):
         self.name, self.traits, self.key = name, METHODS[name], METHODS[name].key
         self.keeps_measured = name != "denoise"
-        self.expected = self.result(self.data())
+
+    @cached_property
+    def usual(self):
+        """The data after a call with the defaults. Tests must not change it."""
+        assert self(adata := self.data()) is None
+        return adata
+
+    @property
+    def expected(self):
+        return dense(self.usual.layers[self.key])
 
     def data(self, values=None, **slots):
         with warnings.catch_warnings():
@@ -56,12 +66,14 @@ def run(request):
     return Runner(request.param)
 
 
-#: Two methods stand for the rest in the quick tests. The slow tests have the others.
-quick_for_two = pytest.mark.parametrize(
-    "run",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("impute", "baseline"))) for name in METHODS],
-    indirect=True,
-)
+def quick_for(*names):
+    """These methods stand for the rest in the quick tests. The slow tests have the others."""
+    methods = [pytest.param(name, marks=[pytest.mark.slow] * (name not in names)) for name in METHODS]
+    return pytest.mark.parametrize("run", methods, indirect=True)
+
+
+#: One method is enough for the code that all share. Elsewhere, the default and the papers' methods take two paths.
+quick_for_one, quick_for_two = quick_for("impute"), quick_for("impute", "baseline")
 
 
 def assert_same(actual, expected):
@@ -111,7 +123,7 @@ def test_every_argument_is_recorded_under_its_name(run):
     np.testing.assert_equal({name: value for name, value in recorded.items() if name != "methods"}, expected)
 
 
-@quick_for_two
+@quick_for_one
 def test_nothing_else_changes(run):
     adata = run.data(layers={"other": COUNTS * 2})
     adata.raw = adata.copy()
@@ -124,7 +136,7 @@ def test_nothing_else_changes(run):
     assert not np.shares_memory(adata.layers[run.key].data, adata.X.data)
 
 
-@quick_for_two
+@quick_for_one
 def test_copy_leaves_the_original(run):
     adata = run.data()
     before = snapshot(adata)
@@ -132,7 +144,7 @@ def test_copy_leaves_the_original(run):
     assert snapshot(adata) == before
 
 
-@quick_for_two
+@quick_for_one
 def test_view_does_not_write_through(run):
     parent = run.data(sp.csr_matrix(np.vstack([COUNTS, COUNTS[:7]])))
     before = snapshot(parent)
@@ -140,7 +152,7 @@ def test_view_does_not_write_through(run):
     assert snapshot(parent) == before
 
 
-@quick_for_two
+@quick_for_one
 def test_layer_and_key_added(run):
     adata = run.data(-COUNTS, layers={"counts": COUNTS})
     run(adata, layer="counts", key_added="mine")
@@ -183,7 +195,7 @@ def test_result_is_on_the_scale_of_the_input(run, form):
     assert adata.uns[run.key]["umi"] == (form not in ("reads", "tpm"))
 
 
-@quick_for_two
+@quick_for_one
 def test_umi_overrides_the_verdict(run):
     adata = run.data()
     run.lenient(adata, umi=False)
@@ -231,7 +243,7 @@ FORMS = {
 }
 
 
-@quick_for_two
+@quick_for_one
 @pytest.mark.parametrize("form", [pytest.param(form, marks=[pytest.mark.slow] * (form != "dense")) for form in FORMS])
 def test_every_format_gives_the_same_answer(run, form):
     given = FORMS[form](COUNTS)
@@ -261,18 +273,19 @@ def test_threads_and_blocks_do_not_matter(run, monkeypatch):
     assert_same(run.result(run.data(), n_jobs=3), run.expected)
 
 
-@quick_for_two
+@quick_for_one
 def test_global_state_is_left_alone(run):
     def state():
         threads = {pool["filepath"]: pool["num_threads"] for pool in threadpool_info()}
         return np.random.get_state()[1].tobytes(), random.getstate(), numba.config.NUMBA_NUM_THREADS, threads  # noqa: NPY002
 
+    assert run.expected.any()  # a first call may load libraries, which have threads of their own
     before = state()
     run(run.data(), n_jobs=1)
     assert state() == before
 
 
-@quick_for_two
+@quick_for_one
 @pytest.mark.parametrize("suffix", ["h5ad", pytest.param("zarr", marks=pytest.mark.slow)])
 def test_the_record_survives_a_file(run, suffix, tmp_path):
     adata = run.data(sp.csr_matrix(np.vstack([COUNTS, COUNTS])))
@@ -291,8 +304,8 @@ def test_the_record_survives_a_file(run, suffix, tmp_path):
 
 
 def test_status_tells_which_genes_changed(run):
-    adata = run.data()
-    changed = ((run.result(adata) > 0) & (COUNTS == 0)).any(0)
+    adata = run.usual
+    changed = ((run.expected > 0) & (COUNTS == 0)).any(0)
     status = adata.var[f"{run.key}_status"]
     assert set(status[changed]) <= ({"imputed"} if run.keeps_measured else {"imputed", "no evidence"})
     assert not status.isna().any()
@@ -374,12 +387,10 @@ def test_use_raw_gives_the_columns_of_a_run_on_raw(run):
         assert ((result > 0) & (COUNTS[:, genes] == 0)).any()
     else:
         assert_same(result, run.expected[:, genes])
-        assert list(adata.var[f"{run.key}_status"]) == list(
-            run(run.data(), copy=True).var[f"{run.key}_status"].iloc[genes]
-        )
+        assert list(adata.var[f"{run.key}_status"]) == list(run.usual.var[f"{run.key}_status"].iloc[genes])
 
 
-@quick_for_two
+@quick_for_one
 def test_gene_symbols_name_the_genes(run):
     adata = run.data()
     adata.var["symbol"] = [f"S{number}" for number in range(adata.n_vars)]
@@ -388,7 +399,7 @@ def test_gene_symbols_name_the_genes(run):
     assert (adata.var[f"{run.key}_status"] != "not selected").sum() == 2
 
 
-@quick_for_two
+@quick_for_one
 def test_output_scale(run):
     values = np.log1p(normalised(COUNTS))
     values[3] = 0
@@ -397,7 +408,7 @@ def test_output_scale(run):
     assert_same(run.result(run.data(), output_scale="log1p"), np.log1p(run.expected * factor))
 
 
-@quick_for_two
+@quick_for_one
 def test_a_call_that_fills_nothing_warns(run):
     with pytest.warns(sit.ImputationWarning, match="filled nothing|unchanged"):
         run(adata := run.data(COUNTS + 1))
@@ -439,7 +450,7 @@ def bad_inputs():
     }
 
 
-@quick_for_two
+@quick_for_one
 @pytest.mark.parametrize("case", bad_inputs())
 def test_bad_input_gets_a_clear_error_and_changes_nothing(run, case):
     values, options, message = bad_inputs()[case]
@@ -498,7 +509,7 @@ def test_a_tiny_group_does_no_harm(run):
     assert result[:-2][COUNTS == 0].sum() == pytest.approx(run.expected[COUNTS == 0].sum(), rel=0.2)
 
 
-@quick_for_two
+@quick_for_one
 def test_duplicate_names(run):
     adata = run.data()
     with warnings.catch_warnings(action="ignore"):
@@ -521,7 +532,7 @@ def test_only_gene_expression_is_used(run):
     assert_same(with_antibodies(0), with_antibodies(1))
 
 
-@quick_for_two
+@quick_for_one
 def test_barcodes_as_genes_warn(run):
     adata = run.data()
     letters = np.random.default_rng(0).choice(list("ACGT"), (adata.n_vars, 16))
@@ -530,6 +541,7 @@ def test_barcodes_as_genes_warn(run):
         run(adata)
 
 
+@quick_for("impute", "baseline", "scrabble", "ensemble")  # the last two have limits of their own
 @pytest.mark.parametrize("form", [np.array, sp.csr_matrix])
 def test_a_result_too_large_is_refused(run, form, monkeypatch):
     monkeypatch.setattr("scimpute_tools._engine.memory.available_memory", lambda: 1000)

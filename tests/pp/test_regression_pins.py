@@ -1,7 +1,7 @@
-"""Regression pins: values from our own code, recorded while it passed the tests against R.
+"""Regression pins: values from our own code, recorded while it passed the tests against R and on real data.
 
-They are no independent truth. They show a change in a method where R's outputs are not at hand. After a deliberate
-change that still agrees with R, record them anew: PYTHONPATH=tests python tests/pp/test_regression_pins.py
+They are no independent truth. They show a change in a method where those are not at hand. After a deliberate
+change that still passes them, record them anew: PYTHONPATH=tests python tests/pp/test_regression_pins.py
 """
 
 import json
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from assess_helpers import on_scale
 from helpers import as_adata, cell_types, dense
 from network_helpers import attach_ring
 
@@ -73,6 +74,39 @@ def test_the_values_are_those_that_were_pinned(name):
     np.testing.assert_allclose(summary(CASES[name]()), pinned, rtol=3e-3)
 
 
+MARKERS = {"MS4A1": "CD19+ B", "CD3E": "CD4+/CD25 T Reg", "FCGR3A": "CD14+ Monocyte", "GNLY": "CD56+ NK"}
+
+
+def default_fit(form, rng=0):
+    """Quantities that hardly depend on the random draws: what is filled, how much, and how well the model fits."""
+    adata = on_scale(sit.datasets.pbmc68k_counts(), form)
+    sit.tl.fit_factors(adata, rng=rng)
+    sit.pp.impute(adata, rng=rng, output_scale="log1p")
+    zeros, types = dense(adata.X) == 0, adata.obs["bulk_labels"].to_numpy()
+    measured, fills = (np.where(own, dense(adata.layers["imputed"]), 0) for own in (~zeros, zeros))
+    denoised = sit.get.denoised(adata, adata.var_names, output_scale="log1p").to_df()
+    found = {
+        "genes with evidence": adata.var["factors_evidence"].mean(),
+        "mean reliability": adata.var["factors_reliability"].mean(),
+        "zeros filled": np.mean(fills[zeros] > 0),
+        "mean fill": fills[zeros].mean(),
+        "spread of denoised values": denoised.std().mean(),
+        "distance from measured values": (denoised - measured).std().mean(),
+        "markers in their type": np.mean([denoised[gene][types == own].mean() for gene, own in MARKERS.items()]),
+    }
+    return {name: float(f"{value:.4g}") for name, value in found.items()}
+
+
+DEFAULT_FITS = {f"default, {form}": partial(default_fit, form) for form in ("counts", "logged tpm")}
+
+
+@pytest.mark.parametrize("name", DEFAULT_FITS)
+def test_the_default_fit_is_the_one_that_was_pinned(name):
+    """Other seeds move these by up to 2%."""
+    assert DEFAULT_FITS[name]() == pytest.approx(json.loads(PINS.read_text())[name], rel=0.05)
+
+
 if __name__ == "__main__":
-    lines = [f"  {json.dumps(name)}: {summary(case())}" for name, case in CASES.items()]
+    pins = {name: summary(case()) for name, case in CASES.items()} | {name: fit() for name, fit in DEFAULT_FITS.items()}
+    lines = [f"  {json.dumps(name)}: {json.dumps(values)}" for name, values in pins.items()]
     PINS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
