@@ -1,5 +1,7 @@
 """Genes before and after: on an embedding, in the tissue, or by group."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

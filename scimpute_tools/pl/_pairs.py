@@ -1,5 +1,7 @@
 """Gene against gene, and genes along a trajectory: each measured beside estimated."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .._table import METHODS
+
 if TYPE_CHECKING:  # for editors
     from ._cells import drimpute as drimpute
     from ._cells import knn_smoothing as knn_smoothing
@@ -17,23 +19,15 @@ if TYPE_CHECKING:  # for editors
     from ._normalize_tpm import normalize_tpm as normalize_tpm
     from ._scisr import scisr as scisr
 
-_MODULES = {
-    "_cells": ["drimpute", "knn_smoothing", "scimpute"],
-    "_default": ["denoise", "impute"],
-    "_ensemble": ["ensemble"],
-    "_genes": ["baseline", "network", "saver", "scrabble"],
-    "_normalize_tpm": ["normalize_tpm"],
-    "_scisr": ["scisr"],
-}
-__all__ = sorted(name for names in _MODULES.values() for name in names)
+__all__ = sorted([*METHODS, "normalize_tpm"])
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that the default method does not wait for the others' imports.
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(import_module(f".{module}", __name__), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    files = "_default", "_normalize_tpm", "_genes", "_cells", "_scisr", "_ensemble"
+    return next(getattr(own, name) for file in files if hasattr(own := import_module(f".{file}", __name__), name))
 
 
 def __dir__() -> list[str]:

@@ -2,13 +2,27 @@
 
 from anndata import AnnData
 
+from .._anndata import keys
 from .._anndata.batches import BatchKey
 from .._anndata.factors.placing import with_reference_defaults
 from .._anndata.factors.views import run_view
+from .._anndata.network.attached import attached_weights
 from .._anndata.options import GeneMask, Seed, split_arguments
 from .._anndata.output import start
+from .._anndata.prepared import Input
 from .._docs import documented
-from .._dropouts.detectors import Dropouts
+from .._dropouts.detectors import Dropouts, uses_neighbors
+from .._dropouts.neighbors import NeighborDetector
+from .._dropouts.rule import FillRule
+from .._engine.dataset import Dataset
+from .._engine.model import IMPUTED, Fit, Method
+from .._factors.fit import fit_factor_model
+from .._methods.factors import view_of
+from .._problems import warn
+from ._shared import Params
+
+#: So few imputed genes, among a hundred times as many without evidence, may have passed the test by chance.
+_BY_CHANCE = 5
 
 
 @documented
@@ -49,7 +63,15 @@ def impute(
     options, params = split_arguments(locals())
     options = with_reference_defaults(adata, options, reference, subspaces)
     data, output = start(adata, "impute", options, params)
-    return run_view(data, output, reference, subspaces, dropouts)
+    result = run_view(data, output, reference, subspaces, dropouts)
+    stored = adata if result is None else result
+    n_imputed, n_without = (sum(stored.var[keys.status(output.key)] == own) for own in (IMPUTED, "no evidence"))
+    if 0 < n_imputed <= min(_BY_CHANCE, n_without / 100) and stored.uns[output.key]["n_filled"] != 0:
+        warn(
+            f"impute filled next to nothing: of {n_imputed + n_without:,} genes with zeros, the others predict only "
+            f"{n_imputed}. If the zeros were set at random, as in a simulation, pp.scisr(adata, force=True) fills them."
+        )
+    return result
 
 
 @documented
@@ -87,3 +109,21 @@ def denoise(
     options = with_reference_defaults(adata, options, reference, subspaces)
     data, output = start(adata, "denoise", options, params)
     return run_view(data, output, reference, subspaces, dropouts="all", denoise=True)
+
+
+def impute_method(data: Input, params: Params) -> Method:
+    """For the ensemble: `impute` with a new model, or without `dropouts`, `denoise`."""
+    dropouts, weights = params.get("dropouts"), attached_weights(data.adata)
+    keep_off = uses_neighbors(dropouts)  # the model itself knows where a gene is off
+
+    def estimator(dataset: Dataset) -> Fit:
+        if isinstance(dropouts, NeighborDetector) and weights is None:
+            model = dropouts.model
+        else:
+            model = fit_factor_model(dataset, weights)
+        return view_of(model, dataset.wanted, dropouts is None, keep_off)
+
+    return (lambda joint: estimator) if dropouts is None or keep_off else FillRule(dropouts).around(estimator)
+
+
+denoise_method = impute_method

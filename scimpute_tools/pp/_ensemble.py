@@ -5,57 +5,25 @@ from anndata import AnnData
 from .._anndata import keys
 from .._anndata.arguments import check_adata
 from .._anndata.batches import BatchKey
-from .._anndata.network.attached import attached_weights
 from .._anndata.options import GeneMask, Seed, split_arguments
 from .._anndata.output import start
-from .._anndata.prepared import Input
 from .._docs import documented
 from .._dropouts.calibration import Calibrate
-from .._dropouts.detectors import Dropouts, uses_neighbors
-from .._dropouts.neighbors import NeighborDetector
-from .._dropouts.rule import FillRule
-from .._engine.dataset import Dataset
-from .._engine.model import Fit, Method
+from .._dropouts.detectors import Dropouts
 from .._evaluation.ensemble.members import Imputer, Members
 from .._evaluation.ensemble.run import members_for, run_ensemble
 from .._evaluation.methods import Candidates
-from .._factors.fit import fit_factor_model
-from .._methods.factors import view_of
 from .._problems import check_choice
-from ._cells import drimpute, drimpute_method, knn_smoothing, knn_smoothing_method, scimpute, scimpute_method
-from ._default import denoise, impute
-from ._genes import baseline, baseline_method, network, network_method, saver, saver_method, scrabble, scrabble_method
-from ._scisr import scisr, scisr_method
-from ._shared import Params, as_published
-
-
-def _factor_method(data: Input, params: Params) -> Method:
-    """`pp.impute` with a new model, or without `dropouts`, `pp.denoise`."""
-    dropouts, weights = params.get("dropouts"), attached_weights(data.adata)
-    keep_off = uses_neighbors(dropouts)  # the model itself knows where a gene is off
-
-    def estimator(dataset: Dataset) -> Fit:
-        if isinstance(dropouts, NeighborDetector) and weights is None:
-            model = dropouts.model
-        else:
-            model = fit_factor_model(dataset, weights)
-        return view_of(model, dataset.wanted, dropouts is None, keep_off)
-
-    return (lambda joint: estimator) if dropouts is None or keep_off else FillRule(dropouts).around(estimator)
-
+from .._table import METHODS
+from . import _cells, _default, _genes, _scisr
+from ._shared import as_published
 
 #: What the ensemble can choose among, in the order that breaks ties.
 IMPUTERS = {
-    "impute": Imputer(impute, _factor_method),
-    "denoise": Imputer(denoise, _factor_method),
-    "scisr": Imputer(scisr, scisr_method),
-    "network": Imputer(network, network_method),
-    "baseline": Imputer(baseline, baseline_method),
-    "scimpute": Imputer(scimpute, scimpute_method),
-    "drimpute": Imputer(drimpute, drimpute_method),
-    "saver": Imputer(saver, saver_method),
-    "scrabble": Imputer(scrabble, scrabble_method),
-    "knn_smoothing": Imputer(knn_smoothing, knn_smoothing_method),
+    name: Imputer(getattr(module, name), getattr(module, f"{name}_method"))
+    for name in METHODS
+    for module in (_default, _genes, _cells, _scisr)
+    if hasattr(module, name)
 }
 
 
@@ -117,6 +85,5 @@ def ensemble(
     chosen, is_stored = members_for(adata, methods, IMPUTERS, choice_key, published)
     data, output = start(adata, "ensemble", options, params | {"methods": list(chosen)})
     members = Members(data, chosen, dropouts, calibrate, published)
-    return run_ensemble(
-        members, output, choice_key, is_stored, IMPUTERS["baseline"] if undecided == "baseline" else None
-    )
+    baseline = IMPUTERS["baseline"] if undecided == "baseline" else None
+    return run_ensemble(members, output, choice_key, is_stored, baseline)

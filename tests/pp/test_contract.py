@@ -33,7 +33,7 @@ class Runner:
     @cached_property
     def usual(self):
         """The data after a call with the defaults. Tests must not change it."""
-        assert self(adata := self.data()) is None
+        self.result(adata := self.data())
         return adata
 
     @property

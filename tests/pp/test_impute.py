@@ -11,7 +11,7 @@ from helpers import as_adata, cell_types, dense
 
 import scimpute_tools as sit
 
-may_fill_nothing = pytest.mark.filterwarnings("ignore:.*filled nothing")
+may_fill_nothing = pytest.mark.filterwarnings("ignore:.*filled .*nothing")
 
 
 def logged(counts, base=np.e, target=1e4):
@@ -252,9 +252,17 @@ def test_dropouts_of_none_is_refused_and_does_not_denoise():
     assert "imputed" not in adata.layers
 
 
-def test_on_simulated_dropouts_the_warning_names_a_call_that_fills_them():
-    adata = sit.datasets.simulate_uniform_dropout(200, 600)
-    with pytest.warns(sit.ImputationWarning, match=r"filled nothing.*pp\.scisr\(adata, force=True\)"):
+@pytest.mark.parametrize("scenario", ["uniform_dropout", "normal_dropout", "correlated_groups"])
+def test_on_simulated_dropouts_the_warning_names_a_call_that_fills_them(scenario):
+    adata = getattr(sit.datasets, f"simulate_{scenario}")(200, 600)
+    with pytest.warns(sit.ImputationWarning, match=r"filled .*nothing.*pp\.scisr\(adata, force=True\)"):
         sit.pp.impute(adata)
     sit.pp.scisr(adata, force=True)
     assert adata.uns["scisr"]["n_filled"] > 0.9 * np.count_nonzero(adata.X == 0)
+
+
+def test_it_warns_as_well_if_only_a_stray_gene_is_filled():
+    adata = cell_types(n_genes=600)
+    marker_of = adata.var["marker_of"].to_numpy()
+    with pytest.warns(sit.ImputationWarning, match=r"next to nothing.*pp\.scisr\(adata, force=True\)"):
+        sit.pp.impute(adata, mask_var=(marker_of < 0) | (np.arange(600) == 0))
