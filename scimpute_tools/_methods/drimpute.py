@@ -1,6 +1,6 @@
 """DrImpute (Gong et al. 2018): a zero becomes the gene's mean in the cell's cluster, averaged over many clusterings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -12,6 +12,7 @@ from .._engine.dataset import SAMPLE_SIZE, Dataset
 from .._engine.model import Estimate, Fit, status_of
 from .._jit import kernel
 from .._numerics.components import principal_components
+from .._numerics.dense import unit_rows
 from .._numerics.hartigan import hartigan_kmeans
 from .._numerics.kmeans import nearest_centre
 from .._numerics.neighbors import neighbor_graph
@@ -29,41 +30,37 @@ _COMMON = 0.1
 class _Embedding:
     """Projects further cells by their correlations with the landmarks (a Nyström extension)."""
 
-    transform: Callable[[sp.csr_matrix, int], sp.csr_matrix]
+    ranked: bool  # Spearman's correlation, or else Pearson's
     n_genes: int
     loadings: np.ndarray  # genes × dimensions
     offset_loadings: np.ndarray
     stretch: np.ndarray  # per dimension
 
     def __call__(self, logged: sp.csr_matrix) -> np.ndarray:
-        values, offsets = _standardised(self.transform(logged, self.n_genes), self.n_genes)
+        values, offsets = _standardised(logged, self.ranked, self.n_genes)
         points = product(values, self.loadings)[:, : len(self.stretch)] - np.outer(offsets, self.offset_loadings)
-        return _unit_rows(points) * self.stretch
+        return unit_rows(points) * self.stretch
 
 
 @dataclass(frozen=True)
 class _Clusterings:
-    """Clusters are numbered through all the clusterings."""
+    """Gives cells × clusterings. Clusters are numbered through all the clusterings."""
 
     rows: np.ndarray  # of the cells whose clusters are known
     clusters: np.ndarray  # those cells × clusterings
-    centres: list[tuple[_Embedding, list[np.ndarray]]]  # of each clustering in each embedding
+    embeddings: tuple[_Embedding, ...]
+    centres: list[tuple[int, np.ndarray]]  # per clustering: its embedding, and its centres there
+    first: np.ndarray  # per clustering: the number of its first cluster
 
     def __call__(self, cells: Cells) -> np.ndarray:
         places = places_in(self.rows, cells.rows)
         clusters = self.clusters[places]
         if (unseen := places < 0).any():
-            clusters[unseen] = self._assign(cells[unseen].log_normalized())
+            logged = cells[unseen].log_normalized()
+            points = [np.asfortranarray(embedding(logged), np.float32) for embedding in self.embeddings]
+            labels = [nearest_centre(points[embedding], centres) for embedding, centres in self.centres]
+            clusters[unseen] = np.column_stack(labels) + self.first
         return clusters
-
-    def _assign(self, logged: sp.csr_matrix) -> np.ndarray:
-        clusters, first = [], 0
-        for embedding, clusterings in self.centres:
-            points = np.asfortranarray(embedding(logged), np.float32)
-            for centres in clusterings:
-                clusters.append(first + nearest_centre(points, centres))
-                first += len(centres)
-        return np.column_stack(clusters)
 
 
 @dataclass(frozen=True)
@@ -84,62 +81,46 @@ def fit_drimpute(dataset: Dataset, ks: Sequence[int], linear: bool) -> Fit:
     """With `linear`, the clusters' means are taken of the counts and not of their logarithms."""
     dataset.require(max(ks) + 1, 3)
     clusters_of, chosen = _cluster(dataset.sample(max(N_LANDMARKS, 2 * max(ks))), ks, dataset)
-    rows = np.union1d(clusters_of.rows, spaced(dataset.rows, min(SAMPLE_SIZE, dataset.max_sample)))
-    clusters, means = _means(dataset.take(rows), clusters_of, 2 * sum(ks), linear, dataset)
-    genes = np.flatnonzero(dataset.wanted)[detected := means.any(axis=0)]
-    means = means.compress(detected, axis=1)
-    model = ClusterMeans(genes, replace(clusters_of, rows=rows, clusters=clusters), means, linear)
+    cells = dataset.take(np.union1d(clusters_of.rows, spaced(dataset.rows, min(SAMPLE_SIZE, dataset.max_sample))))
+    clusters = np.vstack(dataset.workers.map(lambda part: clusters_of(cells[part]), slices(len(cells), 500)))
+    members = neighbor_graph(clusters, 2 * sum(ks)).T.tocsr()
+    values, sizes = (cells.counts, members @ cells.depth) if linear else (cells.log_normalized(), row_sums(members))
+    values = values[:, dataset.wanted]
+    sums = np.vstack(dataset.workers.map(lambda part: sparse_product(members[part], values), slices(len(sizes), 16)))
+    genes = np.flatnonzero(dataset.wanted)[detected := sums.any(axis=0)]
+    means = sums.compress(detected, axis=1) / sizes[:, None].astype(np.float32)
+    model = ClusterMeans(genes, replace(clusters_of, rows=cells.rows, clusters=clusters), means, linear)
     return Fit(model, status_of(genes, dataset.wanted, "too rare"), chosen=chosen)
 
 
 def _cluster(landmarks: Cells, ks: Sequence[int], dataset: Dataset) -> tuple[_Clusterings, dict[str, int]]:
-    logged, n_genes = landmarks.log_normalized(), int(dataset.reader.is_expression.sum())
-    embedded = dataset.workers.map(lambda kind: _embed(logged, kind, n_genes, dataset.rng()), [_ranks, _as_given])
-    n_starts = int(np.clip(600_000 // embedded[0][1].size, 5, 100))  # many on small data, where they are cheap
-    tasks = [(points, k) for _, points in embedded for k in ks]
-    labels = dataset.workers.map(lambda task: hartigan_kmeans(*task, n_starts, dataset.rng()), tasks, "Clustering")
-    centres = [averaging(own) @ points for own, (points, _) in zip(labels, tasks, strict=True)]
-    by_embedding = [(embedded[0][0], centres[: len(ks)]), (embedded[1][0], centres[len(ks) :])]
-    clusters = np.column_stack(labels) + np.cumsum([0, *(k for _, k in tasks[:-1])])
-    chosen = {"n_dims": tasks[0][0].shape[1], "n_starts": n_starts}
-    return _Clusterings(landmarks.rows, clusters, by_embedding), chosen
-
-
-def _means(
-    cells: Cells, clusters_of: _Clusterings, n_clusters: int, linear: bool, dataset: Dataset
-) -> tuple[np.ndarray, np.ndarray]:
-    """The cells' clusters, and the clusters' means of the wanted genes."""
-    clusters = np.vstack(dataset.workers.map(lambda part: clusters_of(cells[part]), slices(len(cells), 500)))
-    members = neighbor_graph(clusters, n_clusters).T.tocsr()
-    values, sizes = (cells.counts, members @ cells.depth) if linear else (cells.log_normalized(), row_sums(members))
-    values = values[:, dataset.wanted]
-    sums = dataset.workers.map(lambda part: sparse_product(members[part], values), slices(n_clusters, 16))
-    return clusters, np.vstack(sums) / sizes[:, None].astype(np.float32)
+    logged, n_genes, workers = landmarks.log_normalized(), int(dataset.reader.is_expression.sum()), dataset.workers
+    embedded = workers.map(lambda ranked: _embed(logged, ranked, n_genes, dataset.rng()), [True, False])
+    embeddings, points = zip(*embedded, strict=True)
+    n_starts = int(np.clip(600_000 // points[0].size, 5, 100))  # many on small data, where they are cheap
+    tasks = [(own, k) for own in points for k in ks]
+    labels = workers.map(lambda task: hartigan_kmeans(*task, n_starts, dataset.rng()), tasks, "Clustering")
+    centres = [(at // len(ks), averaging(own) @ tasks[at][0]) for at, own in enumerate(labels)]
+    first = np.cumsum([0, *(k for _, k in tasks[:-1])])
+    clusterings = _Clusterings(landmarks.rows, np.column_stack(labels) + first, embeddings, centres, first)
+    return clusterings, {"n_dims": points[0].shape[1], "n_starts": n_starts}
 
 
 def _embed(
-    logged: sp.csr_matrix,
-    transform: Callable[[sp.csr_matrix, int], sp.csr_matrix],
-    n_genes: int,
-    rng: np.random.Generator,
+    logged: sp.csr_matrix, ranked: bool, n_genes: int, rng: np.random.Generator
 ) -> tuple[_Embedding, np.ndarray]:
     """The leading right singular vectors of the landmarks' correlations, each column of which is standardised."""
-    values, offsets = _standardised(transform(logged, n_genes), n_genes)
+    values, offsets = _standardised(logged, ranked, n_genes)
     by_gene = transposed(values, Workers(1))
     profiles = _correlations(values, by_gene, offsets)
-    profiles -= profiles.mean(axis=1, keepdims=True)
-    profiles = _unit_rows(profiles)
+    profiles = unit_rows(profiles - profiles.mean(axis=1, keepdims=True))
     n_dims = max(1, round(0.05 * len(profiles)))
     # The spectrum is flat where it is cut off, so the iteration needs much oversampling.
     components, scores = principal_components(profiles.T, n_dims, rng, n_rounds=3, n_spare=100)
     singular = np.maximum(np.linalg.norm(scores, axis=0), 1e-6)
     points, left = components.axes, scores / singular
     stretch = np.median(np.linalg.norm(points * singular, axis=1)) / singular
-    return _Embedding(transform, n_genes, widened(product(by_gene, left)), offsets @ left, stretch), points
-
-
-def _as_given(logged: sp.csr_matrix, n_genes: int) -> sp.csr_matrix:
-    return logged
+    return _Embedding(ranked, n_genes, widened(product(by_gene, left)), offsets @ left, stretch), points
 
 
 def _ranks(logged: sp.csr_matrix, n_genes: int) -> sp.csr_matrix:
@@ -164,8 +145,9 @@ def _average_ties(keys: np.ndarray, indptr: np.ndarray, n_genes: int, ranks: np.
                 first = end
 
 
-def _standardised(values: sp.csr_matrix, n_genes: int) -> tuple[sp.csr_matrix, np.ndarray]:
+def _standardised(logged: sp.csr_matrix, ranked: bool, n_genes: int) -> tuple[sp.csr_matrix, np.ndarray]:
     """Rows and offsets such that two cells' correlation is the product of their rows less that of their offsets."""
+    values = _ranks(logged, n_genes) if ranked else logged
     offsets = row_sums(values) / np.sqrt(n_genes)
     squares = row_sums(with_data(values, values.data.astype(np.float64) ** 2))
     varies = squares - offsets**2 > 1e-9 * squares  # a constant cell correlates with nothing
@@ -180,12 +162,4 @@ def _correlations(values: sp.csr_matrix, by_gene: sp.csr_matrix, offsets: np.nda
     for part in slices(len(common), 4096):
         block = by_gene[common[part]].toarray()
         result += block.T @ block
-    for rows in slices(len(result), 128):
-        result[rows] -= np.outer(offsets[rows], offsets)
-    return result
-
-
-def _unit_rows(values: np.ndarray) -> np.ndarray:
-    """In place."""
-    values /= np.maximum(np.sqrt(np.einsum("ij,ij->i", values, values)), 1e-6)[:, None]
-    return values
+    return result - np.outer(offsets, offsets)

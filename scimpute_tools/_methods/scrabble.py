@@ -6,7 +6,7 @@ import numpy as np
 
 from .._engine.cells import Cells
 from .._engine.dataset import Dataset
-from .._engine.model import Estimate, Fit, status_of
+from .._engine.model import NOT_SELECTED, Estimate, Fit, status_of
 from .._jit import kernel
 from .._numerics.sparse import column_sums, scale_rows
 
@@ -25,13 +25,7 @@ class Completed:
 
 
 def fit_scrabble(
-    dataset: Dataset,
-    bulk: np.ndarray | None,
-    alpha: float,
-    beta: float,
-    gamma: float,
-    n_iter: int,
-    max_cells: int,
+    dataset: Dataset, bulk: np.ndarray | None, alpha: float, beta: float, gamma: float, n_iter: int, max_cells: int
 ) -> Fit:
     """An exact round costs cells² × genes, so the cells are split at random into parts, each completed on its own."""
     genes, n_genes = np.flatnonzero(dataset.wanted), len(dataset.wanted)
@@ -53,7 +47,7 @@ def fit_scrabble(
     parts = np.array_split(dataset.rng().permutation(len(dataset)), -(-len(dataset) // max_cells))
     dataset.workers.map(complete_part, [np.sort(part) for part in parts if len(genes)], "Completing")
     chosen = {"n_parts": len(parts), "bulk_factor": bulk_factor}
-    return Fit(Completed(genes, dataset.rows, values), status_of(genes, dataset.wanted, "not selected"), chosen=chosen)
+    return Fit(Completed(genes, dataset.rows, values), status_of(genes, dataset.wanted, NOT_SELECTED), chosen=chosen)
 
 
 def _missing_cpm(dataset: Dataset, bulk: np.ndarray) -> tuple[np.ndarray, float]:
@@ -72,16 +66,19 @@ def _totals(cells: Cells) -> tuple[np.ndarray, float]:
 def complete(
     measured: np.ndarray, missing: np.ndarray, alpha: float, beta: float, gamma: float, n_iter: int
 ) -> np.ndarray:
-    """ADMM on genes × cells. `missing` is what the bulk says each gene's total lacks, or NaN."""
-    completed, target, dual = np.empty_like(measured), measured.copy(), np.zeros_like(measured)
-    for remaining in range(n_iter - 1, -1, -1):
-        _update_entries(measured, missing, beta, gamma, target, dual, completed)
-        if remaining:
-            # Soft-thresholding leaves target - dual, where dual is the target with its singular values capped.
-            squares, vectors = _eigh(target.T @ target)
-            capped = np.minimum(1, alpha / gamma / np.sqrt(np.maximum(squares, 1e-12)))
-            np.matmul(target, (vectors * capped) @ vectors.T, out=dual)
-    return completed
+    """ADMM on genes × cells. `missing` is what the bulk says each gene's total lacks, or NaN.
+
+    A partial SVD would not help: on CPM, most singular values exceed the threshold.
+    """
+    target, dual = measured.copy(), np.zeros_like(measured)
+    _update_entries(measured, missing, beta, gamma, target, dual)
+    for _ in range(n_iter - 1):
+        # Soft-thresholding leaves target - dual, where dual is the target with its singular values capped.
+        squares, vectors = _eigh(target.T @ target)
+        capped = np.minimum(1, alpha / gamma / np.sqrt(np.maximum(squares, 1e-12)))
+        np.matmul(target, (vectors * capped) @ vectors.T, out=dual)
+        _update_entries(measured, missing, beta, gamma, target, dual)
+    return np.subtract(target, dual, out=target)
 
 
 @kernel
@@ -92,18 +89,12 @@ def _eigh(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @kernel
 def _update_entries(
-    measured: np.ndarray,
-    missing: np.ndarray,
-    beta: float,
-    gamma: float,
-    target: np.ndarray,
-    dual: np.ndarray,
-    completed: np.ndarray,
+    measured: np.ndarray, missing: np.ndarray, beta: float, gamma: float, target: np.ndarray, dual: np.ndarray
 ) -> None:
-    """The exact minimum over the entries, and the next matrix to threshold."""
-    share, zero = np.float32(gamma / (1 + gamma)), np.float32(0)
+    """Make `target` the exact minimum over the entries, plus `dual`. That is the next matrix to threshold."""
+    share, zero, out = np.float32(gamma / (1 + gamma)), np.float32(0), np.empty(measured.shape[1], np.float32)
     for gene in range(len(measured)):
-        given, pulled, step, out = measured[gene], target[gene], dual[gene], completed[gene]
+        given, pulled, step = measured[gene], target[gene], dual[gene]
         for cell in range(len(given)):
             pulled[cell] -= step[cell] + step[cell]
         # The bulk term moves all of a gene's zeros by one shift. Newton's method finds it in a few steps.

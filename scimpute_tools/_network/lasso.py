@@ -11,7 +11,7 @@ memory, so it reads rounded correlations, and looks up the exact ones only for g
 each STRIP of columns in turn, the rows down to its last gene.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -23,78 +23,69 @@ from .._jit import kernel
 GRID = 100  # penalties, evenly spaced in log from the largest
 STRIP = 256  # genes
 _ADMITTED = 48  # candidates added at once
+_STREAMS = 9  # rows of `rounded` that are read at once
 _NEAR = 0.93  # genes within this share of the penalty are admitted early, which saves passes
 _COLLINEAR = 1e-5  # a predictor with less variance of its own adds only rounding error
 
 
+class Lasso(NamedTuple):
+    correlations: np.ndarray
+    rounded: np.ndarray
+    own: np.ndarray
+    target: int
+
+
+class Tallies(NamedTuple):
+    """One row for each target."""
+
+    seen: np.ndarray  # the target, and then every predictor that it has selected: the first candidates of its next fit
+    counts: np.ndarray  # how often each was selected
+    n_seen: np.ndarray
+
+
+class Solution(NamedTuple):
+    candidates: np.ndarray  # genes, starting with the target
+    chosen: np.ndarray  # places among those
+    weights: np.ndarray
+    penalty: float
+
+
 @kernel
 def tally_selections(
-    correlations: np.ndarray,
-    rounded: np.ndarray,
-    own: np.ndarray,
-    first: int,
-    size: int,
-    smallest: float,
-    seen: np.ndarray,
-    counts: np.ndarray,
-    n_seen: np.ndarray,
+    matrices: tuple[np.ndarray, np.ndarray], own: np.ndarray, size: int, smallest: float, tallies: Tallies
 ) -> None:
-    """Count one more fit for the targets from `first` on. The other arrays have a row for each of them.
-
-    `seen` lists the predictors that a target has ever selected, after itself, and `counts` says how often.
-    They are the first candidates of its next fit.
-    """
-    candidates = np.empty(own.shape[1], np.uint32)
-    left = np.empty(own.shape[1], np.int16)
-    chosen, weights = np.empty(size, np.int64), np.empty(size)
+    """Count one more fit for each target. `own` has one row for each of them, or one for all."""
+    seen, counts, n_seen = tallies
     for row in range(len(seen)):
+        lasso = Lasso(matrices[0], matrices[1], own[row % len(own)], np.int64(seen[row, 0]))
         known = n_seen[row]
-        for place in range(known):
-            candidates[place] = seen[row, place]
-        n_chosen, _ = solve(
-            correlations, rounded, own[row % len(own)], first + row, candidates, known, smallest, left, chosen, weights
-        )
-        for place in chosen[:n_chosen]:
+        solution = solve(lasso, seen[row, :known], size, smallest)
+        for place in solution.chosen:
             if place < known:
                 counts[row, place] += 1
             else:
-                seen[row, n_seen[row]], counts[row, n_seen[row]] = candidates[place], 1
+                seen[row, n_seen[row]], counts[row, n_seen[row]] = solution.candidates[place], 1
                 n_seen[row] += 1
 
 
 @kernel
-def solve(
-    correlations: np.ndarray,
-    rounded: np.ndarray,
-    own: np.ndarray,
-    target: int,
-    candidates: np.ndarray,
-    n_candidates: int,
-    smallest: float,
-    left: np.ndarray,
-    chosen: np.ndarray,
-    weights: np.ndarray,
-) -> tuple[int, float]:
-    """The lasso at the last penalty of the grid before more predictors have entered than `chosen` holds.
+def solve(lasso: Lasso, candidates: np.ndarray, size: int, smallest: float) -> Solution:
+    """The lasso at the last penalty of the grid before more than `size` predictors have entered.
 
-    The grid ends at `smallest` times its start, and `candidates` starts with the target. Returns the number of
-    predictors and the penalty, and writes their places in `candidates` to `chosen`. `left` is scratch space.
+    The grid ends at `smallest` times its start.
     """
-    n_chosen, penalty = int(np.int64(0)), abs(float(own[target]))
-    _request(correlations, target, candidates[:n_candidates])
-    for place in range(1, n_candidates):
-        penalty = max(penalty, abs(float(_correlation(correlations, target, candidates[place]))))
+    _request(lasso.correlations, lasso.target, candidates)
+    solution = Solution(candidates, np.empty(0, np.int64), np.empty(0), _start(lasso, candidates)[1])
     is_followed = False
     while True:
-        predictors = chosen[:n_chosen]
-        unit, error = _screen(rounded, own, target, candidates[:n_candidates], predictors, weights, left)
-        doubtful = int(max(penalty / unit - error, -1))
-        if _any_exceeds(correlations, own, target, candidates, predictors, weights, penalty, left, doubtful):
-            n_candidates = _admit(left, min(int(_NEAR * penalty / unit), doubtful), candidates, n_candidates)
+        left, unit, error = _screen(lasso, solution)
+        doubtful = int(max(solution.penalty / unit - error, -1))
+        if _any_exceeds(lasso, solution, _above(left, doubtful)):
+            entering = _strongest(left, min(int(_NEAR * solution.penalty / unit), doubtful))
+            candidates = np.concatenate((candidates, entering))
         elif is_followed:
-            return n_chosen, penalty
-        n_chosen, penalty = _follow(correlations, own, target, candidates[:n_candidates], smallest, chosen, weights)
-        is_followed = True
+            return solution
+        solution, is_followed = _follow(lasso, candidates, size, smallest), True
 
 
 @kernel
@@ -104,11 +95,6 @@ def _position(gene: int, other: int) -> tuple[np.uint64, np.uint64]:
     width = np.uint64(STRIP)
     strip = column // width
     return strip * (strip + np.uint64(1)) * (width // np.uint64(2)) + row, column % width
-
-
-@kernel
-def _correlation(correlations: np.ndarray, gene: int, other: int) -> np.float32:
-    return correlations[_position(gene, other)]
 
 
 @kernel
@@ -132,52 +118,37 @@ def _prefetch(typing_context: Any, array: Any, offset: Any) -> Any:
 
 
 @kernel
-def _screen(
-    rounded: np.ndarray,
-    own: np.ndarray,
-    target: int,
-    candidates: np.ndarray,
-    chosen: np.ndarray,
-    weights: np.ndarray,
-    left: np.ndarray,
-) -> tuple[float, float]:
-    """Write the size of every gene's covariance with what the chosen predictors leave of the target, in int16.
+def _screen(lasso: Lasso, solution: Solution) -> tuple[np.ndarray, float, float]:
+    """The size of every gene's covariance with the residual, in int16; their unit; and their largest error in it.
 
-    Candidates get -1. Returns the unit of those sizes, and the most units by which they can be off.
+    Candidates get -1.
     """
-    total = 1.0
-    for at in range(len(chosen)):
-        total += abs(weights[at])
+    (candidates, chosen, weights, _), left, total = solution, np.empty(len(lasso.own), np.int16), 1.0
+    for weight in weights:
+        total += abs(weight)
     scale = 32767 / total  # of the weights, so that no sum overflows
     unit = 256 / (127 * scale)
-    row, weight = rounded[target], np.int16(scale + 0.5)
+    row, own_weight = lasso.rounded[lasso.target], np.int16(scale + 0.5)
     for gene in range(len(left)):
-        left[gene] = _times(weight, row[gene])
-    # Nine rows at a time, since memory serves several streams faster than one.
-    for start in range(0, len(chosen), 9):
-        a, wa = _term(rounded, candidates, chosen, weights, scale, start)
-        b, wb = _term(rounded, candidates, chosen, weights, scale, start + 1)
-        c, wc = _term(rounded, candidates, chosen, weights, scale, start + 2)
-        d, wd = _term(rounded, candidates, chosen, weights, scale, start + 3)
-        e, we = _term(rounded, candidates, chosen, weights, scale, start + 4)
-        f, wf = _term(rounded, candidates, chosen, weights, scale, start + 5)
-        g, wg = _term(rounded, candidates, chosen, weights, scale, start + 6)
-        h, wh = _term(rounded, candidates, chosen, weights, scale, start + 7)
-        i, wi = _term(rounded, candidates, chosen, weights, scale, start + 8)
-        for gene in range(len(left)):
-            some = _times(wa, a[gene]) + _times(wb, b[gene]) + _times(wc, c[gene])
-            some += _times(wd, d[gene]) + _times(we, e[gene]) + _times(wf, f[gene])
-            left[gene] -= some + _times(wg, g[gene]) + _times(wh, h[gene]) + _times(wi, i[gene])
+        left[gene] = _times(own_weight, row[gene])
+    # Memory serves several streams faster than one. The padding has no weight.
+    rows, terms = np.full(len(chosen) + _STREAMS, lasso.target), np.zeros(len(chosen) + _STREAMS, np.int16)
     for at in range(len(chosen)):
-        if chosen[at] == 0:
+        if chosen[at]:
+            rows[at], terms[at] = candidates[chosen[at]], np.rint(weights[at] * scale)
+        else:
             for gene in range(len(left)):
-                left[gene] -= np.int16(np.float32(weights[at] / unit) * own[gene])
+                left[gene] -= np.int16(np.float32(weights[at] / unit) * lasso.own[gene])
+    for start in range(0, len(chosen), _STREAMS):
+        for gene in range(len(left)):
+            for stream in range(_STREAMS):
+                left[gene] -= _times(terms[start + stream], lasso.rounded[np.uint64(rows[start + stream]), gene])
     for gene in range(len(left)):
         left[gene] = abs(left[gene])
-    for place in range(len(candidates)):
-        left[candidates[place]] = -1
+    for gene in candidates:
+        left[gene] = -1
     # Each correlation is off by half a step of int8, and each term by the rounding of its weight and of its product.
-    return unit, total * 0.51 / 127 / unit + 1.25 * (len(chosen) + 1)
+    return left, unit, total * 0.51 / 127 / unit + 1.25 * (len(chosen) + 1)
 
 
 @kernel
@@ -187,113 +158,79 @@ def _times(weight: np.int16, correlation: np.int8) -> np.int16:
 
 
 @kernel
-def _term(
-    rounded: np.ndarray, candidates: np.ndarray, chosen: np.ndarray, weights: np.ndarray, scale: float, at: int
-) -> tuple[np.ndarray, np.int16]:
-    """A chosen gene's row and weight. The weight is zero past the last one, and for the copy number."""
-    place = chosen[min(at, len(chosen) - 1)]
-    return rounded[candidates[place]], np.int16(np.rint(weights[at] * scale) if at < len(chosen) and place else 0)
-
-
-@kernel
-def _any_exceeds(
-    correlations: np.ndarray,
-    own: np.ndarray,
-    target: int,
-    candidates: np.ndarray,
-    chosen: np.ndarray,
-    weights: np.ndarray,
-    penalty: float,
-    left: np.ndarray,
-    doubtful: int,
-) -> bool:
-    """Whether the exact covariance exceeds the penalty, for any gene whose `left` is above `doubtful`."""
-    gene = _next_above(left, doubtful, 0)
-    while gene < len(left):
-        exact = np.float64(_correlation(correlations, target, gene))
-        for at in range(len(chosen)):
-            place = chosen[at]
-            exact -= weights[at] * (_correlation(correlations, candidates[place], gene) if place else own[gene])
+def _any_exceeds(lasso: Lasso, solution: Solution, genes: np.ndarray) -> bool:
+    """Whether the exact covariance with the residual exceeds the penalty, for any of these genes."""
+    (correlations, _, own, target), (candidates, chosen, weights, penalty) = lasso, solution
+    for gene in genes:
+        exact = np.float64(correlations[_position(target, gene)])
+        for at, place in enumerate(chosen):
+            exact -= weights[at] * (correlations[_position(candidates[place], gene)] if place else own[gene])
         if abs(exact) > penalty:
             return True
-        gene = _next_above(left, doubtful, gene + 1)
     return False
 
 
 @kernel
-def _admit(left: np.ndarray, low: int, candidates: np.ndarray, n_candidates: int) -> int:
-    """Add the strongest of the genes above `low` to the candidates, and return their new number."""
-    high, above = 32767, _count_above(left, low)
-    while above > _ADMITTED and high - low > 1:
+def _strongest(left: np.ndarray, low: int) -> np.ndarray:
+    """About `_ADMITTED` at most of the genes above `low`, found by bisection."""
+    high, genes = 32767, _above(left, low)
+    while len(genes) > _ADMITTED and high - low > 1:
         middle = (low + high) // 2
-        count = _count_above(left, middle)
-        if count > _ADMITTED // 2:
-            low, above = middle, count
+        if len(stronger := _above(left, middle)) > _ADMITTED // 2:
+            low, genes = middle, stronger
         else:
             high = middle
-    gene = _next_above(left, low, 0)
-    while gene < len(left):
-        candidates[n_candidates] = gene
-        n_candidates += 1
-        gene = _next_above(left, low, gene + 1)
-    return n_candidates
+    return genes
 
 
 @kernel
-def _count_above(values: np.ndarray, limit: int) -> int:
-    count, narrow = np.int32(0), np.int16(limit)  # narrow, so that a vector holds many
-    for at in range(len(values)):
-        count = np.int32(count + (values[at] > narrow))
-    return int(count)
+def _above(values: np.ndarray, limit: int) -> np.ndarray:
+    """`flatnonzero(values > limit)`, fast where those are few."""
+    found, count = np.empty(len(values), np.uint32), 0
+    for start in range(0, len(values), 128):
+        block, highest = values[start : start + 128], np.int16(-1)
+        for at in range(len(block)):
+            highest = max(highest, block[at])
+        for at in range(len(block) if highest > limit else 0):
+            found[count] = start + at
+            count += block[at] > limit
+    return found[:count]
 
 
 @kernel
-def _next_above(values: np.ndarray, limit: int, start: int) -> int:
-    """The first place from `start` on with a value above the limit, or else the length."""
-    at, end = np.uint64(start), np.uint64(len(values))
-    while at < end:
-        if at % np.uint64(128) == 0 and at + np.uint64(128) <= end:
-            highest = np.int16(-1)
-            for offset in range(128):
-                highest = max(highest, values[at + np.uint64(offset)])
-            if highest <= limit:
-                at += np.uint64(128)
-                continue
-        if values[at] > limit:
-            break
-        at += np.uint64(1)
-    return int(np.int64(at))
+def _start(lasso: Lasso, candidates: np.ndarray) -> tuple[np.ndarray, float]:
+    """The candidates' covariances with the target, padded to whole vectors; and the path's first penalty."""
+    left, penalty = np.zeros(len(candidates) + -len(candidates) % 16, np.float32), 0.0
+    _gather(lasso, lasso.target, candidates, left)
+    for value in left:
+        penalty = max(penalty, abs(value))
+    return left, penalty
 
 
 @kernel
-def _follow(
-    correlations: np.ndarray,
-    own: np.ndarray,
-    target: int,
-    candidates: np.ndarray,
-    smallest: float,
-    chosen: np.ndarray,
-    weights: np.ndarray,
-) -> tuple[int, float]:
+def _follow(lasso: Lasso, candidates: np.ndarray, size: int, smallest: float) -> Solution:
     """`solve`, among the candidates alone."""
-    size, n = len(chosen), len(candidates) + -len(candidates) % 16  # whole vectors; the padding is barred
+    left, penalty = _start(lasso, candidates)
+    n, chosen, weights = len(left), np.empty(size, np.int64), np.empty(size)
     rows = np.zeros((size + 1, n), np.float32)  # correlations of the active predictors with the candidates
     factor = np.empty((size + 1, size + 1))  # Cholesky, of their correlations with each other; mirrored
     active = np.empty(size + 1, np.int64)
     sign, weight, direction, forward = np.empty(size + 1), np.empty(size + 1), np.empty(size + 1), np.empty(size + 1)
-    left, slope, reach = np.zeros(n, np.float32), np.empty(n, np.float32), np.empty(n, np.float32)
-    barred, entered = np.zeros(n, np.float32), np.zeros(n, np.bool_)
+    slope, barred, entered = np.empty(n, np.float32), np.zeros(n, np.float32), np.zeros(n, np.bool_)
     barred[len(candidates) :] = np.inf
-    _gather(correlations, target, candidates, own[target], left)
-    penalty = 0.0
-    for place in range(n):
-        penalty = max(penalty, abs(left[place]))
     ratio = smallest ** (1 / (GRID - 1))
     k = n_entered = n_chosen = int(np.int64(0))  # from a literal, numba would compile the callees twice
     reached, end = penalty, penalty * smallest
     for _ in range(20 * size + n if penalty > 0 else 0):  # a bound, in case rounding makes a predictor come and go
-        _back_substitute(factor, forward, k, direction)
-        step, entering = _next_entry(rows, direction, k, left, np.float32(penalty), barred, slope, reach)
+        slope[:] = 0
+        for i in range(k - 1, -1, -1):  # back substitution
+            value = forward[i]
+            for j in range(np.uint64(i + 1), np.uint64(k)):
+                value -= factor[i, j] * direction[j]
+            direction[i] = value * factor[i, i]
+            for place in range(n):
+                slope[place] += np.float32(direction[i]) * rows[i, place]
+        step, entering = _next_entry(left, slope, np.float32(penalty), barred)
         leaving = -1
         for i in range(k):
             if direction[i] * sign[i] < 0 and -weight[i] / direction[i] < step:
@@ -319,47 +256,34 @@ def _follow(
                 _extend_factor(factor, forward, rows, active, sign, i)
             continue
         gene = candidates[entering]
-        _request(correlations, gene, candidates)
+        _request(lasso.correlations, gene, candidates)
         active[k], sign[k], weight[k], barred[entering] = entering, np.sign(left[entering]), 0, np.inf
         if _extend_factor(factor, forward, rows, active, sign, k) > _COLLINEAR:
             n_entered += not entered[entering]
             if n_entered > size:
                 break
             if entering:
-                _gather(correlations, gene, candidates, own[gene], rows[k])
+                _gather(lasso, np.int64(gene), candidates, rows[k])
             else:
                 for place in range(len(candidates)):
-                    rows[k, place] = own[candidates[place]] if place else 1
+                    rows[k, place] = lasso.own[candidates[place]] if place else 1
             entered[entering] = True
             k += 1
-    return n_chosen, reached
+    return Solution(candidates, chosen[:n_chosen], weights[:n_chosen], reached)
 
 
 @kernel
-def _gather(correlations: np.ndarray, gene: int, candidates: np.ndarray, first: float, out: np.ndarray) -> None:
+def _gather(lasso: Lasso, gene: int, candidates: np.ndarray, out: np.ndarray) -> None:
     for place in range(len(candidates)):
-        out[place] = _correlation(correlations, gene, candidates[place])
-    out[0] = first
+        out[place] = lasso.correlations[_position(gene, candidates[place])]
+    out[0] = lasso.own[gene]
 
 
 @kernel
-def _next_entry(
-    rows: np.ndarray,
-    direction: np.ndarray,
-    k: int,
-    left: np.ndarray,
-    penalty: np.float32,
-    barred: np.ndarray,
-    slope: np.ndarray,
-    reach: np.ndarray,
-) -> tuple[float, int]:
-    """How far the penalty falls before another predictor enters, and which. Writes how `left` falls to `slope`."""
+def _next_entry(left: np.ndarray, slope: np.ndarray, penalty: np.float32, barred: np.ndarray) -> tuple[float, int]:
+    """How far the penalty falls before another predictor enters, and which. `left` falls along `slope`."""
     zero, one, tiny, never = np.float32(0), np.float32(1), np.float32(1e-6), np.float32(np.inf)
-    slope[:] = 0
-    for i in range(k):
-        row, share = rows[i], np.float32(direction[i])
-        for place in range(len(slope)):
-            slope[place] += share * row[place]
+    reach = np.empty_like(left)
     for place in range(len(slope)):
         up, down = one - slope[place], one + slope[place]
         rising = max(penalty - left[place], zero) / up if up > tiny else never
@@ -394,12 +318,3 @@ def _extend_factor(
     factor[k, k] = 1 / np.sqrt(max(rest, _COLLINEAR))  # the diagonal is kept inverted
     forward[k] = right * factor[k, k]
     return rest
-
-
-@kernel
-def _back_substitute(factor: np.ndarray, right: np.ndarray, k: int, out: np.ndarray) -> None:
-    for i in range(k - 1, -1, -1):
-        value = right[i]
-        for j in range(np.uint64(i + 1), np.uint64(k)):
-            value -= factor[i, j] * out[j]
-        out[i] = value * factor[i, i]

@@ -6,9 +6,10 @@ from functools import partial
 import numpy as np
 import scipy.sparse as sp
 
+from .._numerics.dense import unit_rows
 from .._numerics.workers import Workers, slices, with_progress
 from .._problems import check_count, check_number
-from .lasso import STRIP, tally_selections
+from .lasso import STRIP, Tallies, tally_selections
 from .subsamples import Subsample, complementary_pairs, standardized
 
 MIN_SAMPLES = 12
@@ -91,18 +92,18 @@ def selection_frequencies(
     n_genes, n_samples = values.shape
     size, n_fits = stability.size(n_genes - 1, n_samples), 2 * stability.n_pairs
     smallest = 0.01 if n_samples // 2 < n_genes - 1 else 1e-4  # as in glmnet
-    seen = np.zeros((n_genes, stability.room(size, n_genes)), np.int32)
+    seen = np.zeros((n_genes, stability.room(size, n_genes)), np.uint32)
     seen[:, 0] = np.arange(n_genes)
     counts, n_seen = np.zeros(seen.shape, np.uint16), np.ones(n_genes, np.int64)
-    order = _similar_together(values := _unit_rows(values), np.arange(n_genes))
-    values, copies = values[order], None if copy_number is None else _unit_rows(copy_number[order])
+    order = _similar_together(values := unit_rows(values), np.arange(n_genes))
+    values, copies = values[order], None if copy_number is None else unit_rows(copy_number[order])
 
     def fit(subsample: Subsample, targets: slice) -> None:
         own = np.zeros((1, n_genes), np.float32)
         if copies is not None and copies[targets].any():
             own = standardized(copies[targets], subsample.samples)[0] @ subsample.values.T
-        tallies = seen[targets], counts[targets], n_seen[targets]
-        tally_selections(subsample.correlations, subsample.rounded, own, targets.start, size, smallest, *tallies)
+        tallies = Tallies(seen[targets], counts[targets], n_seen[targets])
+        tally_selections((subsample.correlations, subsample.rounded), own, size, smallest, tallies)
 
     pairs = complementary_pairs(values, stability.n_pairs, np.random.default_rng(seed), workers)
     for pair in with_progress(pairs, stability.n_pairs, "learn_network"):
@@ -121,11 +122,6 @@ def _similar_together(values: np.ndarray, genes: np.ndarray) -> np.ndarray:
     centred -= centred.mean(axis=0)
     axis = centred[0]
     for _ in range(4):
-        axis = _unit_rows((centred @ axis)[None] @ centred)[0]
+        axis = unit_rows((centred @ axis)[None] @ centred)[0]
     parts = np.array_split(genes[np.argsort(centred @ axis, kind="stable")], 2)
     return np.concatenate([_similar_together(values, part) for part in parts])
-
-
-def _unit_rows(values: np.ndarray) -> np.ndarray:
-    length = np.linalg.norm(values, axis=1, keepdims=True)
-    return values / np.where(length > 0, length, 1)

@@ -7,10 +7,9 @@ from helpers import cell_types, dense
 from scipy import optimize, special, stats
 
 from scimpute_tools._dropouts.mixture.em import ZERO, _gamma_shape, probability
-from scimpute_tools._methods.drimpute import _embed, _ranks
+from scimpute_tools._methods.drimpute import _embed
 from scimpute_tools._methods.knn_smoothing import _stabilised
-from scimpute_tools._methods.saver.lasso import fit_at
-from scimpute_tools._methods.saver.predictors import Predictors
+from scimpute_tools._methods.saver.lasso import Design, fit_at
 from scimpute_tools._methods.saver.variance import fit_variance
 from scimpute_tools._methods.scimpute import nnls
 from scimpute_tools._methods.scrabble import complete
@@ -53,7 +52,7 @@ def test_spearman_embedding(rng):
     values = cell_types().X
     distances = 1 - stats.spearmanr(dense(values), axis=1).statistic
     expected = np.linalg.svd(stats.zscore(distances, axis=0))[2][:8].T
-    embedding, points = _embed(values, _ranks, values.shape[1], rng)
+    embedding, points = _embed(values, True, values.shape[1], rng)
     np.testing.assert_allclose(np.abs(points), np.abs(expected), atol=1e-3)
     np.testing.assert_allclose(embedding(values), points, atol=0.02)
 
@@ -71,9 +70,10 @@ def test_poisson_lasso_reaches_its_minimum(rng, n_cells):
     sizes = rng.lognormal(0, 0.3, n_cells).astype(np.float32)
     counts = rng.poisson(sizes * rng.lognormal(rng.normal(0, 0.7, n_cells), 0.7, (40, n_cells)))
     standardised = stats.zscore(np.log((counts + 1) / sizes), axis=1)
-    response = rng.poisson(np.exp(0.6 * standardised[0] - 0.4 * standardised[1] + 0.3 * standardised[2]))
-    prepared = Predictors.of(sp.csr_matrix(counts, dtype=np.float32), sizes)
-    found = fit_at(prepared, response[None].astype(np.float32), np.array([2]), np.array([0.1]))[0]
+    response = rng.poisson(sizes * np.exp(0.6 * standardised[0] - 0.4 * standardised[1] + 0.3 * standardised[2]))
+    counts[2], response = response, response / sizes  # a gene must not predict itself
+    found = fit_at(Design.of(sp.csr_matrix(counts, dtype=np.float32), sizes), np.full(40, 0.1), np.array([2]))
+    found = found.toarray()[0]
     predictors = np.vstack([standardised, np.ones(n_cells)])
     others = np.delete(predictors, 2, axis=0).astype(np.float64)
     penalty = 0.1 * np.abs(others[:-1] @ (response - response.mean())).max() / n_cells

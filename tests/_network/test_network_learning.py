@@ -35,11 +35,10 @@ def laid_out(correlations):
 
 def solved(matrices, own, target, size, smallest=0.01):
     """The weights of all genes, and the penalty."""
-    candidates, dense_weights = np.full(len(own), target, np.uint32), np.zeros(len(own))
-    left, chosen, weights = np.empty(len(own), np.int16), np.empty(size, np.int64), np.empty(size)
-    n, penalty = lasso.solve(*matrices, own, target, candidates, 1, smallest, left, chosen, weights)
-    dense_weights[candidates[chosen[:n]]] = weights[:n]
-    return dense_weights, penalty
+    found = lasso.solve(lasso.Lasso(*matrices, own, target), np.array([target], np.uint32), size, smallest)
+    weights = np.zeros(len(own))
+    weights[found.candidates[found.chosen]] = found.weights
+    return weights, found.penalty
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -13,7 +13,9 @@ from helpers import as_adata, cell_types, dense
 from scipy import stats
 
 import scimpute_tools as sit
-from scimpute_tools._methods.scisr.regression import dense_columns, least_squares, predictions, top_predictors
+from scimpute_tools._engine.cells import Cells
+from scimpute_tools._methods.scisr.fit import SubspaceRegression
+from scimpute_tools._methods.scisr.regression import least_squares, top_predictors
 
 
 def random_problem(seed, n_cells=60):
@@ -57,9 +59,10 @@ def test_predictions_agree_with_numpy(n_cells):
     rng = np.random.default_rng(n_cells)
     values, weights = (sp.random(*shape, 0.3, "csr", np.float32, rng) for shape in ((n_cells, 50), (9, 20)))
     columns, intercepts, ceilings = rng.permutation(50)[:20], rng.normal(size=9), rng.random(9)
-    expected = np.minimum(values.toarray()[:, columns] @ weights.toarray().T + intercepts, ceilings)
-    found = predictions(dense_columns(values, columns), weights, intercepts, ceilings)
-    np.testing.assert_allclose(found, expected, atol=1e-5)
+    logs = np.clip(np.log2(1 + values.toarray()[:, columns]) @ weights.toarray().T + intercepts, 0, ceilings)
+    cells = Cells(values, unit=np.ones(n_cells), depth=np.ones(n_cells), rows=np.arange(n_cells), scale=None)
+    found = SubspaceRegression(np.arange(9), columns, weights, intercepts, ceilings, None).predict(cells).values
+    np.testing.assert_allclose(found, 2**logs - 1, atol=1e-5)
 
 
 @pytest.mark.slow

@@ -1,36 +1,101 @@
-"""Poisson lassos of many genes on the same predictors, solved together so that their gradients share one product."""
+"""SAVER's prior means: a Poisson lasso of each gene on the others, under a penalty chosen by cross-validation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+import scipy.sparse as sp
 
-from .newton import MAX_ACTIVE, newton_steps
-from .predictors import Predictors
+from ..._engine.cells import places_in
+from ..._numerics.products import STRIP, product
+from ..._numerics.sparse import row_sums, scale_rows, with_data
+from ..._numerics.workers import Workers, slices
+from .newton import MAX_ACTIVE, Lasso, newton_steps
 
 N_FOLDS = 5
 
+_MIN_MEAN_COUNT = 0.1  # of a predictor
+_MIN_DETECTIONS = 2 * N_FOLDS  # a rarer gene correlates with some predictor by chance, and cannot be validated
+_N_VALIDATED = 100
 _MAX_STEPS = 40
 _PATH_RATIO = 0.8
 _PATIENCE = 2  # early stopping: penalties past the best so far, after which a path ends
 
 
-class Lassos:
-    """One model for each row of `responses`. The last coefficient is the intercept.
+@dataclass(frozen=True)
+class Design:
+    """The sampled cells. A predictor is a gene's log1p(count) less the log of the size factor, standardised."""
 
-    `weights` has the shape of `responses`. Each row sums to 1, and is zero for the cells that are held out.
+    counts: sp.csr_matrix  # all genes × cells
+    sizes: np.ndarray
+    genes: np.ndarray  # those that are predictors
+    dense: np.ndarray  # predictors × cells, and a last row of ones for the intercept
+    sparse: sp.csr_matrix  # log1p(count) / deviation, and last rows of ones and of the log size factors
+    deviations: np.ndarray
+    shifts: np.ndarray  # 2 × predictors: how much of those last rows makes up the rest of `dense`
+
+    @classmethod
+    def of(cls, counts: sp.csr_matrix, sizes: np.ndarray) -> Design:
+        counts, sizes = counts.T.tocsr(), sizes.astype(np.float32)
+        genes = np.flatnonzero(row_sums(counts) >= _MIN_MEAN_COUNT * len(sizes))
+        logged = np.log1p(counts[genes].toarray()) - np.log(sizes)
+        varies = np.ptp(logged, axis=1) > 1e-4
+        genes, logged, ones = genes[varies], logged[varies], np.ones_like(sizes)
+        centres, deviations = logged.mean(axis=1), logged.std(axis=1)
+        dense = np.vstack([(logged - centres[:, None]) / deviations[:, None], ones])
+        parts = [scale_rows(counts[genes].log1p(), 1 / deviations), sp.csr_matrix(np.array([ones, np.log(sizes)]))]
+        shifts = np.array([np.append(-centres / deviations, 0), np.append(-1 / deviations, 0)], np.float32)
+        return cls(counts, sizes, genes, dense, sp.vstack(parts, format="csr"), deviations, shifts)
+
+    def responses(self, targets: np.ndarray) -> np.ndarray:
+        return self.counts[targets].toarray() / self.sizes
+
+    def products(self, rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """`rows @ dense.T`, by a sparse product. It is zero for each row's own gene, which must not predict itself."""
+        result = np.empty((len(rows), len(self.dense)), np.float32)
+        for part in slices(len(rows), STRIP):  # few enough to stay in the cache
+            sums = product(self.sparse, rows[part].T).T
+            result[part] = sums[:, :-1] + product(sums[:, -2:], self.shifts)
+        own = places_in(self.genes, targets)
+        result[own >= 0, own[own >= 0]] = 0
+        return result
+
+    def strongest(self, targets: np.ndarray) -> np.ndarray:
+        """2 × targets: the largest covariance with a predictor, which is the largest penalty; and that correlation."""
+        responses = self.responses(targets)
+        means, deviations = responses.mean(axis=1), responses.std(axis=1)
+        largest = np.abs(self.products(responses - means[:, None], targets)[:, :-1]).max(axis=1) / len(self.sizes)
+        return np.array([largest, largest / np.where(deviations > 1e-5 * means, deviations, np.inf)])
+
+    def unstandardised(self, coefficients: sp.csr_matrix) -> sp.csr_matrix:
+        """The same models, on log1p of the predictors' counts, 1 and the log size factor."""
+        slopes, rest = coefficients[:, :-1], coefficients @ self.shifts.T
+        rest[:, :1] += coefficients[:, -1].toarray()
+        return sp.hstack([with_data(slopes, slopes.data / self.deviations[slopes.indices]), rest], format="csr")
+
+
+class Lassos:
+    """One model for each of `targets`, solved together so that their gradients share one product.
+
+    `weights` is targets × cells. Each row sums to 1, and is zero for the cells that are held out.
     """
 
-    def __init__(self, predictors: Predictors, responses: np.ndarray, weights: np.ndarray, own: np.ndarray) -> None:
-        self.predictors, self.responses, self.weights = predictors, responses, weights
-        self.own = own  # the response's own row among the predictors, or -1
-        means = np.maximum((responses * weights).sum(axis=1), np.float32(1e-8))
-        self.coefficients = np.zeros((len(responses), len(predictors)), np.float32)
+    def __init__(self, design: Design, targets: np.ndarray, weights: np.ndarray) -> None:
+        self.design, self.targets, self.weights, self.responses = design, targets, weights, design.responses(targets)
+        means = np.maximum((self.responses * weights).sum(axis=1), np.float32(1e-8))
+        self.coefficients = np.zeros((len(targets), len(design.dense)), np.float32)
         self.coefficients[:, -1] = np.log(means)
-        self.fitted = np.repeat(means[:, None], responses.shape[1], axis=1)
-        self.gradients = self._gradients(np.arange(len(responses)))
+        self.fitted = np.repeat(means[:, None], weights.shape[1], axis=1)
+        rows = zip(self.responses, weights, self.fitted, self.coefficients, strict=True)
+        self.each = [Lasso(design.dense, *own) for own in rows]
+        self.gradients = self._gradients(np.arange(len(targets)))
 
     def solve(self, models: np.ndarray, penalties: np.ndarray) -> None:
         """Take these models from where they are to the minimum under their entry of `penalties`."""
         for _ in range(_MAX_STEPS):
-            models = np.array([model for model in models if self._step(model, float(penalties[model]))], np.int64)
+            models = models[[newton_steps(self.each[at], self.gradients[at], float(penalties[at])) for at in models]]
             if not len(models):
                 return
             self.gradients[models] = self._gradients(models)
@@ -39,35 +104,26 @@ class Lassos:
         residuals = self.responses[models]
         residuals -= self.fitted[models]
         residuals *= self.weights[models]
-        gradients = self.predictors.products(residuals)
-        is_predictor = np.flatnonzero(self.own[models] >= 0)
-        gradients[is_predictor, self.own[models][is_predictor]] = 0
-        return gradients
-
-    def _step(self, model: int, penalty: float) -> bool:
-        arrays = self.responses[model], self.weights[model], self.fitted[model], self.coefficients[model]
-        return newton_steps(self.predictors.dense, self.gradients[model], penalty, *arrays)
+        return self.design.products(residuals, self.targets[models])
 
 
-def cross_validate(
-    predictors: Predictors, responses: np.ndarray, own: np.ndarray, folds: np.ndarray, largest: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Per gene: the best penalty as a share of the `largest`, and its gain over the mean, in standard errors.
+def cross_validate(design: Design, targets: np.ndarray, folds: np.ndarray, largest: np.ndarray) -> np.ndarray:
+    """2 × targets: the best penalty as a share of the `largest`, and its gain over the mean, in standard errors.
 
     Each gene's path is followed without each fold, until the held-out deviance has turned upwards.
     """
+    responses, held_out = design.responses(targets), folds == np.arange(N_FOLDS)[:, None]
     n_genes, n_cells = responses.shape
-    held_out = folds == np.arange(N_FOLDS)[:, None]
     weights = (~held_out / (~held_out).sum(axis=1, keepdims=True)).astype(np.float32)
     models = np.arange(n_genes * N_FOLDS).reshape(n_genes, -1)
-    lassos = Lassos(predictors, responses.repeat(N_FOLDS, 0), np.tile(weights, (n_genes, 1)), own.repeat(N_FOLDS))
+    lassos = Lassos(design, targets.repeat(N_FOLDS), np.tile(weights, (n_genes, 1)))
     fold_means = (held_out / held_out.sum(axis=1, keepdims=True)).T
     # The deviance of a perfect fit, which differs between folds and so counts towards the standard error.
     saturated = responses * (np.log(np.maximum(responses, 1e-30)) - 1)
 
     best, gain, first, least = np.ones(n_genes), np.zeros(n_genes), np.zeros(n_genes), np.full(n_genes, np.inf)
     genes, share = np.arange(n_genes), 1.0
-    while len(genes) and share >= (0.01 if n_cells < len(predictors) else 1e-4):
+    while len(genes) and share >= (0.01 if n_cells < len(design.dense) else 1e-4):
         lassos.solve(models[genes].ravel(), share * largest.repeat(N_FOLDS))
         predicted = lassos.fitted[models[genes][:, folds], np.arange(n_cells)]
         by_fold = 2 * (saturated[genes] + predicted - responses[genes] * np.log(predicted)) @ fold_means
@@ -80,11 +136,74 @@ def cross_validate(
         has_room = np.count_nonzero(lassos.coefficients[models[genes]], axis=2).mean(axis=1) <= MAX_ACTIVE
         genes = genes[has_room & (share > best[genes] * _PATH_RATIO ** (_PATIENCE - 0.5))]
         share *= _PATH_RATIO
-    return best, gain
+    return np.array([best, gain])
 
 
-def fit_at(predictors: Predictors, responses: np.ndarray, own: np.ndarray, penalty_share: np.ndarray) -> np.ndarray:
-    """Genes × predictors: the coefficients at these shares of each gene's largest penalty."""
-    lassos = Lassos(predictors, responses, np.full(responses.shape, 1 / responses.shape[1], np.float32), own)
-    lassos.solve(np.arange(len(responses)), penalty_share * np.abs(lassos.gradients[:, :-1]).max(axis=1))
-    return lassos.coefficients
+def fit_at(design: Design, shares: np.ndarray, targets: np.ndarray) -> sp.csr_matrix:
+    """Targets × predictors: the coefficients, where each gene's penalty is its entry of `shares` times its largest."""
+    lassos = Lassos(design, targets, np.full((len(targets), len(design.sizes)), 1 / len(design.sizes), np.float32))
+    lassos.solve(np.arange(len(targets)), shares[targets] * np.abs(lassos.gradients[:, :-1]).max(axis=1))
+    return sp.csr_matrix(lassos.coefficients)
+
+
+def fit_lassos(
+    design: Design, wanted: np.ndarray, rng: np.random.Generator, workers: Workers
+) -> tuple[np.ndarray, sp.csr_matrix, dict[str, float]]:
+    """The `wanted` genes that the others predict, their coefficients, and what SAVER's shortcut chose.
+
+    About 200 random genes are cross-validated, whichever are wanted. They tell how well a gene must correlate with a
+    predictor to gain from a lasso, and which penalty suits each correlation.
+    """
+    none = sp.csr_matrix((0, len(design.dense)), dtype=np.float32)
+    if len(design.genes) < 2:
+        return np.arange(0), none, {}
+    order = rng.permutation(np.flatnonzero(np.diff(design.counts.indptr) >= _MIN_DETECTIONS))
+    folds = rng.permutation(len(design.sizes)) % N_FOLDS
+    largest, correlation, share, gain = np.full((4, len(wanted)), np.nan)
+
+    def correlate(genes: np.ndarray) -> np.ndarray:
+        if len(genes):
+            largest[genes], correlation[genes] = np.hstack(workers.map(design.strongest, _batches(genes, 128)))
+        return correlation[genes]
+
+    def validate(genes: np.ndarray) -> None:
+        share[genes], gain[genes] = cross_validate(design, genes, folds, largest[genes])
+
+    first, rest = order[:_N_VALIDATED], order[_N_VALIDATED:]
+    first = first[correlate(first) > 0]
+    workers.map(validate, _batches(first, 25), "Cross-validating")
+    intercept, slope = _line(correlation[first], np.sqrt(gain[first]))
+    if slope > 0:
+        cutoff = max((0.5 - intercept) / slope, 0.0)
+    else:  # the gain does not rise with the correlation, so it decides for all genes alike
+        cutoff = 0.0 if np.sqrt(gain[first]).sum() > len(first) / 2 else 1.0
+    n_above = int(np.count_nonzero(correlation[first] > cutoff))
+    second, rest = np.split(rest, [int(np.ceil(_N_VALIDATED**2 / max(n_above, 1)))])
+    second = second[correlate(second) > cutoff]
+    workers.map(validate, _batches(second, 25), "Cross-validating")
+
+    above = np.flatnonzero(np.isfinite(share) & (correlation > cutoff))
+    intercept, slope = _line(correlation[above], np.log(share[above]) ** 2)
+    rest = rest[wanted[rest]]
+    rest = rest[(correlate(rest) > cutoff) & (intercept + slope * correlation[rest] > 0)]
+    # The line is not followed below the penalties that any validated gene chose.
+    share[rest] = np.maximum(np.exp(-np.sqrt(intercept + slope * correlation[rest])), share[above].min(initial=1))
+    genes = np.flatnonzero(wanted & (share < 1))
+    parts = workers.map(partial(fit_at, design, share), _batches(genes, 128), "Fitting lassos")
+    coefficients = sp.vstack([none, *parts], format="csr")
+    has_slope = coefficients[:, :-1].getnnz(axis=1) > 0
+    chosen = {"correlation_cutoff": cutoff, "penalty_intercept": intercept, "penalty_slope": slope}
+    return genes[has_slope], coefficients[has_slope], chosen
+
+
+def _batches(genes: np.ndarray, size: int) -> list[np.ndarray]:
+    return [genes[part] for part in slices(len(genes), size)]
+
+
+def _line(x: np.ndarray, y: np.ndarray) -> tuple[float, float]:
+    """Intercept and slope by least squares."""
+    if not len(x):
+        return 0.0, 0.0
+    centred = x - x.mean()
+    slope = centred @ y / (centred @ centred) if np.ptp(x) > 1e-6 else 0.0
+    return float(y.mean() - slope * x.mean()), float(slope)

@@ -5,6 +5,7 @@ is the exact one.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,54 +20,41 @@ _STEPS_PER_HESSIAN = 6
 _MAX_CHANGE = 4.0  # of a log mean in one step. Beyond this, the quadratic says little about an exponential
 
 
-def newton_steps(
-    predictors: np.ndarray,
-    gradient: np.ndarray,
-    penalty: float,
-    response: np.ndarray,
-    weights: np.ndarray,
-    fitted: np.ndarray,
-    coefficients: np.ndarray,
-) -> bool:
+class Lasso(NamedTuple):
+    predictors: np.ndarray  # × cells; the last is the intercept's
+    response: np.ndarray
+    weights: np.ndarray  # of the cells
+    fitted: np.ndarray
+    coefficients: np.ndarray
+
+
+def newton_steps(lasso: Lasso, gradient: np.ndarray, penalty: float) -> bool:
     """Update `fitted` and `coefficients` on the active and the most promising predictors. False at the minimum."""
-    working = _working_set(coefficients, gradient, penalty)
-    if not len(working):
-        return False
-    root = _hessian_root(predictors, working, weights, fitted)
-    return _steps(
-        predictors, working, root @ root.T, gradient[working], penalty, response, weights, fitted, coefficients
-    )
-
-
-def _working_set(coefficients: np.ndarray, gradient: np.ndarray, penalty: float) -> np.ndarray:
-    """The predictors to update, ending with the intercept. Empty at the minimum."""
-    found = np.empty(len(gradient), np.int64)
-    n_active, n_entering, violation = _sort_out(coefficients, gradient, penalty, found)
+    active, entering, violation = _candidates(lasso.coefficients, gradient, penalty)
     if violation <= _TOLERANCE * penalty:
-        return found[:0]
-    entering, room = found[len(found) - n_entering :], max(0, min(30 + n_active // 2, MAX_ACTIVE + 20 - n_active))
-    if n_entering > room:
+        return False
+    if len(entering) > (room := max(0, min(30 + len(active) // 2, MAX_ACTIVE + 20 - len(active)))):
         entering = entering[np.argpartition(-np.abs(gradient[entering]), room)[:room]]
-    return np.concatenate([found[:n_active], entering, [len(gradient) - 1]])
+    working = np.concatenate([active, entering, [len(gradient) - 1]])
+    root = _hessian_root(lasso, working)
+    return _steps(lasso, working, root @ root.T, gradient[working], penalty)
 
 
 @kernel
-def _sort_out(
-    coefficients: np.ndarray, gradient: np.ndarray, penalty: float, found: np.ndarray
-) -> tuple[int, int, float]:
-    """List the active predictors from the front of `found`, and the candidates from its back."""
-    n_active = n_entering = 0
-    violation, outside = _violation(0.0, gradient[-1], 0.0), 0.0
+def _candidates(coefficients: np.ndarray, gradient: np.ndarray, penalty: float) -> tuple[np.ndarray, np.ndarray, float]:
+    """The active predictors, those that may enter, and the largest violation of the KKT conditions."""
+    found, n_active, first_entering = np.empty(len(gradient), np.int64), 0, len(gradient)
+    violation, outside = abs(float(gradient[-1])), 0.0
     for predictor in range(len(gradient) - 1):
         if coefficients[predictor] != 0:
             found[n_active] = predictor
             n_active += 1
             violation = max(violation, _violation(coefficients[predictor], gradient[predictor], penalty))
         elif abs(gradient[predictor]) > _CANDIDATE * penalty:
-            n_entering += 1
-            found[-n_entering] = predictor
+            first_entering -= 1
+            found[first_entering] = predictor
             outside = max(outside, abs(gradient[predictor]) - penalty)
-    return n_active, n_entering, max(violation, outside) if n_active <= MAX_ACTIVE else violation
+    return found[:n_active], found[first_entering:], max(violation, outside) if n_active <= MAX_ACTIVE else violation
 
 
 @kernel
@@ -75,11 +63,12 @@ def _violation(coefficient: float, gradient: float, penalty: float) -> float:
 
 
 @kernel
-def _hessian_root(predictors: np.ndarray, working: np.ndarray, weights: np.ndarray, fitted: np.ndarray) -> np.ndarray:
+def _hessian_root(lasso: Lasso, working: np.ndarray) -> np.ndarray:
     """Predictors × some cells, whose product with itself is about the Hessian.
 
     Cells are taken at even steps of their share in its trace, and each counts for those that were passed over.
     """
+    predictors, _, weights, fitted, _ = lasso
     shares, total = np.zeros(len(fitted), np.float32), np.float32(0)
     for predictor in working:
         row = predictors[predictor]
@@ -108,18 +97,9 @@ def _hessian_root(predictors: np.ndarray, working: np.ndarray, weights: np.ndarr
 
 
 @kernel
-def _steps(
-    predictors: np.ndarray,
-    working: np.ndarray,
-    hessian: np.ndarray,
-    gradient: np.ndarray,
-    penalty: float,
-    response: np.ndarray,
-    weights: np.ndarray,
-    fitted: np.ndarray,
-    coefficients: np.ndarray,
-) -> bool:
+def _steps(lasso: Lasso, working: np.ndarray, hessian: np.ndarray, gradient: np.ndarray, penalty: float) -> bool:
     """Steps with one Hessian, until the working set is at its minimum. Tells whether the objective fell."""
+    predictors, response, weights, fitted, coefficients = lasso
     last, start = len(working) - 1, np.empty(len(working), np.float32)
     # Eliminating the intercept centres the predictors, which speeds up the descent.
     for row in range(last):
@@ -130,58 +110,37 @@ def _steps(
         for at in range(len(working)):
             start[at] = coefficients[working[at]]
         move = _coordinate_descent(hessian, gradient, start, penalty)
-        share = _line_search(predictors, working, start, move, penalty, response, weights, fitted)
+        share = _line_search(lasso, working, start, move, penalty)
         if share == 0:
             return done > 0
+        residual, violation = (response - fitted) * weights, 0.0
         for at in range(len(working)):
+            row, total = predictors[working[at]], np.float32(0)
+            for cell in range(len(residual)):
+                total += row[cell] * residual[cell]
+            gradient[at] = total
             coefficients[working[at]] += share * move[at]
-        _gradient(predictors, working, response, weights, fitted, gradient)
-        violation = _violation(0.0, gradient[last], 0.0)
-        for at in range(last):
-            violation = max(violation, _violation(coefficients[working[at]], gradient[at], penalty))
+            violation = max(violation, _violation(coefficients[working[at]], total, penalty if at < last else 0.0))
         if violation <= 0.9 * _TOLERANCE * penalty:
             break
     return True
 
 
 @kernel
-def _gradient(
-    predictors: np.ndarray,
-    working: np.ndarray,
-    response: np.ndarray,
-    weights: np.ndarray,
-    fitted: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    residual = np.empty(len(fitted), np.float32)
-    for cell in range(len(fitted)):
-        residual[cell] = (response[cell] - fitted[cell]) * weights[cell]
-    for at in range(len(working)):
-        row, total = predictors[working[at]], np.float32(0)
-        for cell in range(len(fitted)):
-            total += row[cell] * residual[cell]
-        out[at] = total
-
-
-@kernel
-def _line_search(
-    predictors: np.ndarray,
-    working: np.ndarray,
-    start: np.ndarray,
-    move: np.ndarray,
-    penalty: float,
-    response: np.ndarray,
-    weights: np.ndarray,
-    fitted: np.ndarray,
-) -> np.float32:
+def _line_search(lasso: Lasso, working: np.ndarray, start: np.ndarray, move: np.ndarray, penalty: float) -> np.float32:
     """Backtracking line search: the share of `move` that lowers the objective, or else 0. Updates `fitted`."""
+    predictors, response, weights, fitted, _ = lasso
     change, growth = np.zeros(len(fitted), np.float32), np.empty(len(fitted), np.float32)
     for at in range(len(working)):
         if move[at] != 0:
             row, step = predictors[working[at]], move[at]
             for cell in range(len(change)):
                 change[cell] += step * row[cell]
-    share = np.float32(min(1.0, _MAX_CHANGE / _largest_size(change)))
+    largest = np.float32(_MAX_CHANGE)
+    for cell in range(len(change)):
+        if abs(change[cell]) > largest:
+            largest = abs(change[cell])
+    share = np.float32(_MAX_CHANGE / largest)
     for _ in range(8):
         rise, added = np.float32(0), 0.0
         for cell in range(len(change)):
@@ -195,17 +154,6 @@ def _line_search(
             return share
         share *= np.float32(0.5)
     return np.float32(0)
-
-
-@kernel
-def _largest_size(values: np.ndarray) -> float:
-    """The largest absolute value. Those sort like their bits, and a maximum of integers vectorises."""
-    bits, largest = values.view(np.int32), np.zeros(1, np.int32)
-    most = largest[0]
-    for at in range(len(bits)):
-        most = max(most, np.int32(bits[at] & 0x7FFFFFFF))
-    largest[0] = most
-    return float(largest.view(np.float32)[0])
 
 
 @kernel

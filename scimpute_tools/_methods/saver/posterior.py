@@ -12,9 +12,7 @@ from ..._jit import kernel
 from ..._numerics.products import product
 from ..._numerics.sparse import per_entry, row_minima, with_data
 from ..._numerics.workers import slices
-from .lasso import N_FOLDS
-from .predictors import Predictors
-from .prior import Coefficients, Design, fit_lassos
+from .lasso import N_FOLDS, Design, fit_lassos
 from .variance import fit_variance
 
 #: Cells that the priors are learned from.
@@ -30,7 +28,7 @@ class Posterior:
     dispersions: np.ndarray
     predicted: np.ndarray  # the places among `genes` of those with a lasso
     predictor_genes: np.ndarray
-    coefficients: sp.csr_matrix  # predicted × (log1p of the predictors' counts, log size factor, 1)
+    coefficients: sp.csr_matrix  # predicted × (log1p of the predictors' counts, 1, log size factor)
     log_range: np.ndarray  # 2 × predicted: of the sample's prior means, beyond which none is extrapolated
 
     def predict(self, cells: Cells) -> Estimate:
@@ -50,7 +48,7 @@ class Posterior:
         counts, one_count = _as_counts(cells)
         sizes = (cells.depth / one_count / self.mean_depth).astype(np.float32)
         logged = counts[:, self.predictor_genes].log1p().T.toarray(order="C")
-        log_means = product(self.coefficients, np.vstack([logged, np.log(sizes), np.ones_like(sizes)]))
+        log_means = product(self.coefficients, np.vstack([logged, np.ones_like(sizes), np.log(sizes)]))
         np.exp(np.clip(log_means, *self.log_range[:, :, None], out=log_means), out=log_means)
         means = np.repeat(self.flat_means[:, None], len(cells), axis=1)
         means[self.predicted] = log_means
@@ -71,61 +69,43 @@ def _update(
     errors: bool,
 ) -> None:
     """Replace each count by its posterior mean or standard deviation, at the cell's own depth."""
+    one = np.float32(1)
     for cell in range(len(counts)):
         size, worth = sizes[cell], np.float32(sizes[cell] * one_count[cell])
         for gene in range(counts.shape[1]):
             mean, power = means[cell, gene], powers[gene]
-            rate = (mean if power == 0 else np.float32(1)) / (
-                dispersions[gene] * (mean if power == 2 else np.float32(1))
-            )
+            rate = (mean if power == 0 else one) / (dispersions[gene] * (mean if power == 2 else one))
             shape = counts[cell, gene] + mean * rate
             counts[cell, gene] = worth * (np.sqrt(shape) if errors else shape) / (size + rate)
 
 
 def fit_saver(dataset: Dataset) -> Fit:
     dataset.require(2 * N_FOLDS, 2)
-    sample, workers = dataset.sample(SAMPLE_SIZE), dataset.workers
+    sample = dataset.sample(SAMPLE_SIZE)
     counts, one_count = _as_counts(sample)
     depths = sample.depth / one_count
     design = Design.of(counts, depths / depths.mean())
-    genes = np.flatnonzero(dataset.wanted & (counts.getnnz(axis=0) > 0))
-    lassos, chosen = fit_lassos(design, dataset.wanted, dataset.rng(), workers)
-    flat_means, powers, dispersions = np.empty((3, len(genes)), np.float32)
-    log_range = np.empty((2, len(genes)), np.float32)
+    genes, sizes = np.flatnonzero(dataset.wanted & (counts.getnnz(axis=0) > 0)), design.sizes
+    log_sizes = np.log(sizes)
+    with_lasso, coefficients, chosen = fit_lassos(design, dataset.wanted, dataset.rng(), dataset.workers)
+    flat_means, powers, dispersions, lowest, highest = np.empty((5, len(genes)), np.float32)
 
     def fit_variances(part: slice) -> None:
-        observed, sizes, log_sizes = design.counts[genes[part]].toarray(), design.sizes, np.log(design.sizes)
+        observed, has_lasso = design.counts[genes[part]].toarray(), np.isin(genes[part], with_lasso)
         flat_means[part] = (observed / sizes).mean(axis=1)
         log_means = np.repeat(np.log(flat_means[part, None]), len(sizes), axis=1)
-        for own, gene in zip(log_means, genes[part].tolist(), strict=True):
-            if (row := lassos.get(gene)) is not None:
-                own[:] = row.values @ design.predictors.dense[row.places]
+        log_means[has_lasso] = product(coefficients[np.isin(with_lasso, genes[part])], design.dense)
         np.clip(log_means, -25, 25, out=log_means)
-        log_range[:, part] = log_means.min(axis=1), log_means.max(axis=1)
-        for place, (own, means, logs) in enumerate(
-            zip(observed, np.exp(log_means), log_means, strict=True), part.start
-        ):
-            powers[place], dispersions[place] = fit_variance(own, sizes, log_sizes, means, logs)
+        lowest[part], highest[part] = log_means.min(axis=1), log_means.max(axis=1)
+        for gene, (own, logs) in enumerate(zip(observed, log_means, strict=True), part.start):
+            powers[gene], dispersions[gene] = fit_variance(own, sizes, log_sizes, np.exp(logs), logs)
 
-    workers.map(fit_variances, slices(len(genes), 64), "Fitting variances")
-    predicted = np.flatnonzero(np.isin(genes, list(lassos)))
-    coefficients = _unstandardised([lassos[gene] for gene in genes[predicted]], design.predictors)
-    prior = flat_means, powers, dispersions, predicted, design.predictors.genes, coefficients, log_range[:, predicted]
+    dataset.workers.map(fit_variances, slices(len(genes), 64), "Fitting variances")
+    predicted = np.searchsorted(genes, with_lasso)
+    log_range, slopes = np.array([lowest, highest])[:, predicted], design.unstandardised(coefficients)
+    model = Posterior(genes, depths.mean(), flat_means, powers, dispersions, predicted, design.genes, slopes, log_range)
     status = status_of(genes, dataset.wanted, "too rare")
-    model = Posterior(genes, depths.mean(), *prior)
     return Fit(model, status, chosen={**chosen, "n_predicted": len(predicted)}, layers={"se": model.standard_errors})
-
-
-def _unstandardised(rows: list[Coefficients], predictors: Predictors) -> sp.csr_matrix:
-    places, values = (np.concatenate([[], *(row[part] for row in rows)]) for part in range(2))
-    offsets = np.cumsum([0, *(len(row.places) for row in rows)])
-    fitted = sp.csr_matrix((values, places.astype(np.int32), offsets), shape=(len(rows), len(predictors)))
-    slopes = (
-        fitted[:, :-1].multiply(1 / predictors.deviations).tocsr() if len(predictors.deviations) else fitted[:, :-1]
-    )
-    intercepts = fitted[:, -1].toarray().ravel() - slopes @ predictors.centres
-    rest = sp.csr_matrix(np.column_stack([-(slopes @ np.ones(slopes.shape[1])), intercepts]))
-    return sp.hstack([slopes, rest], format="csr", dtype=np.float32)
 
 
 def _as_counts(cells: Cells) -> tuple[sp.csr_matrix, np.ndarray]:

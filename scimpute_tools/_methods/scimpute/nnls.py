@@ -7,7 +7,7 @@ cell's whole design matrix nor its Gram matrix is formed: the gradient is summed
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -23,15 +23,14 @@ _RIDGE = 1e-5  # above the rounding of float32 products, so that identical neigh
 _COMMON = 0.07  # a gene that this share of the cells detect is summed faster as a dense row
 _UNIT = 1e-4  # of those rows, in which 16 bits hold the log10 of any CPM. They only choose who enters
 
-_Rows = tuple[np.ndarray, np.ndarray, np.ndarray]  # from `rows_of`
+Csr = tuple[np.ndarray, np.ndarray, np.ndarray]  # from `rows_of`
 
 
-@dataclass(frozen=True)
-class Predictors:
+class Predictors(NamedTuple):
     """The log excess of the cells that others are regressed on."""
 
-    by_cell: _Rows
-    rare: _Rows  # genes × cells; empty for the common genes
+    by_cell: Csr
+    rare: Csr  # genes × cells; empty for the common genes
     common: np.ndarray  # those genes × cells, in `_UNIT`
     common_row: np.ndarray  # per gene, or -1
 
@@ -50,22 +49,15 @@ class Predictors:
     ) -> np.ndarray:
         """In the shape of `neighbors`, of which each cell of `excess` uses its first `n_used`."""
         weights = np.zeros(neighbors.shape)
-        by_gene = self.rare, self.common, self.common_row
-        _fit_cells(rows_of(excess), reliable, neighbors, n_used, self.by_cell, by_gene, weights)
+        _fit_cells(self, rows_of(excess), reliable, neighbors, n_used, weights)
         return weights
 
 
 @kernel
 def _fit_cells(
-    excess: _Rows,
-    reliable: np.ndarray,
-    neighbors: np.ndarray,
-    n_used: np.ndarray,
-    by_cell: _Rows,
-    by_gene: tuple[_Rows, np.ndarray, np.ndarray],
-    weights: np.ndarray,
+    others: Predictors, excess: Csr, reliable: np.ndarray, neighbors: np.ndarray, n_used: np.ndarray, out: np.ndarray
 ) -> None:
-    n_genes, most = reliable.shape[1], neighbors.shape[1]
+    n_genes = reliable.shape[1]
     genes, place = np.empty(n_genes + 1, np.uint32), np.empty(n_genes, np.uint32)
     for cell in range(len(neighbors)):
         size = 0
@@ -74,13 +66,13 @@ def _fit_cells(
             size += reliable[cell, gene]
         for at in range(size):
             place[genes[at]] = at + 1
-        response, design = np.empty(size + 1, np.float32), np.empty((most, size + 1), np.float32)
+        response = np.empty(size + 1, np.float32)
         _gather(excess, cell, place, response)
-        _nnls(response, genes[:size], place, neighbors[cell, : n_used[cell]], by_cell, by_gene, design, weights[cell])
+        _nnls(others, response, genes[:size], place, neighbors[cell, : n_used[cell]], out[cell])
 
 
 @kernel
-def _gather(excess: _Rows, cell: int, place: np.ndarray, out: np.ndarray) -> None:
+def _gather(excess: Csr, cell: int, place: np.ndarray, out: np.ndarray) -> None:
     """A cell's log values at their genes' places. The spare place 0 takes all other genes, and is then cleared."""
     data, indices, indptr = excess
     for at in range(len(out)):
@@ -92,48 +84,30 @@ def _gather(excess: _Rows, cell: int, place: np.ndarray, out: np.ndarray) -> Non
 
 @kernel
 def _nnls(
-    response: np.ndarray,
-    genes: np.ndarray,
-    place: np.ndarray,
-    neighbors: np.ndarray,
-    by_cell: _Rows,
-    by_gene: tuple[_Rows, np.ndarray, np.ndarray],
-    design: np.ndarray,
-    weights: np.ndarray,
+    others: Predictors, response: np.ndarray, genes: np.ndarray, place: np.ndarray, used: np.ndarray, out: np.ndarray
 ) -> None:
-    """Starts with the nearest neighbours. `design` is scratch space, whose rows are filled as they are needed."""
-    n = len(neighbors)
-    gram, products, active = np.empty((n, n), np.float32), np.empty(n, np.float32), np.empty(n, np.int64)
-    residual, gradient = np.empty(len(response), np.float32), np.empty(by_gene[1].shape[1], np.float32)
+    """Write the weights of the `used` cells, starting with the first few. Their rows are gathered as they enter."""
+    n = len(used)
+    design, residual = np.empty((n, len(response)), np.float32), np.empty_like(response)
+    gram, products, active = np.empty((n, n), np.float32), np.empty(n, np.float32), np.arange(n)
     size, end, tolerance = 0, min(n, _ENTERING), 0.0
-    for at in range(end):
-        active[at] = at
     for _ in range(n):
         for at in range(size, end):
             new = active[at]
-            _gather(by_cell, neighbors[new], place, design[new])
-            products[new] = _dot(design[new], response)
+            _gather(others.by_cell, used[new], place, design[new])
+            products[new] = np.dot(design[new], response)
             tolerance = max(tolerance, 1e-4 * products[new])
             _products(design, active[: at + 1], gram[new])
-        size = _descend(gram, products, weights, active, end)
+        size = _descend(gram, products, out, active, end)
         for gene in range(len(residual)):
             residual[gene] = response[gene]
         for at in range(size):
-            row, weight = design[active[at]], np.float32(weights[active[at]])
+            row, weight = design[active[at]], np.float32(out[active[at]])
             for gene in range(len(residual)):
                 residual[gene] -= weight * row[gene]
-        _gradient(residual[1:], genes, by_gene, gradient)
-        end = size + _steepest(gradient, neighbors, weights, tolerance, active[size:])
+        end = size + _steepest(_gradient(others, residual[1:], genes), used, out, tolerance, active[size:])
         if end == size:
             return
-
-
-@kernel
-def _dot(left: np.ndarray, right: np.ndarray) -> np.float32:
-    total = np.float32(0)
-    for at in range(len(left)):
-        total += left[at] * right[at]
-    return total
 
 
 @kernel
@@ -152,17 +126,11 @@ def _products(design: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
 
 
 @kernel
-def _gradient(
-    residual: np.ndarray, genes: np.ndarray, by_gene: tuple[_Rows, np.ndarray, np.ndarray], out: np.ndarray
-) -> None:
+def _gradient(others: Predictors, residual: np.ndarray, genes: np.ndarray) -> np.ndarray:
     """The product of the `residual` with every predictor's log values of these `genes`."""
-    (data, indices, indptr), common, common_row = by_gene
+    _, (data, indices, indptr), common, common_row = others
     rows, shares = np.zeros(len(genes) + 3, np.uint32), np.zeros(len(genes) + 3, np.float32)
-    total, n_common = np.float32(0), 0
-    for at in range(len(genes)):
-        total += residual[at]
-    for cell in range(len(out)):
-        out[cell] = np.float32(ZERO) * total
+    out, n_common = np.full(common.shape[1], np.float32(ZERO) * residual.sum()), 0
     for at in range(len(genes)):
         gene, share = genes[at], residual[at]
         if common_row[gene] >= 0:
@@ -177,6 +145,7 @@ def _gradient(
             out[cell] += (
                 a * np.float32(w[cell]) + b * np.float32(x[cell]) + c * np.float32(y[cell]) + d * np.float32(z[cell])
             )
+    return out
 
 
 @kernel

@@ -16,7 +16,7 @@ from ..._jit import kernel
 from ..._numerics.neighbors import nearest
 from ..._numerics.products import rows_of
 from ..._numerics.sparse import keep_columns, per_entry, with_data
-from .nnls import Predictors
+from .nnls import Csr, Predictors
 
 _SMALLEST = 0.005  # the original rounds to two decimals, and so leaves a zero wherever no neighbour has the gene
 
@@ -28,7 +28,7 @@ class _Group:
     rows: np.ndarray
     embedding: Embedding
     predictors: Predictors  # without the genes that have no mixture
-    wanted: sp.csr_matrix  # log excess of the genes to estimate
+    wanted: Csr  # log excess of the genes to estimate
     ceiling: np.ndarray  # the largest of each gene
 
 
@@ -53,9 +53,7 @@ class Regressions:
         for label in self.groups.keys() & set(groups):
             group, own = self.groups[label], np.flatnonzero(groups == label)
             neighbors, weights = self._regress(group, excess[own], reliable[own], cells.rows[own])
-            _combine(
-                *rows_of(group.wanted), neighbors, weights, group.ceiling, self.if_detected, self.capped, own, values
-            )
+            values[own] = _combine(group.wanted, neighbors, weights, group.ceiling, self.if_detected, self.capped)
         values *= np.float32(np.log(10))
         np.expm1(values, out=values)
         values *= (cells.depth * PSEUDOCOUNT / 1e6).astype(np.float32)[:, None]
@@ -81,21 +79,13 @@ class Regressions:
 
 @kernel
 def _combine(
-    data: np.ndarray,
-    indices: np.ndarray,
-    indptr: np.ndarray,
-    neighbors: np.ndarray,
-    weights: np.ndarray,
-    ceiling: np.ndarray,
-    if_detected: bool,
-    capped: bool,
-    rows: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    """Into those `rows`: the neighbours' weighted sum, or their weighted mean where they detect the gene."""
+    excess: Csr, neighbors: np.ndarray, weights: np.ndarray, ceiling: np.ndarray, if_detected: bool, capped: bool
+) -> np.ndarray:
+    """Cells × genes: the neighbours' weighted sum, or their weighted mean where they detect the gene."""
+    (data, indices, indptr), out = excess, np.empty((len(neighbors), len(ceiling)), np.float32)
     sums, zero = np.zeros((len(ceiling), 2), np.float32), np.float32(0)
-    for cell in range(len(rows)):
-        total, row = zero, out[rows[cell]]
+    for cell in range(len(out)):
+        total, row = zero, out[cell]
         for place in range(neighbors.shape[1]):
             neighbor, weight = neighbors[cell, place], weights[cell, place]
             if weight > 0:
@@ -108,6 +98,7 @@ def _combine(
             detected, summed = flat[2 * at] / max(flat[2 * at + 1], np.float32(1e-20)), flat[2 * at] + shift
             value = detected if if_detected or (capped and summed > detected) else summed
             row[at], flat[2 * at], flat[2 * at + 1] = min(max(value, zero), ceiling[at]), zero, zero
+    return out
 
 
 def fit_scimpute(
@@ -142,13 +133,9 @@ def fit_scimpute(
         predictors, wanted = Predictors.of(keep_columns(values, is_valid[group])), values[:, genes]
         ceiling = np.zeros(len(genes), np.float32)
         np.maximum.at(ceiling, wanted.indices, wanted.data)
-        return _Group(sample.rows[own], embedding, predictors, wanted, ceiling)
+        return _Group(sample.rows[own], embedding, predictors, rows_of(wanted), ceiling)
 
     usable = [group for group in mixture.fitted_groups if np.count_nonzero(sampled_groups == group) > 1]
     groups = dict(zip(usable, dataset.workers.map(describe, usable), strict=True))
-    status = status_of(genes, dataset.wanted, "no mixture")
-    return Fit(
-        Regressions(genes, mixture, groups, threshold, max_donors, if_detected, capped),
-        status,
-        chosen={"n_groups": len(groups)},
-    )
+    model = Regressions(genes, mixture, groups, threshold, max_donors, if_detected, capped)
+    return Fit(model, status_of(genes, dataset.wanted, "no mixture"), chosen={"n_groups": len(groups)})

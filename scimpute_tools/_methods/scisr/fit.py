@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import scipy.sparse as sp
@@ -11,11 +10,12 @@ from ..._dropouts.hypergeometric import LARGE, TRAINING, ZeroTest, working_size
 from ..._engine.cells import Cells, unlogged
 from ..._engine.dataset import Dataset, Groups
 from ..._engine.model import IMPUTED, NOT_SELECTED, Estimate, Fit
+from ..._numerics.products import STRIP, product
 from ..._numerics.sparse import row_maxima
 from ..._numerics.workers import Workers, slices
 from ..._problems import Declined
-from .regression import dense_columns, least_squares, predictions, top_predictors
-from .subspaces import Subspaces, find_subspaces
+from .regression import least_squares, top_predictors
+from .subspaces import find_subspaces
 
 MAX_PREDICTORS = 100
 MIN_CELLS_TO_FIT = 10
@@ -34,14 +34,17 @@ class SubspaceRegression:
     typical_depth: float | None
 
     def predict(self, cells: Cells) -> Estimate:
-        values = predictions(logged_columns(cells, self.predictors), self.weights, self.intercepts, self.ceilings)
+        known, values = logged_columns(cells, self.predictors), np.empty((len(cells), len(self.genes)), np.float32)
+        for part in slices(len(cells), STRIP):  # few enough cells for both transpositions to stay in the cache
+            np.add(product(self.weights, known[part].T).T, self.intercepts, out=values[part])
+        np.minimum(values, self.ceilings, out=values)
         per_count = cells.unit if self.typical_depth is None else cells.unit * self.typical_depth / cells.depth
         return Estimate(unlogged(values, per_count))
 
 
 def logged_columns(cells: Cells, genes: np.ndarray) -> np.ndarray:
     """Cells × `genes`, on the scale that scISR works on: log2(x + 1) of the input as it is, with no normalisation."""
-    values = dense_columns(cells.counts, genes)
+    values = cells.counts[:, genes].toarray()
     values *= cells.unit[:, None].astype(np.float32)
     return np.divide(np.log1p(values, out=values), np.float32(np.log(2)), out=values)
 
@@ -80,7 +83,7 @@ def fit_scisr(
     status[genes[~enough]] = "too few cells"
     genes, targets = genes[enough], targets[:, enough]
     homes = subspaces.assign(targets)
-    weights, intercepts = _regress(candidates, subspaces, targets, homes, n_predictors, dataset.workers)
+    weights, intercepts = _regress(candidates, subspaces.labels, targets, homes, n_predictors, dataset.workers)
     used = np.unique(weights.indices)
     typical_depth = _typical_depth(dataset.joint) if calibrated and dataset.scale.umi else None
     model = SubspaceRegression(genes, training[used], weights[:, used], intercepts, row_maxima(targets), typical_depth)
@@ -149,31 +152,25 @@ def _cells_to_fit_on(cells: Cells, genes: np.ndarray, test: ZeroTest, calibrated
 
 def _regress(
     candidates: np.ndarray,
-    subspaces: Subspaces,
+    labels: np.ndarray,
     targets: sp.csc_matrix,
     homes: np.ndarray,
     n_predictors: int,
     workers: Workers,
 ) -> tuple[sp.csr_matrix, np.ndarray]:
-    """Weights, targets × candidates, and intercepts. Each target draws on the subspace that is its home."""
+    """Weights, targets × candidates, and intercepts. A target draws on the candidates whose label is its home."""
     predictors = np.zeros((len(homes), n_predictors), np.int32)
     weights, intercepts = np.zeros(predictors.shape, np.float32), np.zeros(len(homes), np.float32)
+
+    def regress(some: np.ndarray) -> None:
+        own = targets[:, some]
+        chosen = top_predictors(by_cell, own, n_predictors)
+        predictors[some, : chosen.shape[1]] = members[chosen]
+        weights[some, : chosen.shape[1]], intercepts[some] = least_squares(by_gene, own, chosen)
+
     for home in np.unique(homes):
-        members, own = np.flatnonzero(subspaces.labels == home), np.flatnonzero(homes == home)
-        parts = [own[part] for part in slices(len(own), TARGETS_PER_TASK)]
-        by_cell = candidates.take(members, axis=1)
-        fit = partial(_regress_part, by_cell, np.asfortranarray(by_cell), targets, n_predictors)
-        for part, (chosen, slopes, offsets) in zip(parts, workers.stream(fit, parts, "Regressing"), strict=True):
-            width = chosen.shape[1]
-            predictors[part, :width], weights[part, :width], intercepts[part] = members[chosen], slopes, offsets
+        members, at_home = np.flatnonzero(labels == home), np.flatnonzero(homes == home)
+        by_gene = np.asfortranarray(by_cell := candidates.take(members, axis=1))
+        workers.map(regress, [at_home[part] for part in slices(len(at_home), TARGETS_PER_TASK)], "Regressing")
     kept = weights.nonzero()
-    shape = len(homes), candidates.shape[1]
-    return sp.csr_matrix((weights[kept], (kept[0], predictors[kept])), shape=shape), intercepts
-
-
-def _regress_part(
-    by_cell: np.ndarray, by_gene: np.ndarray, targets: sp.csc_matrix, n_predictors: int, part: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    targets = targets[:, part]
-    chosen = top_predictors(by_cell, targets, n_predictors)
-    return chosen, *least_squares(by_gene, targets, chosen)
+    return sp.csr_matrix((weights[kept], (kept[0], predictors[kept])), shape=(len(homes), len(labels))), intercepts

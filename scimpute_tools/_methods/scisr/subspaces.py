@@ -13,7 +13,6 @@ from ..._numerics.workers import Workers
 
 N_COMPONENTS = 20
 MAX_GENES = 2000  # that are clustered; the rest join the nearest cluster
-N_PERTURBATIONS = 20
 
 
 @dataclass(frozen=True)
@@ -24,10 +23,6 @@ class Subspaces:
     agreement: np.ndarray  # ks × perturbations: the share of gene pairs that kept their connectivity
     noise: float
 
-    @property
-    def stability(self) -> np.ndarray:
-        return self.agreement.mean(axis=1)
-
     def assign(self, genes: np.ndarray | sp.spmatrix) -> np.ndarray:
         """The subspace whose centroid is nearest to each column of cells × genes."""
         centroids = self.centroids.astype(np.float64)
@@ -37,7 +32,7 @@ class Subspaces:
         return {
             "k": len(self.centroids),
             "k_tried": self.ks,
-            "stability": self.stability,
+            "stability": self.agreement.mean(axis=1),
             "agreement": self.agreement,
             "noise": self.noise,
         }
@@ -56,11 +51,7 @@ def ks_of(k_range: tuple[int, int]) -> range:
 
 
 def find_subspaces(
-    values: np.ndarray,
-    ks: Sequence[int],
-    rng: np.random.Generator,
-    workers: Workers,
-    n_perturbations: int = N_PERTURBATIONS,
+    values: np.ndarray, ks: Sequence[int], rng: np.random.Generator, workers: Workers, n_perturbations: int = 20
 ) -> Subspaces:
     """Cluster the columns of cells × genes, with the smallest of the rising `ks` that has the highest stability."""
     n_genes = values.shape[1]
@@ -78,7 +69,8 @@ def find_subspaces(
         return [pair_agreement(labels, other) for (labels, _), other in zip(originals, again, strict=True)]
 
     agreement = np.array(workers.map(perturb, rng.spawn(n_perturbations))).T
-    labels = _by_size(nearest_centre(all_points, originals[agreement.mean(axis=1).argmax()][1]))
+    labels = nearest_centre(all_points, originals[agreement.mean(axis=1).argmax()][1])
+    labels = np.argsort(np.argsort(-np.bincount(labels), kind="stable"))[labels]
     members = labels == np.arange(labels.max() + 1)[:, None]
     centroids = (members / members.sum(axis=1, keepdims=True)).astype(values.dtype) @ values.T
     return Subspaces(labels, centroids, tried, agreement, noise)
@@ -102,7 +94,3 @@ def _embed(values: np.ndarray, clustered: np.ndarray, rng: np.random.Generator) 
     noise = np.median(np.sqrt(np.einsum("ij,ij->i", centred, centred) / max(len(clustered) - 1, 1)))
     axes = principal_components(centred.T, N_COMPONENTS, rng, n_rounds=3)[0].axes
     return np.ascontiguousarray(values.T @ axes - centre @ axes, np.float32), float(noise)
-
-
-def _by_size(labels: np.ndarray) -> np.ndarray:
-    return np.argsort(np.argsort(-np.bincount(labels), kind="stable"))[labels]
