@@ -14,11 +14,10 @@ from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 from sklearn.neighbors import NearestNeighbors
 
-from scimpute_tools._dropouts.mixture.em import ZERO
-from scimpute_tools._methods.scimpute.nnls import Predictors
+from scimpute_tools._dropouts.mixture import ZERO
+from scimpute_tools._methods.scimpute import Predictors
 from scimpute_tools._numerics.components import principal_components
-from scimpute_tools._numerics.hartigan import hartigan_kmeans
-from scimpute_tools._numerics.kmeans import kmeans
+from scimpute_tools._numerics.kmeans import hartigan_kmeans, kmeans
 from scimpute_tools._numerics.neighbors import nearest
 from scimpute_tools._numerics.products import product
 from scimpute_tools._numerics.workers import serial_libraries

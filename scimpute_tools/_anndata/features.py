@@ -26,10 +26,10 @@ ANNOTATIONS = r"""
     | center_?[xy](_\w+_px)? | x_centroid | y_centroid
     | batch | sample(_id)? | donor | cluster | leiden | louvain | seurat_clusters
 """
-#: The negative controls of MERSCOPE, CosMx and Xenium, and BD Rhapsody's antibodies.
+#: The negative controls of MERSCOPE, CosMx, GeoMx and Xenium, and BD Rhapsody's antibodies.
 PROBES = r"""
-    blank[-_.]?\d+ | neg(prb|ative)\d+ | systemcontrol\d+ | falsecode\d+
-    | negcontrol(probe|codeword)_\w+ | unassignedcodeword_\d+ | deprecatedcodeword_\d+ | .*+(?<=\|pabo)
+    blank[-_.]?\d+ | neg(prb|ative)\d+ | neg(control|probe)\S* | systemcontrol\d+ | falsecode\d+
+    | unassignedcodeword_\d+ | deprecatedcodeword_\d+ | intergenic_region_\d+ | .*+(?<=\|pabo)
 """
 
 BARCODE = re.compile(r"(?<![A-Za-z])[ACGT]{12,}(?![A-Za-z])")

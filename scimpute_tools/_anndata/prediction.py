@@ -14,26 +14,26 @@ from .._engine.dataset import Dataset
 from .._engine.matrix import block_rows
 from .._numerics.sparse import row_sums
 from .._numerics.workers import slices
+from .._panels.calibration import MIN_TRANSFERRED
 from .._panels.reference import Reference
 from .._panels.slide import Slide, fit_slide
-from .._problems import listing
-from . import arguments, keys, prediction_notes
+from .._problems import listing, warn
+from . import arguments, keys
 from .batches import check_complete, columns_of
 from .features import GeneMatch, match_genes
 from .options import Options
 from .prepared import Input, prepare
 from .raw import raw_data
-from .sinks import stand_in
 
 REFERENCE_CELLS, ANCHOR_CELLS = 20_000, 5000
 MIN_CELLS, MIN_GENES = 50, 10
 #: A `batch_key` group of fewer cells gets the model of all groups together.
 MIN_SLIDE_CELLS = 200
-#: How Xenium, MERSCOPE and CosMx name their blanks and control probes.
-_CONTROL = (
-    r"(?i)blank[-_ .]?\d|neg(control|prb|probe|ative\d)|(unassigned|deprecated)codeword|systemcontrol|falsecode"
-    r"|antisense_|intergenic_region"
-)
+#: Bounds on the share that is transferred, and on its mean with the agreement of the levels. docs/methods/panels.md
+#: has the pairs of tissues that they were set between.
+WARN_BELOW, REFUSE_BELOW = 0.5, 0.4
+#: A reference with less evidence, whose levels agree this well, is of the right tissue but has no structure to lend.
+FLAT_EVIDENCE, FLAT_LEVELS = 0.35, 0.3
 
 
 @dataclass(frozen=True)
@@ -104,15 +104,15 @@ class Prediction:
         """`targets` are rows of the reference, under the names that the result is to have."""
         panel, rows = matched.panel, targets.to_numpy()
         slides = _fit_slides(matched, rows)
-        is_refused = prediction_notes.check_fit(slides, panel.group_names if panel.is_grouped else None)
+        is_refused = _check_fit(slides, panel.group_names if panel.is_grouped else None)
         by_slide = np.array([slide.scores.reliability(slide.strength) for slide in slides]).T * ~is_refused
         reliability = np.average(by_slide, axis=1, weights=np.bincount(panel.group_of)).astype(np.float32)
         columns = {keys.RELIABILITY: reliability, "on_panel": np.isin(rows, matched.genes.places)}
         var = pd.DataFrame(columns, pd.Index(targets.index, dtype=object))
         varm = {"reliability_by_slide": by_slide.astype(np.float32)} if panel.is_grouped else {}
-        held_out = prediction_notes.held_out_table(slides, matched.genes.names, panel.group_names)
+        held_out = _held_out_table(slides, matched.genes.names, panel.group_names)
         record = {
-            "summary": prediction_notes.summary(held_out, len(matched.reference.states)),
+            "summary": _summary(held_out, len(matched.reference.states)),
             "held_out": held_out,
             "slides": panel.group_names,
             "params": {name: vars(panel.options)[name] for name in ("layer", "scale", "batch_key", "gene_symbols")},
@@ -151,15 +151,9 @@ def is_for_plots(uns_key: str) -> bool:
 
 
 def _prepared(adata: AnnData, options: Options) -> Input:
-    """With control probes set aside, as antibodies are."""
     arguments.check_adata(adata)
     if options.use_raw:
         adata, options = raw_data(adata), replace(options, use_raw=False)
-    if (is_control := np.array(adata.var_names.astype(str).str.match(_CONTROL), bool)).any():
-        types = np.where(is_control, "Control", adata.var.get("feature_types", "Gene Expression"))
-        layers = {name: adata.layers[name] for name in arguments.layer_names(adata)}
-        var = adata.var.assign(feature_types=types)
-        adata = stand_in(adata, adata.X, var, layers=layers)
     return prepare(adata, replace(options, gene_symbols=None))
 
 
@@ -193,3 +187,65 @@ def _fit_slides(matched: Matched, targets: np.ndarray) -> list[Slide]:
         return fitted[id(dataset)]
 
     return [fit(own) if suffices(own, MIN_SLIDE_CELLS) else of_all(own.joint) for own in matched.panel.datasets()]
+
+
+def _check_fit(slides: list[Slide], names: list[str] | None) -> np.ndarray:
+    """Per slide: is the reference of another tissue. Raises if that holds for all of them."""
+    transferred = np.array([slide.scores.transferred for slide in slides])
+    levels = np.array([slide.level_agreement for slide in slides])
+    evidence = np.array([slide.scores.evidence.mean() for slide in slides])
+    is_flat = (transferred < MIN_TRANSFERRED) & (evidence < FLAT_EVIDENCE) & (levels >= FLAT_LEVELS)
+    is_poor = ~is_flat & (transferred < WARN_BELOW)
+    is_wrong = is_poor & ((transferred + levels) / 2 < REFUSE_BELOW)
+
+    def reason(which: np.ndarray) -> str:
+        return (
+            f"With the panel's own genes held out, it reaches {transferred[which].mean():.0%} of the "
+            f"correlation that the slide allows, and the genes' mean levels agree at r = {levels[which].mean():.2f}."
+        )
+
+    def where(which: np.ndarray) -> str:
+        return "this panel" if names is None else f"the slides {listing(np.array(names)[which])}"
+
+    if is_wrong.all():
+        raise ValueError(
+            f"The reference seems to be of another tissue or species. {reason(is_wrong)} Use a reference that holds "
+            "the slide's cell types."
+        )
+    if is_wrong.any():
+        warn(f"The reference does not fit {where(is_wrong)}, whose cells are all flagged. {reason(is_wrong)}")
+    if (is_doubtful := is_poor & ~is_wrong).any():
+        warn(f"The reference fits {where(is_doubtful)} poorly, and may be of another tissue. {reason(is_doubtful)}")
+    if is_flat.any():
+        warn(
+            f"Within the reference, the genes of {where(is_flat)} do not predict each other, so the reliability "
+            "is zero. The reference may be too small, or hold none of the cell types that the panel tells apart."
+        )
+    return is_wrong
+
+
+def _held_out_table(slides: list[Slide], genes: pd.Index, names: list[str]) -> pd.DataFrame:
+    tables = [
+        pd.DataFrame(
+            {
+                "slide": name,
+                "gene": genes[slide.predictors],
+                "r": slide.scores.r,
+                "r_chance": slide.scores.r_chance,
+                "r_own": slide.scores.r_own,
+                "reliability": slide.scores.reliability(slide.scores.strength),
+            }
+        )
+        for slide, name in zip(slides, names, strict=True)
+    ]
+    return pd.concat(tables, ignore_index=True)
+
+
+def _summary(held_out: pd.DataFrame, n_reference_cells: int) -> str:
+    low, median, high = held_out["r"].quantile([0.25, 0.5, 0.75])
+    return (
+        f"When {held_out['gene'].nunique():,} genes of the panel were held out, a fifth at a time, and predicted from "
+        f"{n_reference_cells:,} reference cells, predicted and measured values correlated across cells at a median r "
+        f"of {median:.2f} (quartiles {low:.2f} to {high:.2f}), against {held_out['r_chance'].median():.2f} without a "
+        f"reference and {held_out['r_own'].median():.2f} for a regression trained on the measured gene itself."
+    )

@@ -16,11 +16,17 @@ from .._engine.dataset import Dataset
 from .._engine.matrix import Matrix
 from .._engine.memory import require_memory
 from .._engine.model import IMPUTED
-from .._numerics.workers import Workers
+from .._factors.fit import fit_factor_model
+from .._factors.model import FactorModel
+from .._factors.sample import common_size
+from .._numerics.sparse import column_sums, per_entry, row_sums, with_data
+from .._numerics.workers import Workers, spaced
 from .._problems import check_choice
-from .hypergeometric import fit_hypergeometric_detector
-from .mixture.fit import fit_mixture_detector
-from .neighbors import NeighborDetector, fit_neighbor_detector
+from .hypergeometric import IMPUTABLE, ZeroTest, fit_hypergeometric_detector
+from .mixture import fit_mixture_detector
+
+#: Standard deviations between zero and a typical gene's measured logarithms. Sequencing gives two or three.
+LEAST_GAP = 5
 
 
 @runtime_checkable
@@ -37,6 +43,51 @@ class Detector(Protocol):
 
 #: A detector's name; a boolean mask in NumPy, scipy or dask; or a detector that was fitted on the same data.
 Dropouts: TypeAlias = str | np.ndarray | sp.spmatrix | sp.sparray | Detector
+
+
+@dataclass(frozen=True)
+class NeighborDetector:
+    """A zero stays where the factor model has the gene off, and in genes that show no structure."""
+
+    model: FactorModel
+    overall: np.ndarray  # per gene, the share of all cells that detect it
+    to_detection: np.ndarray  # per gene: from its rate to minus the log of the chance of a zero, or else to a share
+
+    @property
+    def has_evidence(self) -> np.ndarray:
+        return self.model.genes.evidence
+
+    @property
+    def status(self) -> np.ndarray:
+        return np.where(self.has_evidence, IMPUTED, "no evidence")
+
+    def detection_rate(self, cells: Cells, genes: np.ndarray) -> np.ndarray:
+        """Cells × `genes`: the share of similar cells, of typical depth, that detect the gene.
+
+        It is zero where the gene is off. A gene without evidence has one rate everywhere.
+        """
+        values = self._rates(cells, genes, -self.to_detection[genes] * self.has_evidence[genes])
+        values = np.expm1(values, out=values) if self.model.umi else np.maximum(values, -1, out=values)
+        return np.subtract(self.overall[genes] * ~self.has_evidence[genes], values, out=values)
+
+    def dropouts(self, cells: Cells, genes: np.ndarray) -> np.ndarray:
+        return self._rates(cells, genes, self.has_evidence[genes].astype(np.float32)) > 0
+
+    def _rates(self, cells: Cells, genes: np.ndarray, per_gene: np.ndarray) -> np.ndarray:
+        return self.model.with_genes(genes).rates(self.model.place(cells), per_gene=per_gene, keep_off=True)
+
+
+def fit_neighbor_detector(joint: Dataset) -> NeighborDetector:
+    model = fit_factor_model(joint)
+    overall = (joint.cells_per_gene / len(joint)).astype(np.float32)
+    if model.umi:
+        phi = np.maximum(model.genes.dispersion, 1e-6)
+        to_detection = np.median(model.known.size) * np.log1p(phi) / phi
+    else:
+        mean = model.genes.level * (1 + model.genes.loadings @ model.known.factors.mean(axis=0))
+        to_detection = overall / np.maximum(mean, 1e-9)
+    return NeighborDetector(model, overall, to_detection.astype(np.float32))
+
 
 DETECTORS: dict[str, Callable[[Dataset], Detector]] = {
     "neighbors": fit_neighbor_detector,
@@ -99,3 +150,41 @@ def _packed(columns: np.ndarray | slice, n_genes: int, block: sp.csr_matrix, row
     mask = np.zeros((len(rows), n_genes), bool)
     mask[:, columns] = block.toarray()
     return np.packbits(mask, axis=1)
+
+
+def gap_above_zero(joint: Dataset, test: ZeroTest) -> float:
+    """How far the measured logarithms stay from zero, in standard deviations. A wide gap shows artificial zeros.
+
+    This is the median over the genes with dropouts, once each cell's own offset is taken out. It is 0 unless those
+    offsets are signal, as in logarithms that someone has put on a common scale. In counts they are depth, and a gene
+    that only follows them must not be filled.
+    """
+    cells = joint.take(spaced(joint.rows, 500))
+    if common_size(cells) is None:
+        return 0.0
+    logged = cells.logged(cells.unit)
+    detections = logged.getnnz(axis=0)
+    means = column_sums(logged) / detections.clip(1)
+    deviations = with_data(logged, logged.data - means[logged.indices])
+    offsets = per_entry(logged, row_sums(deviations) / np.diff(logged.indptr))
+    variances = column_sums(with_data(logged, (deviations.data - offsets) ** 2)) / detections.clip(1)
+    genes = (test.classes == IMPUTABLE) & (detections >= 10)
+    if not genes.any() or offsets.var() < np.median(variances[genes]):
+        return 0.0
+    return float(np.median(means[genes] / np.sqrt(variances[genes] + 1e-12)))
+
+
+@dataclass(frozen=True)
+class InflatedZeros:
+    """A gene whose zeros follow the cell types keeps them where it is off. In any other, the test finds them."""
+
+    neighbors: NeighborDetector
+    test: ZeroTest
+
+    @property
+    def status(self) -> np.ndarray:
+        return np.where(self.neighbors.has_evidence, IMPUTED, self.test.status)
+
+    def dropouts(self, cells: Cells, genes: np.ndarray) -> np.ndarray:
+        has_evidence = self.neighbors.has_evidence[genes]
+        return np.where(has_evidence, self.neighbors.dropouts(cells, genes), self.test.dropouts(cells, genes))

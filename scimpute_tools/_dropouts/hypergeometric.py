@@ -85,9 +85,12 @@ def check_alpha(alpha: float) -> None:
 def fit_hypergeometric_detector(dataset: Dataset, alpha: float = ALPHA, force: bool = False) -> ZeroTest:
     """The test as scISR runs it, on a bounded number of cells."""
     # Which zeros are imputable follows a cell's depth, so filling by entry would sort droplet cells by depth.
-    large = len(dataset) > LARGE
-    cells = _deepest(dataset) if large else dataset.sample(LARGE)
-    return run_test(lambda function: [function(cells)], alpha, force, by_gene=large)
+    if by_gene := len(dataset) > LARGE:
+        deepest = np.argsort(-dataset.genes_per_cell, kind="stable")[: working_size(len(dataset))]
+        cells = dataset.take(np.sort(dataset.rows[deepest]))
+    else:
+        cells = dataset.sample(LARGE)
+    return run_test(lambda function: [function(cells)], alpha, force, by_gene)
 
 
 def run_test(over_cells: Pass, alpha: float, force: bool, by_gene: bool = False) -> ZeroTest:
@@ -118,11 +121,6 @@ def working_size(n_cells: int) -> int:
     return n_cells if n_cells <= LARGE else 5_000 if n_cells <= 50_000 else 10_000
 
 
-def _deepest(dataset: Dataset) -> Cells:
-    size = working_size(len(dataset))
-    return dataset.take(np.sort(dataset.rows[np.argsort(-dataset.genes_per_cell, kind="stable")[:size]]))
-
-
 def _add_up(blocks: Iterable[tuple[Any, ...]]) -> tuple[Any, ...]:
     return reduce(lambda totals, block: tuple(map(add, totals, block)), blocks)
 
@@ -133,7 +131,7 @@ def _gene_totals(cells: Cells) -> tuple[int, np.ndarray, np.ndarray]:
 
 
 def _cell_zeros(compared: np.ndarray, cells: Cells) -> np.ndarray:
-    return compared.sum() - _detected_among(compared, *rows_of(cells.counts)[1:])
+    return compared.sum() - (non_zeros(cells.counts) @ compared).astype(np.int64)
 
 
 def _count_zeros_up_to(compared: np.ndarray, limits: tuple[np.ndarray, ...], cells: Cells) -> tuple[np.ndarray, ...]:
@@ -144,17 +142,6 @@ def _count_zeros_up_to(compared: np.ndarray, limits: tuple[np.ndarray, ...], cel
         np.searchsorted(ordered, limit, side="right") - _detections_up_to(limit, cell_zeros, *entries)
         for limit in limits
     )
-
-
-@kernel
-def _detected_among(genes: np.ndarray, indices: np.ndarray, indptr: np.ndarray) -> np.ndarray:
-    counts = np.zeros(len(indptr) - 1, np.int64)
-    for cell in range(len(counts)):
-        count = 0
-        for gene in indices[indptr[cell] : indptr[cell + 1]]:
-            count += genes[gene]
-        counts[cell] = count
-    return counts
 
 
 @kernel

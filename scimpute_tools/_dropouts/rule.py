@@ -5,15 +5,24 @@ Genes without evidence are left alone: any fill differs a little between cell ty
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal, TypeAlias
 
 import numpy as np
 
 from .._engine.cells import Cells
 from .._engine.dataset import Dataset
 from .._engine.model import IMPUTED, NOT_SELECTED, Estimate, Estimator, Fit, Method, Model
-from .calibration import Calibrate, calibrate_values, check_calibrate, is_calibrated
-from .detectors import Detector, detector_fitter
-from .neighbors import NeighborDetector, fit_neighbor_detector
+from .._jit import kernel
+from .detectors import Detector, NeighborDetector, detector_fitter, fit_neighbor_detector
+
+Calibrate: TypeAlias = bool | Literal["auto"]
+
+#: A calibrated estimate is at most this many times what the detection rate allows on average.
+_CAP = 2.5
+
+
+def is_calibrated(calibrate: Calibrate, by_default: bool) -> bool:
+    return by_default if calibrate == "auto" else bool(calibrate)
 
 
 @dataclass(frozen=True)
@@ -27,7 +36,8 @@ class FillRule:
     needs_evidence: bool = False
 
     def __post_init__(self) -> None:
-        check_calibrate(self.calibrate)
+        if self.calibrate not in (True, False, "auto"):
+            raise ValueError(f"calibrate must be 'auto', True or False, not {self.calibrate!r}.")
         detector_fitter(self.dropouts)
 
     def around(self, estimator: Estimator) -> Method:
@@ -39,7 +49,9 @@ class FillRule:
         neighbors = detector if isinstance(detector, NeighborDetector) else None
         if neighbors is None and (calibrated or self.needs_evidence):
             neighbors = fit_neighbor_detector(joint)
-        status = gene_status(len(joint.wanted), detector, neighbors if self.needs_evidence else None)
+        status = np.full(len(joint.wanted), IMPUTED) if detector is None else detector.status
+        if neighbors is not None and self.needs_evidence:
+            status = np.where(status == IMPUTED, neighbors.status, status)
         if self.keep_measured:  # otherwise every gene changes, whether or not its zeros are filled
             estimator = restricted(estimator, status)
 
@@ -77,20 +89,11 @@ class _Ruled:
 
     def _adjust(self, values: np.ndarray, cells: Cells) -> None:
         if self.calibration is not None:
-            calibrate_values(values, cells, self.genes, self.calibration)
+            _calibrate(values, self.calibration.detection_rate(cells, self.genes), cells.scale.umi)
         if self.detector is not None and self.detector is not self.calibration:
             values *= self.detector.dropouts(cells, self.genes)
         if not self.allowed.all():
             values *= self.allowed
-
-
-def gene_status(n_genes: int, *detectors: Detector | None) -> np.ndarray:
-    """Per gene: IMPUTED if all the detectors allow it, or else the reason of the first that does not."""
-    status = np.full(n_genes, IMPUTED, object)
-    for detector in detectors:
-        if detector is not None:
-            status = np.where(status == IMPUTED, detector.status, status)
-    return status
 
 
 def restricted(estimator: Estimator, status: np.ndarray) -> Estimator:
@@ -103,3 +106,19 @@ def restricted(estimator: Estimator, status: np.ndarray) -> Estimator:
         return replace(found, status=np.where(has_no_reason & ~allowed, status, found.status))
 
     return fit
+
+
+@kernel
+def _calibrate(values: np.ndarray, rates: np.ndarray, umi: bool) -> None:
+    """From what a gene reads when it is detected to the count that is expected behind a zero, in place.
+
+    In UMI data a zero is a low count, not a lost one. An estimate of the detected value is 10 to 25 times too high
+    there, so it is multiplied by the detection rate among similar cells.
+    """
+    for cell in range(len(values)):
+        for gene in range(values.shape[1]):
+            rate = rates[cell, gene]
+            value = values[cell, gene] * rate
+            # The mean behind a zero is at most -log(1 - rate), which this form is close to and cheaper than.
+            cap = np.float32(_CAP) * rate / np.sqrt(np.float32(1.001) - rate)
+            values[cell, gene] = cap if umi & (value > cap) else value

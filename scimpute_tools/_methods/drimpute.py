@@ -13,8 +13,7 @@ from .._engine.model import Estimate, Fit, status_of
 from .._jit import kernel
 from .._numerics.components import principal_components
 from .._numerics.dense import unit_rows
-from .._numerics.hartigan import hartigan_kmeans
-from .._numerics.kmeans import nearest_centre
+from .._numerics.kmeans import hartigan_kmeans, nearest_centre
 from .._numerics.neighbors import neighbor_graph
 from .._numerics.products import product, sparse_product, widened
 from .._numerics.sparse import averaging, keep_columns, row_sums, scale_rows, transposed, with_data

@@ -12,7 +12,7 @@ from .._engine.model import IMPUTED, Estimate, Fit
 from .._factors.model import FactorModel
 from .._factors.sample import Sample, Signal, exposure_of
 from .._numerics.workers import Workers, spaced
-from .scisr.subspaces import find_subspaces
+from .subspaces import find_subspaces
 
 N_TRAINING_GENES = 500
 #: The weight of a measured logarithm in its denoised value. Reads cannot tell how much of it is the cell's own signal.

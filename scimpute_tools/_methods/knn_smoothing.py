@@ -1,6 +1,7 @@
 """kNN-smoothing (Wagner, Yan & Yanai 2018): pool each cell with ever more neighbours, found among the pooled cells."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import scipy.sparse as sp
@@ -64,19 +65,19 @@ def fit_knn_smoothing(dataset: Dataset, k: int, n_comps: int, dither: float) -> 
     counts, totals, places = sample.counts, row_sums(sample.counts), np.arange(len(sample))
     fitted = spaced(places, max(PCA_CELLS, 2 * n_comps))
     others = np.delete(places, fitted)
-    neighbors, guess, rounds = np.empty((len(sample), 0), np.int32), None, []
+    blocks, order = [others[part] for part in slices(len(others), _BLOCK_CELLS)], np.argsort(np.r_[fitted, others])
+    neighbors, guess = np.empty((len(sample), 0), np.int32), None
+    rounds: list[_Round] = []
 
-    def project(cells: np.ndarray) -> None:
-        scores[cells] = components.scores(_stabilised(counts[cells], counts, neighbors[cells], total))
+    def project(components: Components, total: float, neighbors: np.ndarray, cells: np.ndarray) -> np.ndarray:
+        return components.scores(_stabilised(counts[cells], counts, neighbors[cells], total))
 
     while (size := neighbors.shape[1] + 1) < k:
         total = float(np.median(totals + totals[neighbors].sum(axis=1)))
         values = _stabilised(counts[fitted], counts, neighbors[fitted], total)
         # Later rounds start from the scores of the round before, and so need fewer power iterations.
         components, guess = principal_components(values, n_comps, rng, 2 if rounds else 6, guess=guess, workers=workers)
-        scores = np.empty((len(sample), guess.shape[1]), np.float32)
-        scores[fitted] = guess
-        workers.map(project, [others[part] for part in slices(len(others), _BLOCK_CELLS)])
+        scores = np.vstack([guess, *workers.map(partial(project, components, total, neighbors), blocks)])[order]
         points = (scores + dither * np.ptp(scores, axis=0) * rng.uniform(-0.5, 0.5, scores.shape)).astype(np.float32)
         rounds.append(_Round(total, components, points, min(2 * size, k) - 1))
         neighbors = nearest(points, points, rounds[-1].n_others, places, workers)[0]
@@ -102,7 +103,7 @@ def _pool(own: _Csr, sample: _Csr, neighbors: np.ndarray, n_genes: int, total: f
     for cell in range(len(neighbors)):
         start, end = end, _add_cell(own, cell, sums, indices, end)
         for other in neighbors[cell]:
-            end = _add_cell(sample, np.int64(other), sums, indices, end)
+            end = _add_cell(sample, other, sums, indices, end)
         depth = np.float32(0)
         for entry in range(start, end):
             gene = np.uint32(indices[entry])

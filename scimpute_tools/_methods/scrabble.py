@@ -3,15 +3,19 @@
 from dataclasses import dataclass
 
 import numpy as np
+import scipy.sparse as sp
 
 from .._engine.cells import Cells
 from .._engine.dataset import Dataset
 from .._engine.model import NOT_SELECTED, Estimate, Fit, status_of
 from .._jit import kernel
+from .._numerics.products import product
 from .._numerics.sparse import column_sums, scale_rows
+from .._numerics.workers import slices
 
 #: A bulk profile whose total is further than this factor from a cell's is taken to be in other units.
 SAME_UNITS = 5
+_BLOCK_GENES = 192  # stay in the cache between their product and their update
 
 
 @dataclass(frozen=True)
@@ -34,20 +38,33 @@ def fit_scrabble(
 
     def complete_part(places: np.ndarray) -> None:
         cells = dataset.take(dataset.rows[places])
-        used = np.flatnonzero((cells.counts.getnnz(axis=0) > 0) | (missing > 0))
-        measured = cells.counts[:, used].T.toarray(order="C")
         to_cpm = (1e6 / cells.depth).astype(np.float32)
-        measured *= to_cpm
+        measured = scale_rows(cells.counts, to_cpm).T.tocsr()
+        basis, lacking = _row_basis(measured, missing * len(cells))
         # With this weight, the bulk term pulls on each cell as hard as it would in the whole matrix.
         weight = beta * len(dataset) / len(cells)
-        completed = complete(measured, missing[used] * len(cells), alpha, weight, gamma, n_iter)
-        kept = dataset.wanted[used]
-        values[np.ix_(places, np.searchsorted(genes, used[kept]))] = (completed[kept] / to_cpm).T
+        completed = complete((basis.T @ measured).toarray(order="C"), lacking, alpha, weight, gamma, n_iter)
+        values[places] = (basis[genes] @ completed / to_cpm).T
 
     parts = np.array_split(dataset.rng().permutation(len(dataset)), -(-len(dataset) // max_cells))
     dataset.workers.map(complete_part, [np.sort(part) for part in parts if len(genes)], "Completing")
     chosen = {"n_parts": len(parts), "bulk_factor": bulk_factor}
     return Fit(Completed(genes, dataset.rows, values), status_of(genes, dataset.wanted, NOT_SELECTED), chosen=chosen)
+
+
+def _row_basis(measured: sp.csr_matrix, missing: np.ndarray) -> tuple[sp.csr_matrix, np.ndarray]:
+    """Genes × the rows to complete, with orthonormal columns; and what each of those rows lacks.
+
+    Without a bulk value, the genes that only one and the same cell detects stay proportional, and so share a row.
+    """
+    n_cells = np.diff(measured.indptr)
+    used = np.flatnonzero((n_cells > 0) | (missing > 0))
+    is_single = (n_cells[used] == 1) & np.isnan(missing[used])
+    singles, keys, weights = measured[used[is_single]], used + measured.shape[1], np.ones(len(used), np.float32)
+    keys[is_single] = singles.indices
+    weights[is_single] = singles.data / np.sqrt(column_sums(singles.power(2)))[singles.indices]
+    _, first, row = np.unique(keys, return_index=True, return_inverse=True)
+    return sp.csr_matrix((weights, (used, row)), shape=(len(missing), len(first))), missing[used[first]]
 
 
 def _missing_cpm(dataset: Dataset, bulk: np.ndarray) -> tuple[np.ndarray, float]:
@@ -70,15 +87,18 @@ def complete(
 
     A partial SVD would not help: on CPM, most singular values exceed the threshold.
     """
-    target, dual = measured.copy(), np.zeros_like(measured)
-    _update_entries(measured, missing, beta, gamma, target, dual)
-    for _ in range(n_iter - 1):
-        # Soft-thresholding leaves target - dual, where dual is the target with its singular values capped.
-        squares, vectors = _eigh(target.T @ target)
-        capped = np.minimum(1, alpha / gamma / np.sqrt(np.maximum(squares, 1e-12)))
-        np.matmul(target, (vectors * capped) @ vectors.T, out=dual)
-        _update_entries(measured, missing, beta, gamma, target, dual)
-    return np.subtract(target, dual, out=target)
+    target, capping = measured.copy(), None
+    for remaining in range(n_iter - 1, -1, -1):
+        for genes in slices(len(target), _BLOCK_GENES):
+            # Soft-thresholding leaves target - dual, where dual is the target with its singular values capped.
+            dual = np.zeros_like(target[genes]) if capping is None else product(target[genes], capping)
+            _update_entries(measured[genes], missing[genes], beta, gamma, target[genes], dual)
+            if remaining:
+                target[genes] += dual
+        if remaining:
+            squares, vectors = _eigh(target.T @ target)
+            capping = product(vectors * np.minimum(1, alpha / gamma / np.sqrt(np.maximum(squares, 1e-12))), vectors.T)
+    return target
 
 
 @kernel
@@ -91,12 +111,12 @@ def _eigh(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _update_entries(
     measured: np.ndarray, missing: np.ndarray, beta: float, gamma: float, target: np.ndarray, dual: np.ndarray
 ) -> None:
-    """Make `target` the exact minimum over the entries, plus `dual`. That is the next matrix to threshold."""
-    share, zero, out = np.float32(gamma / (1 + gamma)), np.float32(0), np.empty(measured.shape[1], np.float32)
+    """Replace `target` by the exact minimum over the entries."""
+    share, zero, pulled = np.float32(gamma / (1 + gamma)), np.float32(0), np.empty(measured.shape[1], np.float32)
     for gene in range(len(measured)):
-        given, pulled, step = measured[gene], target[gene], dual[gene]
+        given, out, step = measured[gene], target[gene], dual[gene]
         for cell in range(len(given)):
-            pulled[cell] -= step[cell] + step[cell]
+            pulled[cell] = out[cell] - (step[cell] + step[cell])
         # The bulk term moves all of a gene's zeros by one shift. Newton's method finds it in a few steps.
         shift = 0.0
         for _ in range(30):
@@ -111,5 +131,3 @@ def _update_entries(
             if not abs(move) > 1e-5 * (1 + abs(shift)):  # also ends at NaN, where there is no bulk value
                 break
             shift += move
-        for cell in range(len(given)):
-            pulled[cell] = out[cell] + step[cell]

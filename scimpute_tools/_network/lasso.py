@@ -23,7 +23,6 @@ from .._jit import kernel
 GRID = 100  # penalties, evenly spaced in log from the largest
 STRIP = 256  # genes
 _ADMITTED = 48  # candidates added at once
-_STREAMS = 9  # rows of `rounded` that are read at once
 _NEAR = 0.93  # genes within this share of the penalty are admitted early, which saves passes
 _COLLINEAR = 1e-5  # a predictor with less variance of its own adds only rounding error
 
@@ -57,7 +56,7 @@ def tally_selections(
     """Count one more fit for each target. `own` has one row for each of them, or one for all."""
     seen, counts, n_seen = tallies
     for row in range(len(seen)):
-        lasso = Lasso(matrices[0], matrices[1], own[row % len(own)], np.int64(seen[row, 0]))
+        lasso = Lasso(matrices[0], matrices[1], own[row % len(own)], int(np.int64(seen[row, 0])))
         known = n_seen[row]
         solution = solve(lasso, seen[row, :known], size, smallest)
         for place in solution.chosen:
@@ -123,26 +122,32 @@ def _screen(lasso: Lasso, solution: Solution) -> tuple[np.ndarray, float, float]
 
     Candidates get -1.
     """
-    (candidates, chosen, weights, _), left, total = solution, np.empty(len(lasso.own), np.int16), 1.0
+    (_, rounded, own, target), (candidates, chosen, weights, _) = lasso, solution
+    left, total = np.empty(len(own), np.int16), 1.0
     for weight in weights:
         total += abs(weight)
     scale = 32767 / total  # of the weights, so that no sum overflows
     unit = 256 / (127 * scale)
-    row, own_weight = lasso.rounded[lasso.target], np.int16(scale + 0.5)
+    row, own_weight = rounded[target], np.int16(scale + 0.5)
     for gene in range(len(left)):
         left[gene] = _times(own_weight, row[gene])
-    # Memory serves several streams faster than one. The padding has no weight.
-    rows, terms = np.full(len(chosen) + _STREAMS, lasso.target), np.zeros(len(chosen) + _STREAMS, np.int16)
+    rows, terms = np.full(len(chosen) + 9, target), np.zeros(len(chosen) + 9, np.int16)  # the padding has no weight
     for at in range(len(chosen)):
         if chosen[at]:
             rows[at], terms[at] = candidates[chosen[at]], np.rint(weights[at] * scale)
         else:
+            share = np.float32(weights[at] / unit)
             for gene in range(len(left)):
-                left[gene] -= np.int16(np.float32(weights[at] / unit) * lasso.own[gene])
-    for start in range(0, len(chosen), _STREAMS):
+                left[gene] -= np.int16(share * own[gene])
+    for at in range(0, len(chosen), 9):  # nine rows at a time, since memory serves several streams faster than one
+        a, b, c = rounded[rows[at]], rounded[rows[at + 1]], rounded[rows[at + 2]]
+        d, e, f = rounded[rows[at + 3]], rounded[rows[at + 4]], rounded[rows[at + 5]]
+        g, h, i = rounded[rows[at + 6]], rounded[rows[at + 7]], rounded[rows[at + 8]]
+        wa, wb, wc, wd, we, wf, wg, wh, wi = terms[at : at + 9]
         for gene in range(len(left)):
-            for stream in range(_STREAMS):
-                left[gene] -= _times(terms[start + stream], lasso.rounded[np.uint64(rows[start + stream]), gene])
+            some = _times(wa, a[gene]) + _times(wb, b[gene]) + _times(wc, c[gene])
+            some += _times(wd, d[gene]) + _times(we, e[gene]) + _times(wf, f[gene])
+            left[gene] -= some + _times(wg, g[gene]) + _times(wh, h[gene]) + _times(wi, i[gene])
     for gene in range(len(left)):
         left[gene] = abs(left[gene])
     for gene in candidates:
@@ -173,14 +178,23 @@ def _any_exceeds(lasso: Lasso, solution: Solution, genes: np.ndarray) -> bool:
 @kernel
 def _strongest(left: np.ndarray, low: int) -> np.ndarray:
     """About `_ADMITTED` at most of the genes above `low`, found by bisection."""
-    high, genes = 32767, _above(left, low)
-    while len(genes) > _ADMITTED and high - low > 1:
+    high, count = 32767, _count_above(left, low)
+    while count > _ADMITTED and high - low > 1:
         middle = (low + high) // 2
-        if len(stronger := _above(left, middle)) > _ADMITTED // 2:
-            low, genes = middle, stronger
+        stronger = _count_above(left, middle)
+        if stronger > _ADMITTED // 2:
+            low, count = middle, stronger
         else:
             high = middle
-    return genes
+    return _above(left, low)
+
+
+@kernel
+def _count_above(values: np.ndarray, limit: int) -> int:
+    count, narrow = np.int32(0), np.int16(limit)  # narrow, so that a vector holds many
+    for at in range(len(values)):
+        count = np.int32(count + (values[at] > narrow))
+    return int(count)
 
 
 @kernel
@@ -202,8 +216,8 @@ def _start(lasso: Lasso, candidates: np.ndarray) -> tuple[np.ndarray, float]:
     """The candidates' covariances with the target, padded to whole vectors; and the path's first penalty."""
     left, penalty = np.zeros(len(candidates) + -len(candidates) % 16, np.float32), 0.0
     _gather(lasso, lasso.target, candidates, left)
-    for value in left:
-        penalty = max(penalty, abs(value))
+    for place in range(len(left)):
+        penalty = max(penalty, abs(left[place]))
     return left, penalty
 
 
@@ -228,8 +242,10 @@ def _follow(lasso: Lasso, candidates: np.ndarray, size: int, smallest: float) ->
             for j in range(np.uint64(i + 1), np.uint64(k)):
                 value -= factor[i, j] * direction[j]
             direction[i] = value * factor[i, i]
+        for i in range(k):
+            row, share = rows[i], np.float32(direction[i])
             for place in range(n):
-                slope[place] += np.float32(direction[i]) * rows[i, place]
+                slope[place] += share * row[place]
         step, entering = _next_entry(left, slope, np.float32(penalty), barred)
         leaving = -1
         for i in range(k):
@@ -263,7 +279,7 @@ def _follow(lasso: Lasso, candidates: np.ndarray, size: int, smallest: float) ->
             if n_entered > size:
                 break
             if entering:
-                _gather(lasso, np.int64(gene), candidates, rows[k])
+                _gather(lasso, int(np.int64(gene)), candidates, rows[k])
             else:
                 for place in range(len(candidates)):
                     rows[k, place] = lasso.own[candidates[place]] if place else 1
@@ -274,8 +290,9 @@ def _follow(lasso: Lasso, candidates: np.ndarray, size: int, smallest: float) ->
 
 @kernel
 def _gather(lasso: Lasso, gene: int, candidates: np.ndarray, out: np.ndarray) -> None:
+    correlations = lasso.correlations
     for place in range(len(candidates)):
-        out[place] = lasso.correlations[_position(gene, candidates[place])]
+        out[place] = correlations[_position(gene, candidates[place])]
     out[0] = lasso.own[gene]
 
 

@@ -8,7 +8,7 @@ def reciprocal(spread: np.ndarray, least: float = 1e-7) -> np.ndarray:
 
 
 def unit_rows(values: np.ndarray) -> np.ndarray:
-    return values * reciprocal(np.sqrt(np.einsum("ij,ij->i", values, values)), 1e-12)[:, None]
+    return values / np.maximum(np.sqrt(np.einsum("ij,ij->i", values, values)), 1e-12)[:, None]
 
 
 def z_scores(values: np.ndarray) -> np.ndarray:

@@ -9,9 +9,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from .._numerics.components import orthonormal
-from .encoder import reciprocal
-from .reference import unit_rows
-from .transfer import correlations
+from .._numerics.dense import correlations, reciprocal, unit_rows, z_scores
 
 #: Every way to share out ten tenths among three estimates, so that each has some.
 BLENDS = np.array([shares for shares in product(range(1, 9), repeat=3) if sum(shares) == 10], np.float32) / 10
@@ -50,14 +48,9 @@ class Scores(NamedTuple):
 def blend_scores(parts: np.ndarray, measured: np.ndarray) -> np.ndarray:
     """For each of BLENDS, the sum over the genes of the correlation between the blend of `parts` and `measured`."""
     parts = parts - parts.mean(axis=1, keepdims=True)
-    standard = (measured - measured.mean(axis=0)) * reciprocal(measured.std(axis=0))
     among = np.einsum("acg,bcg->abg", parts, parts) / len(measured)
     variance = np.einsum("wa,wb,abg->wg", BLENDS, BLENDS, among).clip(0)
-    return np.sum(BLENDS @ np.mean(parts * standard, axis=1) * reciprocal(np.sqrt(variance)), axis=1)
-
-
-def chance_correlations(values: np.ndarray, measured: np.ndarray) -> np.ndarray:
-    return correlations(values.mean(axis=1, keepdims=True), measured).clip(0)
+    return np.sum(BLENDS @ np.mean(parts * z_scores(measured), axis=1) * reciprocal(np.sqrt(variance)), axis=1)
 
 
 def own_correlations(points: np.ndarray, measured: np.ndarray) -> np.ndarray:

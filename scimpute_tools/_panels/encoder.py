@@ -9,11 +9,11 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._numerics.components import principal_components
+from .._numerics.dense import reciprocal, unit_rows
 from .._numerics.neighbors import nearest, neighbor_graph
 from .._numerics.products import product
-from .composition import as_shares
-from .reference import N_COMPONENTS, unit_rows
 
+N_COMPONENTS = 30
 N_NEIGHBORS = 20
 #: The share of a gene's value that is kept outside the slide's principal axes.
 RESIDUAL = 1 / 3
@@ -97,9 +97,8 @@ def communalities(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return axes**2 @ ((variance - 1) ** 2 / variance)
 
 
-def reciprocal(spread: np.ndarray) -> np.ndarray:
-    """Zero for what does not vary."""
-    return np.divide(1, spread, out=np.zeros_like(spread), where=spread > 1e-7)
+def as_shares(counts: np.ndarray) -> np.ndarray:
+    return counts / np.maximum(counts.sum(axis=1, keepdims=True), np.float32(1e-30))
 
 
 def _principal_axes(values: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -9,19 +9,64 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
+from .._numerics.dense import correlations, reciprocal, z_scores
+from .._numerics.products import product
 from .._numerics.sparse import averaging
 from .._numerics.workers import Workers, slices, spaced
-from .calibration import BLENDS, Scores, blend_scores, chance_correlations, own_correlations, unlike_any
-from .composition import Composition, as_shares
-from .encoder import Denoiser, Encoder, Features, communalities, reciprocal
-from .reference import Reference
-from .regression import Coefficients, Regression
-from .transfer import Blended, Transfer, blended, correlations, estimates, rates_of
+from .calibration import BLENDS, Scores, blend_scores, own_correlations, unlike_any
+from .encoder import Denoiser, Encoder, Features, as_shares, communalities
+from .reference import Coefficients, Reference, Regression, composition
 
 N_FOLDS, FOLD_CELLS = 5, 2500
 #: Of a larger panel, those genes are used that have most in common with the others.
 MAX_PREDICTORS = 2000
 GENES_AT_ONCE = 512
+
+
+class Blended(NamedTuple):
+    """The last axis is the predicted genes."""
+
+    weights: np.ndarray  # (panel genes, then states) × genes
+    centre: np.ndarray
+    gain: np.ndarray  # brings the slide's mean to the reference's
+    strength: np.ndarray  # the predictions' spread over that of the gene in the reference, less overfitting
+
+
+def estimates(features: Features, coefficients: Coefficients) -> tuple[np.ndarray, np.ndarray]:
+    """3 × cells × genes, one for each kind of feature; and the factor that gave the third the spread of the first."""
+    own, pooled = features.own @ coefficients.linear, features.pooled @ coefficients.linear
+    by_state = features.kernel @ coefficients.kernel
+    factor = own.std(axis=0) * reciprocal(by_state.std(axis=0))
+    return np.array([own, pooled, by_state * factor]), factor
+
+
+def blended(anchors: Features, coefficients: Coefficients, blend: np.ndarray) -> Blended:
+    parts, factor = estimates(anchors, coefficients)
+    pattern = np.tensordot(blend, parts, 1)
+    mean = np.mean(np.maximum(pattern + coefficients.centre, 0) ** 2, axis=0)
+    strength = pattern.std(axis=0) * reciprocal(coefficients.spread) * np.sqrt(coefficients.evidence)
+    weights = np.vstack([coefficients.linear, coefficients.kernel * factor])
+    return Blended(weights, coefficients.centre, coefficients.level / np.maximum(mean, 1e-20), strength)
+
+
+def rates_of(features: Features, genes: Blended, blend: np.ndarray) -> np.ndarray:
+    """Cells × genes, in counts per 10,000."""
+    mixed = np.hstack([blend[0] * features.own + blend[1] * features.pooled, blend[2] * features.kernel])
+    return np.maximum(product(mixed, genes.weights) + genes.centre, 0) ** 2 * genes.gain
+
+
+@dataclass(frozen=True)
+class Transfer:
+    predictors: np.ndarray  # columns of the panel
+    targets: np.ndarray  # columns of the result
+    encoder: Encoder
+    genes: Blended
+    blend: np.ndarray
+
+    def __call__(self, counts: sp.csr_matrix) -> tuple[np.ndarray, sp.csr_matrix]:
+        """The cells' rates, and their weights on the anchors."""
+        features, graph = self.encoder(counts[:, self.predictors].toarray())
+        return rates_of(features, self.genes, self.blend), graph
 
 
 @dataclass(frozen=True)
@@ -67,12 +112,13 @@ class _Pair:
         state_rates = (averaging(reference.states) @ reference.rates[places].T).toarray()
         return cls(counts[counts.any(axis=1)], reference, places, reference.smoothed_roots(places), state_rates, seed)
 
-    def fit(self, genes: np.ndarray) -> tuple[Encoder, Regression, Composition]:
+    def fit(self, genes: np.ndarray) -> tuple[Encoder, Regression, float]:
+        """From these genes alone. The number is how well the levels agree."""
         counts = self.counts[:, genes]
-        composition = Composition.of(counts, self.state_rates[:, genes])
+        shares, agreement = composition(counts, self.state_rates[:, genes])
         denoiser = Denoiser.of(counts, np.random.default_rng(self.seed))
-        regression = Regression.of(self.reference, self.roots[:, genes], composition.shares, denoiser)
-        return Encoder.of(denoiser, counts, regression.landmarks), regression, composition
+        regression = Regression.of(self.reference, self.roots[:, genes], shares, denoiser)
+        return Encoder.of(denoiser, counts, regression.landmarks), regression, agreement
 
 
 class _Fold(NamedTuple):
@@ -87,7 +133,7 @@ class _Fold(NamedTuple):
         genes = blended(self.anchors, self.coefficients, blend)
         return genes, Scores(
             r=correlations(np.sqrt(rates_of(self.anchors, genes, blend)), self.measured),
-            r_chance=chance_correlations(self.anchors.own, self.measured),
+            r_chance=correlations(self.anchors.own.mean(axis=1, keepdims=True), self.measured).clip(0),
             r_own=own_correlations(self.encoder.directions, self.measured),
             strength=genes.strength,
             evidence=self.coefficients.evidence,
@@ -115,7 +161,7 @@ def fit_slide(
             chosen = Blended(*(part[..., among_hidden] for part in genes))
             transfers.append(Transfer(np.delete(columns, fold.hidden), asked, fold.encoder, chosen, blend))
 
-    encoder, regression, composition = pair.fit(np.arange(len(columns)))
+    encoder, regression, agreement = pair.fit(np.arange(len(columns)))
     anchors, blend = encoder(pair.counts)[0], BLENDS[of_all_folds.argmax()]
     others = np.flatnonzero(~np.isin(targets, pair.places))
 
@@ -127,7 +173,7 @@ def fit_slide(
     return Slide(
         transfers=[Transfer(columns, others, encoder, genes, blend), *transfers],
         scores=Scores(*np.hstack(scores)[:, np.argsort(order)]),
-        level_agreement=composition.agreement,
+        level_agreement=agreement,
         unlike=unlike_any(anchors.pooled, regression.centroids),
     )
 
@@ -136,8 +182,7 @@ def _predictors(sample: sp.csr_matrix, places: np.ndarray, rng: np.random.Genera
     columns = np.flatnonzero((places >= 0) & (sample.getnnz(axis=0) > 0))
     if len(columns) <= MAX_PREDICTORS:
         return columns
-    roots = np.sqrt(as_shares(sample[:, columns].toarray()))
-    common = communalities((roots - roots.mean(axis=0)) * reciprocal(roots.std(axis=0)), rng)
+    common = communalities(z_scores(np.sqrt(as_shares(sample[:, columns].toarray()))), rng)
     return np.sort(columns[np.argsort(-common, kind="stable")[:MAX_PREDICTORS]])
 
 

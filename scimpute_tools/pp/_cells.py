@@ -14,15 +14,14 @@ from .._anndata.options import GeneMask, Seed, split_arguments
 from .._anndata.output import start
 from .._anndata.prepared import Input
 from .._docs import documented
-from .._dropouts.calibration import Calibrate, is_calibrated
 from .._dropouts.detectors import Dropouts, is_named, mixture_threshold
-from .._dropouts.mixture.fit import MixtureDetector, fit_mixture
-from .._dropouts.rule import restricted
+from .._dropouts.mixture import MixtureDetector, fit_mixture
+from .._dropouts.rule import Calibrate, is_calibrated, restricted
 from .._engine.dataset import Dataset
 from .._engine.model import Estimator, Fit, Method
 from .._methods.drimpute import fit_drimpute
 from .._methods.knn_smoothing import fit_knn_smoothing
-from .._methods.scimpute.regression import fit_scimpute
+from .._methods.scimpute import fit_scimpute
 from .._problems import check_count, check_number
 from ._shared import Params, as_published, fill_rule
 

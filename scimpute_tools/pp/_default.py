@@ -11,8 +11,7 @@ from .._anndata.options import GeneMask, Seed, split_arguments
 from .._anndata.output import start
 from .._anndata.prepared import Input
 from .._docs import documented
-from .._dropouts.detectors import Dropouts, uses_neighbors
-from .._dropouts.neighbors import NeighborDetector
+from .._dropouts.detectors import Dropouts, NeighborDetector, uses_neighbors
 from .._dropouts.rule import FillRule
 from .._engine.dataset import Dataset
 from .._engine.model import IMPUTED, Fit, Method

@@ -8,8 +8,8 @@ from .._anndata.batches import BatchKey
 from .._anndata.options import GeneMask, Seed, split_arguments
 from .._anndata.output import start
 from .._docs import documented
-from .._dropouts.calibration import Calibrate
 from .._dropouts.detectors import Dropouts
+from .._dropouts.rule import Calibrate
 from .._evaluation.ensemble.members import Imputer, Members
 from .._evaluation.ensemble.run import members_for, run_ensemble
 from .._evaluation.methods import Candidates

@@ -15,13 +15,13 @@ from .._anndata.output import start
 from .._anndata.prepared import Input
 from .._anndata.sinks import check_memory
 from .._docs import documented
-from .._dropouts.calibration import Calibrate
 from .._dropouts.detectors import Dropouts, is_named
+from .._dropouts.rule import Calibrate
 from .._engine.dataset import Dataset
 from .._engine.model import Fit, Method
 from .._methods.baseline import fit_baseline
 from .._methods.network import SOLVERS, fit_network
-from .._methods.saver.posterior import fit_saver
+from .._methods.saver import fit_saver
 from .._methods.scrabble import fit_scrabble
 from .._problems import check_choice, check_count, check_number, warn
 from ._shared import Params, as_published, fill_rule

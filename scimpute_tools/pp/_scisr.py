@@ -11,16 +11,13 @@ from .._anndata.options import GeneMask, Seed, split_arguments
 from .._anndata.output import start
 from .._anndata.prepared import Input
 from .._docs import documented
-from .._dropouts.calibration import Calibrate, is_calibrated
-from .._dropouts.detectors import Dropouts, is_named
+from .._dropouts.detectors import LEAST_GAP, Dropouts, InflatedZeros, fit_neighbor_detector, gap_above_zero, is_named
 from .._dropouts.hypergeometric import check_alpha, fit_hypergeometric_detector
-from .._dropouts.inflation import LEAST_GAP, InflatedZeros, gap_above_zero
-from .._dropouts.neighbors import fit_neighbor_detector
-from .._dropouts.rule import restricted
+from .._dropouts.rule import Calibrate, is_calibrated, restricted
 from .._engine.dataset import Dataset
 from .._engine.model import Estimator, Method
-from .._methods.scisr.fit import MAX_PREDICTORS, bounded, check_applicable, fit_scisr
-from .._methods.scisr.subspaces import ks_of
+from .._methods.scisr import MAX_PREDICTORS, bounded, check_applicable, fit_scisr
+from .._methods.subspaces import ks_of
 from .._problems import check_count
 from ._shared import Params, as_published, fill_rule
 

@@ -13,7 +13,7 @@ from .._anndata.options import GeneMask, Seed, split_arguments
 from .._anndata.output import start
 from .._anndata.prepared import prepare
 from .._docs import documented
-from .._dropouts.calibration import Calibrate
+from .._dropouts.rule import Calibrate
 from .._evaluation.assess.run import MIN_CELLS, run_assessment
 from .._evaluation.ensemble.members import Members, members_of
 from .._evaluation.ensemble.run import run_evaluation

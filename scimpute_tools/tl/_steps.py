@@ -25,11 +25,11 @@ from .._dropouts.hypergeometric import (
     fit_hypergeometric_detector,
     run_test,
 )
-from .._dropouts.mixture.fit import fit_mixture
+from .._dropouts.mixture import fit_mixture
 from .._engine.dataset import Dataset
 from .._engine.layer import Filled
-from .._methods.scisr.fit import bounded, logged_columns, subspace_names
-from .._methods.scisr.subspaces import Subspaces, find_subspaces, ks_of
+from .._methods.scisr import bounded, logged_columns, subspace_names
+from .._methods.subspaces import Subspaces, find_subspaces, ks_of
 from .._problems import Declined, check_choice, check_count, check_number
 
 _PER_ENTRY = ("mask", "p_imputable", "p_trustworthy")

@@ -10,7 +10,7 @@ from network_helpers import attach_ring
 
 import scimpute_tools as sit
 from scimpute_tools._io.sinks import MODELS_IN_MEMORY
-from scimpute_tools._methods.saver.posterior import Posterior
+from scimpute_tools._methods.saver import Posterior
 
 SLOTS = ("layers", "obs", "var", "obsm", "varm", "varp", "uns")
 

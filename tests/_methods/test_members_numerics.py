@@ -6,13 +6,13 @@ import scipy.sparse as sp
 from helpers import cell_types, dense
 from scipy import optimize, special, stats
 
-from scimpute_tools._dropouts.mixture.em import ZERO, _gamma_shape, probability
+from scimpute_tools._dropouts.mixture import ZERO, _gamma_shape, probability
 from scimpute_tools._methods.drimpute import _embed
 from scimpute_tools._methods.knn_smoothing import _stabilised
-from scimpute_tools._methods.saver.lasso import Design, fit_at
-from scimpute_tools._methods.saver.variance import fit_variance
-from scimpute_tools._methods.scimpute import nnls
-from scimpute_tools._methods.scrabble import complete
+from scimpute_tools._methods.poisson_lasso import Design, fit_at
+from scimpute_tools._methods.saver import fit_variance
+from scimpute_tools._methods.scimpute import Predictors
+from scimpute_tools._methods.scrabble import _row_basis, complete
 
 
 @pytest.fixture(params=range(3))
@@ -27,7 +27,7 @@ def test_nnls(rng, shape):
     excess[2] = excess[1]
     reliable, neighbors = rng.random(shape[1]) < 0.8, np.r_[1, 2, 3 + rng.permutation(shape[0] - 3)[:-10]]
     cells, used = sp.csr_matrix(excess), len(neighbors) - 5
-    weights = nnls.Predictors.of(cells).weights(cells[:1], reliable[None], neighbors[None], np.array([used]))[0]
+    weights = Predictors.of(cells).weights(cells[:1], reliable[None], neighbors[None], np.array([used]))[0]
     design, response = excess[neighbors[:used]][:, reliable] + ZERO, excess[0, reliable] + ZERO
     assert weights.min() >= 0
     assert not weights[used:].any()
@@ -72,7 +72,7 @@ def test_poisson_lasso_reaches_its_minimum(rng, n_cells):
     standardised = stats.zscore(np.log((counts + 1) / sizes), axis=1)
     response = rng.poisson(sizes * np.exp(0.6 * standardised[0] - 0.4 * standardised[1] + 0.3 * standardised[2]))
     counts[2], response = response, response / sizes  # a gene must not predict itself
-    found = fit_at(Design.of(sp.csr_matrix(counts, dtype=np.float32), sizes), np.full(40, 0.1), np.array([2]))
+    found = fit_at(Design.of(sp.csr_matrix(counts.T, dtype=np.float32), sizes), np.full(40, 0.1), np.array([2]))
     found = found.toarray()[0]
     predictors = np.vstack([standardised, np.ones(n_cells)])
     others = np.delete(predictors, 2, axis=0).astype(np.float64)
@@ -101,6 +101,16 @@ def test_prior_variance_is_the_most_likely_one(rng, power):
     expected = optimize.minimize_scalar(cost, bounds=(0.01, 5)).x
     arrays = np.array([counts, sizes, np.log(sizes), means, np.log(means)], np.float32)
     assert fit_variance(*arrays) == (power, pytest.approx(expected, rel=0.01))
+
+
+def test_proportional_genes_are_completed_as_they_would_be_apart(rng):
+    """Most genes are detected in one cell or none. Every tenth has a bulk value, and so needs a row of its own."""
+    measured = (1e4 * rng.poisson(rng.lognormal(-3, 1.5, (500, 1)), (500, 20))).astype(np.float32)
+    missing, settings = np.where(np.arange(500) % 10, np.nan, 3e4), (1.0, 1e-5, 1e-4, 20)
+    basis, lacking = _row_basis(sp.csr_matrix(measured), missing)
+    assert basis.shape[1] < measured.any(axis=1).sum()
+    found = basis @ complete(basis.T @ measured, lacking, *settings)
+    np.testing.assert_allclose(found, complete(measured, missing, *settings), rtol=1e-3, atol=1)
 
 
 def test_completion_recovers_a_low_rank_matrix(rng):

@@ -11,8 +11,8 @@ from network_helpers import planted
 from sklearn.linear_model import lars_path
 
 import scimpute_tools as sit
-from scimpute_tools._network import lasso, subsamples
-from scimpute_tools._network.learn import Stability
+from scimpute_tools._network import lasso
+from scimpute_tools._network.learn import Stability, complementary_pairs
 from scimpute_tools._numerics.workers import Workers, slices
 
 
@@ -86,7 +86,7 @@ def test_rounding_hides_no_predictor(kind):
 def test_subsamples_are_complementary_and_their_correlations_right():
     values = np.random.default_rng(0).gamma(1, size=(2 * lasso.STRIP + 30, 31)).astype(np.float32)
     samples = []
-    for pair in subsamples.complementary_pairs(standardized(values), 2, np.random.default_rng(0), Workers(2)):
+    for pair in complementary_pairs(standardized(values), 2, np.random.default_rng(0), Workers(2)):
         for subsample in pair:
             expected = np.corrcoef(values[:, subsample.samples])
             np.testing.assert_allclose(subsample.correlations, laid_out(expected)[0], atol=2e-5)

@@ -9,8 +9,7 @@ from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 
 from scimpute_tools._numerics.components import principal_components
-from scimpute_tools._numerics.hartigan import hartigan_kmeans
-from scimpute_tools._numerics.kmeans import kmeans, nearest_centre, refined_centres
+from scimpute_tools._numerics.kmeans import hartigan_kmeans, kmeans, nearest_centre, refined_centres
 from scimpute_tools._numerics.neighbors import nearest, neighbor_graph
 from scimpute_tools._numerics.workers import Workers
 

@@ -9,7 +9,7 @@ from panel_helpers import ASKED, N_PANEL, panel_of, tissue
 from scipy.optimize import nnls
 
 import scimpute_tools as sit
-from scimpute_tools._panels.regression import nonnegative_ridge
+from scimpute_tools._panels.reference import nonnegative_ridge
 from scimpute_tools.cli import main
 
 GENES = [*ASKED, "gene3"]
@@ -124,7 +124,7 @@ def test_slides_are_kept_apart(panel, reference, result):
 
 
 def test_controls_names_and_scales_change_nothing(panel, reference, result):
-    controls = pd.DataFrame(5.0, panel.obs_names, ["BLANK_0001", "NegControlProbe_00002"])
+    controls = pd.DataFrame(5.0, panel.obs_names, ["BLANK_0001", "NegControlProbe_00002", "Intergenic_Region_1000"])
     probes = ad.AnnData(panel.to_df().join(controls).astype(np.float32))
     atlas = ad.AnnData(sp.csr_matrix(reference.X.multiply(1e4 / reference.X.sum(axis=1))).log1p())
     atlas.var = pd.DataFrame({"feature_name": reference.var_names}, [f"ENSG{at:011}" for at in range(atlas.n_vars)])

@@ -127,14 +127,14 @@ def test_cells_outside_the_sample(method, options, types, monkeypatch):
     from_all = run(method, types, **options)
     for name in [
         "_methods.drimpute.N_LANDMARKS",
-        "_methods.saver.posterior.SAMPLE_SIZE",
+        "_methods.saver.SAMPLE_SIZE",
         "_methods.knn_smoothing.SAMPLE_SIZE",
-        "_dropouts.mixture.fit.SAMPLE_SIZE",
+        "_dropouts.mixture.SAMPLE_SIZE",
         "_methods.drimpute.SAMPLE_SIZE",
     ]:
         monkeypatch.setattr(f"scimpute_tools.{name}", 150)
     monkeypatch.setattr("scimpute_tools._methods.knn_smoothing.PCA_CELLS", 100)
-    monkeypatch.setattr("scimpute_tools._dropouts.mixture.fit._CELLS_PER_LABEL", 50)
+    monkeypatch.setattr("scimpute_tools._dropouts.mixture._CELLS_PER_LABEL", 50)
     on, off = marker_zeros(types)
     result = run(method, types, **options)
     assert result[on].sum() == pytest.approx(from_all[on].sum(), rel=0.2)

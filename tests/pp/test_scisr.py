@@ -14,8 +14,7 @@ from scipy import stats
 
 import scimpute_tools as sit
 from scimpute_tools._engine.cells import Cells
-from scimpute_tools._methods.scisr.fit import SubspaceRegression
-from scimpute_tools._methods.scisr.regression import least_squares, top_predictors
+from scimpute_tools._methods.scisr import SubspaceRegression, least_squares, top_predictors
 
 
 def random_problem(seed, n_cells=60):

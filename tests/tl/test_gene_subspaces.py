@@ -7,7 +7,7 @@ from helpers import as_adata
 from sklearn.metrics import adjusted_rand_score
 
 import scimpute_tools as sit
-from scimpute_tools._methods.scisr import subspaces
+from scimpute_tools._methods import subspaces
 from scimpute_tools._numerics.kmeans import kmeans
 
 

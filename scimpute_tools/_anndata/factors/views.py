@@ -7,8 +7,7 @@ from functools import partial
 
 from anndata import AnnData
 
-from ..._dropouts.detectors import Dropouts, uses_neighbors
-from ..._dropouts.neighbors import NeighborDetector
+from ..._dropouts.detectors import Dropouts, NeighborDetector, uses_neighbors
 from ..._dropouts.rule import FillRule
 from ..._engine.dataset import Dataset
 from ..._engine.fill import check_output_scale

@@ -19,9 +19,8 @@ from ..._anndata.imputation import detector_of, fit_groups
 from ..._anndata.options import Options
 from ..._anndata.output import reserve
 from ..._anndata.prepared import Input, prepare
-from ..._dropouts.calibration import Calibrate
-from ..._dropouts.detectors import Detector, Dropouts, is_named
-from ..._dropouts.neighbors import NeighborDetector, fit_neighbor_detector
+from ..._dropouts.detectors import Detector, Dropouts, NeighborDetector, fit_neighbor_detector, is_named
+from ..._dropouts.rule import Calibrate
 from ..._engine.dataset import Dataset
 from ..._engine.fill import Filler
 from ..._engine.model import Method

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..._dropouts.neighbors import NeighborDetector
+from ..._dropouts.detectors import NeighborDetector
 from ..._engine.dataset import Dataset
 from ..._engine.scales.scale import Scale
 from ..._numerics.sparse import column_sums, membership, row_sums, with_data

@@ -7,9 +7,9 @@ from numbers import Integral
 import numpy as np
 import scipy.sparse as sp
 
-from ..._numerics.components import principal_components
-from ..._numerics.kmeans import kmeans, nearest_centre
-from ..._numerics.workers import Workers
+from .._numerics.components import principal_components
+from .._numerics.kmeans import kmeans, nearest_centre
+from .._numerics.workers import Workers
 
 N_COMPONENTS = 20
 MAX_GENES = 2000  # that are clustered; the rest join the nearest cluster

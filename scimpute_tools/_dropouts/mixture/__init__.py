@@ -1,1 +1,0 @@
-"""scImpute's mixture model of dropouts (Li & Li 2018)."""

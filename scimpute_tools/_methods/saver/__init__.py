@@ -1,1 +1,0 @@
-"""SAVER (Huang et al. 2018)."""

@@ -1,1 +1,0 @@
-"""scISR (Tran et al. 2022)."""
