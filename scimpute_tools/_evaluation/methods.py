@@ -139,7 +139,7 @@ def run_on_copy(name: str, function: Callable[..., Any], given: AnnData, common:
         try:
             result = function(own, **options_for(function, common))
         except Exception as error:
-            error.add_note(f"tl.assess ran {name!r} on a sample with decoy genes, and without layers, obsm or obsp.")
+            error.add_note(f"{name!r} was run on a copy without layers, obsm or obsp, in tl.assess with decoy genes.")
             raise
     notes = " ".join(str(warning.message) for warning in caught if isinstance(warning.message, ImputationWarning))
     for other in (warning for warning in caught if not isinstance(warning.message, ImputationWarning)):

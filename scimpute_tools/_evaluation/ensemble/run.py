@@ -5,7 +5,7 @@ The choice is stored in `var` and `varm`, so that it follows a gene subset.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,34 +74,31 @@ def run_ensemble(
 
     found = [] if is_stored else fit_groups(data, lambda joint: score)
     scores = {group: own for group, own in enumerate(found) if not isinstance(own, Declined)}
-    chosen = _choice_slots(members, key, plan, scores) if scores else {}
+    if is_stored:
+        record = _record_of(data.adata, key)
+        slots, is_mixed = {"var": data.adata.var, "varm": data.adata.varm}, "umi_by_group" in record
+        criterion = record.get("params", {}).get("criterion", Plan.criterion)
+    else:
+        slots, is_mixed, criterion = _choice_slots(members, key, plan, scores), True, plan.criterion
 
     def fit(joint: Dataset) -> Fit:
         own = [each for each, reader in zip(found, data.readers, strict=False) if reader is joint.reader]
         if own and all(isinstance(each, Declined) for each in own):
             raise next(why for why in own if isinstance(why, Declined))
-        if is_stored:
-            record = _record_of(data.adata, key)
-            var, varm, is_mixed = data.adata.var, data.adata.varm, "umi_by_group" in record
-            criterion = record.get("params", {}).get("criterion", Plan.criterion)
-        else:
-            var, varm, is_mixed, criterion = chosen["var"], chosen["varm"], True, plan.criterion
         # The overall choice for UMIs, or for reads. Groups that each followed their own would differ by their methods.
-        at = of_kind if is_mixed and (of_kind := keys.of_protocol(key, joint.scale.umi)) in var else key
-        table = varm.get(keys.scores(at), pd.DataFrame(index=data.adata.var_names)).filter(list(members.by_name))
-        best = pd.Series(var[at], dtype=object).to_numpy(na_value=None)
-        return _fit(joint, members, best, table, criterion, baseline)
+        at = of_kind if is_mixed and (of_kind := keys.of_protocol(key, joint.scale.umi)) in slots["var"] else key
+        table = slots["varm"].get(keys.scores(at), pd.DataFrame(index=data.adata.var_names))
+        best = pd.Series(slots["var"][at], dtype=object).to_numpy(na_value=None)
+        return _fit(joint, members, best, table.filter(list(members.by_name)), criterion, baseline)
 
-    overall: dict[str, Any] = {}
+    @cache
+    def problems() -> dict[str, Any]:
+        return {"problems": members.report(output.method)}
 
-    def report() -> dict[str, Any]:
-        overall["problems"] = members.report(output.method)
-        return overall
-
-    result = run_method(data.joined(), lambda joint: fit, output, details=report, advice=_ADVICE)
-    if choice_output and chosen:
-        details = _choice_details(members) | overall
-        choice_output.store_in(output.adata if result is None else result, details, **data.narrowed(chosen))
+    result = run_method(data.joined(), lambda joint: fit, output, details=problems, advice=_ADVICE)
+    if choice_output and scores:
+        details = _choice_details(members) | problems()
+        choice_output.store_in(output.adata if result is None else result, details, **data.narrowed(slots))
     return result
 
 
