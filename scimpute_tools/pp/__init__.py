@@ -15,9 +15,9 @@ if TYPE_CHECKING:  # for editors
     from ._genes import baseline as baseline
     from ._genes import network as network
     from ._genes import saver as saver
+    from ._genes import scisr as scisr
     from ._genes import scrabble as scrabble
     from ._normalize_tpm import normalize_tpm as normalize_tpm
-    from ._scisr import scisr as scisr
 
 __all__ = sorted([*METHODS, "normalize_tpm"])
 
@@ -26,7 +26,7 @@ def __getattr__(name: str) -> Any:
     # Loaded on first use, so that the default method does not wait for the others' imports.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    files = "_default", "_normalize_tpm", "_genes", "_cells", "_scisr", "_ensemble"
+    files = "_default", "_normalize_tpm", "_genes", "_cells", "_ensemble"
     return next(getattr(own, name) for file in files if hasattr(own := import_module(f".{file}", __name__), name))
 
 

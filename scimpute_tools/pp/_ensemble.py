@@ -15,14 +15,14 @@ from .._evaluation.ensemble.run import members_for, run_ensemble
 from .._evaluation.methods import Candidates
 from .._problems import check_choice
 from .._table import METHODS
-from . import _cells, _default, _genes, _scisr
+from . import _cells, _default, _genes
 from ._shared import as_published
 
 #: What the ensemble can choose among, in the order that breaks ties.
 IMPUTERS = {
     name: Imputer(getattr(module, name), getattr(module, f"{name}_method"))
     for name in METHODS
-    for module in (_default, _genes, _cells, _scisr)
+    for module in (_default, _genes, _cells)
     if hasattr(module, name)
 }
 

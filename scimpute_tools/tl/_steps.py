@@ -82,23 +82,15 @@ def dropout_test(
         check_choice("per_entry", kind, _PER_ENTRY)
     data, output = start(adata, "dropout_test", options, params | {"per_entry": kinds})
     tests = fit_each(data, output.method, lambda own: run_test(lambda step: own.map(step, "Testing"), alpha, force))
-    untested = {"class": np.full(data.adata.n_vars, NOT_TESTED)}
-    per_gene = {group: _per_gene(tests[group]) if group in tests else untested for group in range(len(data.readers))}
+    per_gene = {group: {"class": np.full(data.adata.n_vars, NOT_TESTED)} for group in range(len(data.readers))}
+    for group, test in tests.items():
+        per_gene[group] = {"class": test.classes} | {name: getattr(test, name) for name in keys.DROPOUT_TEST_VAR}
     sizes = {group: {"n_cells": test.n_cells, "n_genes": test.compared.sum()} for group, test in tests.items()}
     layers = {keys.of(output.key, kind): _test_layer(data, output, tests, kind) for kind in kinds}
-    obs = {keys.of(output.key, "n_zeros"): _cell_zeros(data, tests)}
-    var = combine(data, output.key, per_gene)
+    zeros = Groupwise.of(data, {group: test.cell_zeros for group, test in tests.items()})
+    n_zeros = data.blocks(lambda given, rows: zeros.fill(np.full(len(rows), np.nan), given, rows), "Testing")
+    obs, var = {keys.of(output.key, "n_zeros"): np.concatenate(list(n_zeros))}, combine(data, output.key, per_gene)
     return output.store_from(data, per_group(data, sizes), layers=layers, var=var, obs=obs)
-
-
-def _per_gene(test: ZeroTest) -> dict[str, np.ndarray]:
-    return {"class": test.classes} | {name: getattr(test, name) for name in keys.DROPOUT_TEST_VAR}
-
-
-def _cell_zeros(data: Input, tests: Mapping[int, ZeroTest]) -> np.ndarray:
-    groups = Groupwise.of(data, {group: test.cell_zeros for group, test in tests.items()})
-    blocks = data.blocks(lambda given, rows: groups.fill(np.full(len(rows), np.nan), given, rows), "Testing")
-    return np.concatenate(list(blocks))
 
 
 def _test_layer(data: Input, output: Output, tests: Mapping[int, ZeroTest], kind: str) -> Any:

@@ -56,7 +56,7 @@ def test_pbmc3k(shared):
 
 
 @pytest.mark.parametrize("form", ["counts", "logged tpm"])
-@pytest.mark.parametrize(("depth_sd", "dispersion"), [(0.3, 0), (0.8, 1.5)])
+@pytest.mark.parametrize(("depth_sd", "dispersion"), [pytest.param(0.3, 0, marks=pytest.mark.slow), (0.8, 1.5)])
 def test_noise_has_nothing_to_gain(form, depth_sd, dispersion):
     adata = on_scale(noise(depth_sd, dispersion), form)
     table = sit.tl.assess(adata, ["impute", smoother])

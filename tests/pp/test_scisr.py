@@ -140,7 +140,7 @@ def test_large_data_are_tested_on_the_deepest_cells_and_filled_by_gene():
 
 
 def test_umi_genes_that_show_only_depth_and_chance_are_left_alone(monkeypatch):
-    monkeypatch.setattr("scimpute_tools.pp._scisr.check_applicable", lambda test, force: None)
+    monkeypatch.setattr("scimpute_tools.pp._genes.check_applicable", lambda test, force: None)
     rng = np.random.default_rng(0)
     effects = np.exp(rng.normal(0, 0.3, (2, 900)))
     effects[:, 300:500], effects[:, 500:] = [[1.3], [0.7]], 1
