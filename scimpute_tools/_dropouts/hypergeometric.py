@@ -131,7 +131,7 @@ def _gene_totals(cells: Cells) -> tuple[int, np.ndarray, np.ndarray]:
 
 
 def _cell_zeros(compared: np.ndarray, cells: Cells) -> np.ndarray:
-    return compared.sum() - (non_zeros(cells.counts) @ compared).astype(np.int64)
+    return compared.sum() - _detected_among(compared, *rows_of(cells.counts)[1:])
 
 
 def _count_zeros_up_to(compared: np.ndarray, limits: tuple[np.ndarray, ...], cells: Cells) -> tuple[np.ndarray, ...]:
@@ -142,6 +142,17 @@ def _count_zeros_up_to(compared: np.ndarray, limits: tuple[np.ndarray, ...], cel
         np.searchsorted(ordered, limit, side="right") - _detections_up_to(limit, cell_zeros, *entries)
         for limit in limits
     )
+
+
+@kernel
+def _detected_among(genes: np.ndarray, indices: np.ndarray, indptr: np.ndarray) -> np.ndarray:
+    counts = np.zeros(len(indptr) - 1, np.int64)
+    for cell in range(len(counts)):
+        count = 0
+        for gene in indices[indptr[cell] : indptr[cell + 1]]:
+            count += genes[gene]
+        counts[cell] = count
+    return counts
 
 
 @kernel

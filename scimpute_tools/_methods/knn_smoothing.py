@@ -109,10 +109,10 @@ def _pool(own: _Csr, sample: _Csr, neighbors: np.ndarray, n_genes: int, total: f
             gene = np.uint32(indices[entry])
             data[entry], sums[gene] = sums[gene], 0
             depth += data[entry]
-        factor = np.float32(total / depth)
-        for entry in range(start, end):
-            scaled = data[entry] * factor
-            data[entry] = np.sqrt(scaled) + np.sqrt(scaled + one) - one  # less 1, which keeps the matrix sparse
+        factor, values = np.float32(total / depth), data[start:end]
+        for entry in range(len(values)):
+            scaled = values[entry] * factor
+            values[entry] = np.sqrt(scaled) + np.sqrt(scaled + one) - one  # less 1, which keeps the matrix sparse
         indptr[cell + 1] = end
     return end
 

@@ -12,7 +12,7 @@ from .._engine.dataset import Dataset, Groups
 from .._engine.model import IMPUTED, NOT_SELECTED, Estimate, Fit
 from .._jit import kernel
 from .._numerics.products import STRIP, product, rows_of
-from .._numerics.sparse import row_maxima
+from .._numerics.sparse import row_maxima, select_columns
 from .._numerics.workers import Workers, slices
 from .._problems import Declined
 from .subspaces import find_subspaces
@@ -47,7 +47,7 @@ class SubspaceRegression:
 
 def logged_columns(cells: Cells, genes: np.ndarray) -> np.ndarray:
     """Cells × `genes`, on the scale that scISR works on: log2(x + 1) of the input as it is, with no normalisation."""
-    values = cells.counts[:, genes].toarray()
+    values = select_columns(cells.counts, np.arange(len(cells)), genes).toarray()
     values *= cells.unit[:, None].astype(np.float32)
     return np.divide(np.log1p(values, out=values), np.float32(np.log(2)), out=values)
 
@@ -208,21 +208,22 @@ def least_squares(candidates: np.ndarray, targets: sp.csc_matrix, chosen: np.nda
 @kernel
 def _choose(candidates: np.ndarray, targets: tuple[np.ndarray, ...], out: np.ndarray) -> None:
     data, cells, indptr = targets
-    best = np.empty(out.shape[1], np.float32)
+    best, scratch = np.empty(out.shape[1], np.float32), np.empty((3, candidates.shape[1]), np.float32)
     for target in range(len(out)):
         own = slice(indptr[target], indptr[target + 1])
         best[:] = -1
-        for gene, score in enumerate(_scores(candidates, cells[own], data[own])):
+        scores = _scores(candidates, cells[own], data[own], scratch)
+        for gene in range(len(scores)):
             place = len(best) - 1
-            if score > best[place]:
-                while place > 0 and score > best[place - 1]:
+            if scores[gene] > best[place]:
+                while place > 0 and scores[gene] > best[place - 1]:
                     best[place], out[target, place] = best[place - 1], out[target, place - 1]
                     place -= 1
-                best[place], out[target, place] = score, gene
+                best[place], out[target, place] = scores[gene], gene
 
 
 @kernel
-def _scores(candidates: np.ndarray, cells: np.ndarray, values: np.ndarray) -> np.ndarray:
+def _scores(candidates: np.ndarray, cells: np.ndarray, values: np.ndarray, totals: np.ndarray) -> np.ndarray:
     """Per candidate: its squared correlation with `values` over `cells`, times their sum of squares.
 
     Candidates are measured from their value in the first cell. That keeps float32 precise, and a constant exactly zero.
@@ -231,7 +232,8 @@ def _scores(candidates: np.ndarray, cells: np.ndarray, values: np.ndarray) -> np
     for value in values:
         total += value
     mean, origin, n = np.float32(total / len(values)), candidates[cells[0]], len(cells)
-    sums, squares, products = np.zeros_like(origin), np.zeros_like(origin), np.zeros_like(origin)
+    sums, squares, products = totals[0], totals[1], totals[2]
+    totals[:] = 0
     # Four cells at a time, to load and store the totals less often. The first cell adds nothing, so it pads the end.
     for h in range(1, n, 4):
         i, j, k = (h + 1) * (h + 1 < n), (h + 2) * (h + 2 < n), (h + 3) * (h + 3 < n)
@@ -244,8 +246,9 @@ def _scores(candidates: np.ndarray, cells: np.ndarray, values: np.ndarray) -> np
             sums[gene] += a + b + c + d
             squares[gene] += a * a + b * b + c * c + d * d
             products[gene] += a * y_a + b * y_b + c * y_c + d * y_d
+    share = np.float32(1 / n)
     for gene in range(len(origin)):
-        spread = squares[gene] - sums[gene] * sums[gene] * np.float32(1 / n)
+        spread = squares[gene] - sums[gene] * sums[gene] * share
         products[gene] = products[gene] * products[gene] / spread if spread > 0 else np.float32(0)
     return products
 
@@ -259,13 +262,22 @@ def _moments(
     width = chosen.shape[1]
     for target in range(len(chosen)):
         own, values = cells[indptr[target] : indptr[target + 1]], data[indptr[target] : indptr[target + 1]]
-        table = np.empty((width + 1, len(own)))
+        table, n = np.empty((width + 1, len(own))), len(own)
+        for column in range(width):
+            predictor = by_gene[chosen[target, column]]
+            for entry in range(n):
+                table[column, entry] = predictor[own[entry]]
+        for entry in range(n):
+            table[width, entry] = values[entry]
         for column in range(width + 1):
-            row, total = table[column], 0.0
-            for entry in range(len(own)):
-                row[entry] = by_gene[chosen[target, column], own[entry]] if column < width else values[entry]
-                total += row[entry] - row[0]  # so that the mean of a constant is exact
-            mean = means[target, column] = row[0] + total / len(own)
-            row -= mean
+            first, excess = table[column, 0], 0.0
+            for entry in range(n):
+                excess += table[column, entry] - first  # so that the mean of a constant is exact
+            mean = means[target, column] = first + excess / n
+            for entry in range(n):
+                table[column, entry] -= mean
             for other in range(column + 1):
-                products[target, column, other] = np.dot(row, table[other])
+                total = 0.0
+                for entry in range(n):
+                    total += table[column, entry] * table[other, entry]
+                products[target, column, other] = total

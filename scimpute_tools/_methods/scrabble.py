@@ -9,13 +9,15 @@ from .._engine.cells import Cells
 from .._engine.dataset import Dataset
 from .._engine.model import NOT_SELECTED, Estimate, Fit, status_of
 from .._jit import kernel
-from .._numerics.products import product
+from .._numerics.products import STRIP, aligned_zeros, product
 from .._numerics.sparse import column_sums, scale_rows
 from .._numerics.workers import slices
 
 #: A bulk profile whose total is further than this factor from a cell's is taken to be in other units.
 SAME_UNITS = 5
-_BLOCK_GENES = 192  # stay in the cache between their product and their update
+_BLOCK_GENES = 384  # stay in the cache between their product and their update
+#: Up to this many cells, `product` is as fast as BLAS, and twice as fast where that leaves AVX-512 unused.
+_CACHED_CELLS = 512
 
 
 @dataclass(frozen=True)
@@ -85,19 +87,21 @@ def complete(
 ) -> np.ndarray:
     """ADMM on genes × cells. `missing` is what the bulk says each gene's total lacks, or NaN.
 
-    A partial SVD would not help: on CPM, most singular values exceed the threshold.
+    On CPM most singular values exceed the threshold, so a partial SVD would not help. Nor would stopping early: the
+    authors' 20 rounds are far from converged.
     """
-    target, capping = measured.copy(), None
-    for remaining in range(n_iter - 1, -1, -1):
+    target, n_cells = measured.copy(), measured.shape[1]
+    capping = aligned_zeros((n_cells, n_cells + -n_cells % STRIP))
+    multiply = product if n_cells <= _CACHED_CELLS else np.matmul
+    for done in range(n_iter):
+        if done:
+            squares, vectors = _eigh(target.T @ target)
+            capped = np.minimum(1, alpha / gamma / np.sqrt(np.maximum(squares, 1e-12)))
+            capping[:, :n_cells] = (vectors * capped) @ vectors.T
         for genes in slices(len(target), _BLOCK_GENES):
             # Soft-thresholding leaves target - dual, where dual is the target with its singular values capped.
-            dual = np.zeros_like(target[genes]) if capping is None else product(target[genes], capping)
-            _update_entries(measured[genes], missing[genes], beta, gamma, target[genes], dual)
-            if remaining:
-                target[genes] += dual
-        if remaining:
-            squares, vectors = _eigh(target.T @ target)
-            capping = product(vectors * np.minimum(1, alpha / gamma / np.sqrt(np.maximum(squares, 1e-12))), vectors.T)
+            dual = multiply(target[genes], capping) if done else np.zeros_like(target[genes])
+            _update_entries(measured[genes], missing[genes], beta, gamma, target[genes], dual, done == n_iter - 1)
     return target
 
 
@@ -109,9 +113,15 @@ def _eigh(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @kernel
 def _update_entries(
-    measured: np.ndarray, missing: np.ndarray, beta: float, gamma: float, target: np.ndarray, dual: np.ndarray
+    measured: np.ndarray,
+    missing: np.ndarray,
+    beta: float,
+    gamma: float,
+    target: np.ndarray,
+    dual: np.ndarray,
+    is_last: bool,
 ) -> None:
-    """Replace `target` by the exact minimum over the entries."""
+    """Make `target` the exact minimum over the entries. But for the last round, add `dual`, ready for thresholding."""
     share, zero, pulled = np.float32(gamma / (1 + gamma)), np.float32(0), np.empty(measured.shape[1], np.float32)
     for gene in range(len(measured)):
         given, out, step = measured[gene], target[gene], dual[gene]
@@ -131,3 +141,5 @@ def _update_entries(
             if not abs(move) > 1e-5 * (1 + abs(shift)):  # also ends at NaN, where there is no bulk value
                 break
             shift += move
+        for cell in range(0 if is_last else len(given)):
+            out[cell] += step[cell]

@@ -57,7 +57,7 @@ def test_regression_agrees_with_lstsq(case, seed):
 def test_predictions_agree_with_numpy(n_cells):
     rng = np.random.default_rng(n_cells)
     values, weights = (sp.random(*shape, 0.3, "csr", np.float32, rng) for shape in ((n_cells, 50), (9, 20)))
-    columns, intercepts, ceilings = rng.permutation(50)[:20], rng.normal(size=9), rng.random(9)
+    columns, intercepts, ceilings = np.sort(rng.permutation(50)[:20]), rng.normal(size=9), rng.random(9)
     logs = np.clip(np.log2(1 + values.toarray()[:, columns]) @ weights.toarray().T + intercepts, 0, ceilings)
     cells = Cells(values, unit=np.ones(n_cells), depth=np.ones(n_cells), rows=np.arange(n_cells), scale=None)
     found = SubspaceRegression(np.arange(9), columns, weights, intercepts, ceilings, None).predict(cells).values
