@@ -21,7 +21,7 @@ TUNED = {
     "encoder": ["ADD_WIDTH", "READ_WIDTH", "NO_EVIDENCE_WEIGHT"],
     "loadings": ["HEADROOM", "TOLERANCE", "NEGLIGIBLE"],
     "fit": ["RESOLUTION.floor", "COARSE.floor", "SMALL_CHANGE", "LOCAL_OFF"],
-    "compartments": ["COMPARTMENT_CELLS"],
+    "compartments": ["SIZE_FACTOR"],
     "local": ["RESOLUTION.floor", "CONFIRMED"],
     "groups": ["STATE_CELLS", "BRANCH_DEVIANCE", "MISFIT_VARIANCE"],
     "summary": ["SELF_PREDICTION", "ALWAYS_OFF", "ALWAYS_ON", "FEW_MOLECULES", "OBSERVED_OFF", "AMBIENT_RATE"],

@@ -21,10 +21,10 @@ from .model import FactorModel
 from .refinement import LOADING_WIDTH, LOCAL_WIDTH, PROJECTION_WIDTH, ROOT, Compartment, Refinement, memberships
 from .sample import Signal
 
-#: The usual number of cells in a compartment. Up to twice as many cells in all are not divided.
+#: The usual number of cells in a compartment of large data.
 COMPARTMENT_CELLS = 2000
-#: Cells whose map is full get at least this many compartments, however few they are.
-FEWEST_PARTS = 4
+#: Smaller data need smaller compartments for their types to stand out: of √(this × all cells), and at least so many.
+SIZE_FACTOR, FEWEST_PARTS = 120, 4
 #: The most cells in a compartment's sample. Only a compartment with more is divided again.
 SAMPLE_CELLS = 4000
 #: The samples are drawn from at most this many cells, taken in runs of this many.
@@ -36,7 +36,8 @@ LOCAL_ERRORS = 0.1
 
 
 def needs_compartments(n_cells: int, is_full: bool) -> bool:
-    return is_full or n_cells > 2 * COMPARTMENT_CELLS
+    """A global map that is not full cannot rule them out, since close types leave no trace on it."""
+    return is_full or n_cells > COMPARTMENT_CELLS
 
 
 def refine_compartments(model: FactorModel, landmarks: np.ndarray, dataset: Dataset) -> FactorModel:
@@ -45,7 +46,8 @@ def refine_compartments(model: FactorModel, landmarks: np.ndarray, dataset: Data
     n_runs = -(-len(dataset) // RUN_CELLS)
     runs = dataset.rng().permutation(n_runs)[: CANDIDATE_CELLS // RUN_CELLS]
     model = model.with_cells(replace(dataset, rows=dataset.rows[np.isin(np.arange(len(dataset)) // RUN_CELLS, runs)]))
-    plan = {ROOT: (landmarks, int(np.clip(len(dataset) // COMPARTMENT_CELLS, FEWEST_PARTS, MAX_FIRST)))}
+    size = min(np.sqrt(SIZE_FACTOR * len(dataset)), COMPARTMENT_CELLS)
+    plan = {ROOT: (landmarks, int(np.clip(len(dataset) / size, FEWEST_PARTS, MAX_FIRST)))}
     error_share = LOCAL_ERRORS
     while plan:
         n_before, error_share = len(model.refinement.compartments), error_share / 2

@@ -33,8 +33,8 @@ FurtherAxes = Callable[[Sample, np.random.Generator], np.ndarray]
 FEW_CELLS = 600
 #: With the intercept, the loadings fill whole vector registers.
 RESOLUTION = Resolution(n_landmarks=384, n_genes=2000, n_factors=31, share=0.55, floor=0.2)
-#: Where compartments will resolve the rare types, smoother global factors recover more and leak less.
-COARSE = replace(RESOLUTION, floor=1.3)
+#: In more cells than this, or with a full map, smoother global factors recover more and leak less.
+COARSE, COARSE_CELLS = replace(RESOLUTION, floor=1.3), 4000
 #: The global map is full if held-out genes confirm this share of its last component.
 FULL = 0.2
 #: A gene whose `_changed` measure is under this keeps its first summary, which would hardly differ.
@@ -50,7 +50,8 @@ def fit_factor_model(
     """One model for all the dataset's groups. `network`, targets × predictors, gives the loadings their prior."""
     sample, groups, workers = draw_sample(dataset), dataset.groups, dataset.workers
     folds, is_divided = _cross_validate(sample, dataset)
-    resolution = COARSE if is_divided and sample.cells.embedding is None else RESOLUTION
+    is_coarse = is_divided and (len(dataset) > COARSE_CELLS or folds.signal[-1] > FULL)
+    resolution = COARSE if is_coarse and sample.cells.embedding is None else RESOLUTION
     projection, profiles, factors, assignment = _fit_encoder(sample, folds, resolution, further, dataset)
     share = (sample.totals if sample.signal.umi else column_sums(sample.cells.counts)) / sample.signal.size.sum()
     sample = sample.by_gene_alone()

@@ -127,25 +127,30 @@ class LocalLoadings:
 
 
 def local_loadings(
+    totals: np.ndarray,
+    flat: np.ndarray,
+    noise: np.ndarray,
+    varying: np.ndarray,
     observed: np.ndarray,
     expected: np.ndarray,
-    noise: np.ndarray,
-    level: np.ndarray,
-    varying: np.ndarray,
     metacells: Metacells,
 ) -> LocalLoadings:
-    """Quasi-Poisson regression of metacells × genes, with `expected` as the offset. Only `varying` genes get slopes."""
+    """Quasi-Poisson regression of `observed`, metacells × the `varying` genes, with `expected` as the offset.
+
+    The first three arguments have all genes. `flat` is the totals that their levels alone would give.
+    """
     noise = np.maximum(noise, 1e-3)
-    seen, due = observed.sum(axis=0) / noise, expected.sum(axis=0) / noise
+    seen, due = totals / noise, (flat / noise).astype(np.float32)
+    due[varying] = expected.sum(axis=0) / noise[varying]
     table, spread = np.zeros((len(noise), 2 + metacells.centres.shape[1]), np.float32), np.zeros(len(noise))
-    candidates = np.flatnonzero(varying & (seen >= 3) & (due > 0) & bool(metacells.centres.shape[1]))
-    if len(candidates):
-        flat = expected.take(candidates, axis=1)
-        flat *= (seen / np.maximum(due, 1e-30) / noise)[candidates]
-        found = _local_slopes((observed.T @ metacells.design / noise[:, None])[candidates], flat, metacells)
-        table[candidates], spread[candidates] = found
+    places = np.flatnonzero((seen[varying] >= 3) & (due[varying] > 0) & bool(metacells.centres.shape[1]))
+    if len(genes := varying[places]):
+        offsets = expected.take(places, axis=1)
+        offsets *= seen[genes] / due[genes] / noise[genes]
+        scores = (observed.T @ metacells.design)[places] / noise[genes, None]
+        table[genes], spread[genes] = _local_slopes(scores, offsets, metacells)
     # The model so far errs most in the genes that it moves most, or that vary most here, so they get their own prior.
-    moved = np.log((due + 0.1) / (level * metacells.exposure.sum() / noise + 0.1))
+    moved = np.log((due + 0.1) / (flat / noise + 0.1))
     kind = np.where(due > 0, np.digitize((moved**2 + spread) * np.sign(moved), VARIATION_BINS), -1)
     return LocalLoadings(np.flatnonzero(spread), table[spread > 0], seen, due, kind.astype(np.int8))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse as sp
 
 from .._engine.cells import Cells
 from .._jit import kernel
@@ -72,14 +73,22 @@ def fit_compartment(
         metacells = Metacells.of(np.zeros(len(cells), int), np.empty((len(cells), 0), np.float32), signal.exposure)
     else:
         metacells = found.metacells
-    observed = sparse_product(membership(metacells.assignment), signal.values)
-    expected = _offsets(model, placed, signal.exposure, metacells, np.random.default_rng(seed))
-    varying = model.genes.evidence.copy()
-    varying[[] if found is None else found.evidence] = True
+    # The model so far is flat in the other genes, so their totals are all that is needed of them.
+    varying = np.union1d(np.flatnonzero(model.genes.evidence), np.empty(0, int) if found is None else found.evidence)
+    values = select_columns(signal.values, np.arange(len(cells)), varying)
+    observed = sparse_product(membership(metacells.assignment), values)
+    expected = _offsets(model.with_genes(varying), placed, signal.exposure, metacells, np.random.default_rng(seed))
+    by_group = np.bincount(placed.group, signal.exposure, model.refinement.n_groups)
+    flat = model.genes.level * np.maximum(by_group.sum() - _missed(model) @ by_group, 0)
     noise = model.umi + model.genes.dispersion
     if model.umi:  # where a gene's counts are all ones, they are not overdispersed, whatever they are elsewhere
         noise = np.minimum(noise, (moments.squares + 1) / (moments.totals + 1), dtype=np.float32)
-    return LocalFit(found, local_loadings(observed, expected, noise, model.genes.level, varying, metacells))
+    return LocalFit(found, local_loadings(moments.totals, flat, noise, varying, observed, expected, metacells))
+
+
+def _missed(model: FactorModel) -> sp.csr_matrix:
+    """Genes × groups. So far, the only effects are those of genes that a group did not measure."""
+    return -model.refinement.effects[:, :: 1 + len(model.refinement.compartments)]
 
 
 def _offsets(
@@ -90,9 +99,7 @@ def _offsets(
     chosen = np.sort(order[turn < OFFSET_CELLS // len(metacells.exposure)])
     assignment = metacells.assignment[chosen]
     weight = exposure[chosen] * (metacells.exposure / np.bincount(assignment, exposure[chosen]))[assignment]
-    expected = model.pooled().totals(placed[chosen], weight, assignment)
-    # So far, the only effects are those of genes that a group did not measure.
-    missed = -model.refinement.effects[:, :: 1 + len(model.refinement.compartments)]
+    expected, missed = model.pooled().totals(placed[chosen], weight, assignment), _missed(model)
     if len(genes := np.flatnonzero(missed.getnnz(axis=1))):
         measured = metacells.measured_exposure(missed[genes], placed.group, exposure)
         expected[:, genes] *= (measured / metacells.exposure).T

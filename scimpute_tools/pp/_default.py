@@ -5,18 +5,13 @@ from anndata import AnnData
 from .._anndata import keys
 from .._anndata.batches import BatchKey
 from .._anndata.factors.placing import with_reference_defaults
-from .._anndata.factors.views import run_view
-from .._anndata.network.attached import attached_weights
+from .._anndata.factors.views import run_view, view_method
 from .._anndata.options import GeneMask, Seed, split_arguments
 from .._anndata.output import start
 from .._anndata.prepared import Input
 from .._docs import documented
-from .._dropouts.detectors import Dropouts, NeighborDetector, uses_neighbors
-from .._dropouts.rule import FillRule
-from .._engine.dataset import Dataset
-from .._engine.model import IMPUTED, Fit, Method
-from .._factors.fit import fit_factor_model
-from .._methods.factors import view_of
+from .._dropouts.detectors import Dropouts
+from .._engine.model import IMPUTED, Method
 from .._problems import warn
 from ._shared import Params
 
@@ -111,18 +106,8 @@ def denoise(
 
 
 def impute_method(data: Input, params: Params) -> Method:
-    """For the ensemble: `impute` with a new model, or without `dropouts`, `denoise`."""
-    dropouts, weights = params.get("dropouts"), attached_weights(data.adata)
-    keep_off = uses_neighbors(dropouts)  # the model itself knows where a gene is off
-
-    def estimator(dataset: Dataset) -> Fit:
-        if isinstance(dropouts, NeighborDetector) and weights is None:
-            model = dropouts.model
-        else:
-            model = fit_factor_model(dataset, weights)
-        return view_of(model, dataset.wanted, dropouts is None, keep_off)
-
-    return (lambda joint: estimator) if dropouts is None or keep_off else FillRule(dropouts).around(estimator)
+    return view_method(data, params["dropouts"], denoise=False, subspaces=False, given=None)
 
 
-denoise_method = impute_method
+def denoise_method(data: Input, params: Params) -> Method:
+    return view_method(data, "all", denoise=True, subspaces=False, given=None)

@@ -81,6 +81,22 @@ def test_compartments_give_no_decoy_evidence(atlas):
     assert atlas.var["factors_evidence"].iloc[-N_DECOYS:].sum() <= 1
 
 
+@pytest.mark.slow
+def test_close_types_in_a_few_thousand_shallow_cells_keep_their_markers():
+    """They leave no trace on the global map."""
+    rng, n_types, n_genes = np.random.default_rng(0), 32, 3000
+    changes = rng.normal(size=(4, n_genes)) * (rng.random((4, n_genes)) < 0.15)
+    rates = np.exp(rng.normal(0, 1.5, n_genes) + np.repeat(changes, 8, axis=0))
+    rates *= 1300 / rates.sum(1, keepdims=True)
+    marker_of = np.arange(8 * n_types) // 8
+    rates[:, : len(marker_of)] = np.where(np.arange(n_types)[:, None] == marker_of, 0.6, 0.003)
+    label = rng.choice(n_types, 2600, p=(sizes := rng.permutation(np.arange(3, n_types + 3) ** -0.8)) / sizes.sum())
+    counts = rng.poisson(rates[label])
+    adata = sit.tl.fit_factors(as_adata(sp.csr_matrix(counts, dtype=np.float32)), copy=True)
+    fills = (sit.get.imputed(adata, adata.var_names[: len(marker_of)]).X > 0) & (counts[:, : len(marker_of)] == 0)
+    assert (fills & (label[:, None] != marker_of)).sum() / fills.sum() < 0.35  # one map gives over 0.8
+
+
 def test_simple_data_stay_one_map():
     assert "compartments" not in sit.tl.fit_factors(cell_types(), copy=True).uns["factors"]
 
