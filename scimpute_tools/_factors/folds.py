@@ -12,9 +12,12 @@ from .._engine.dataset import Dataset
 from .._jit import kernel
 from .._numerics.components import orthonormal
 from .._numerics.products import product, rows_of
-from .._numerics.sparse import row_minima
+from .._numerics.sparse import row_minima, row_sums, with_data
 from .evidence import with_evidence
 from .sample import N_COMPONENTS, Sample, Signal
+
+#: The cells' sizes, and for logarithms their log depths.
+Nuisance = tuple[np.ndarray, np.ndarray | None]
 
 N_FOLDS = 4
 #: From this many cells on, the components stand further above the noise, and are found in fewer rounds.
@@ -63,10 +66,8 @@ def fold_evidence(
     sample: Sample, folds: list[tuple[np.ndarray, np.ndarray]], error_share: float, dataset: Dataset
 ) -> np.ndarray:
     """Per gene: does it vary with the map that was drawn without it."""
-    cells = sample.cells
-    test = EvidenceTest(
-        sample.by_gene, sample.group * dataset.groups.are_named, *nuisance(cells, sample.signal, sample.totals)
-    )
+    cells, group = sample.cells, sample.group * dataset.groups.are_named
+    test = EvidenceTest(sample.by_gene, group, nuisances(cells, sample.signal, sample.totals))
 
     def passed(fold: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
         genes = test.passed(*fold, error_share)
@@ -94,26 +95,27 @@ class EvidenceTest:
 
     by_gene: sp.csr_matrix
     group: np.ndarray
-    sizes: list[np.ndarray]  # a gene must vary against each
-    log_depth: np.ndarray | None  # for logarithms
+    nuisances: list[Nuisance]  # a gene must vary against each
 
     def passed(self, genes: np.ndarray, points: np.ndarray, error_share: float) -> np.ndarray:
-        for size in self.sizes:
+        for size, log_depth in self.nuisances:
             if len(genes):
-                genes = with_evidence(self.by_gene, genes, size, points, self.group, self.log_depth, error_share)
+                genes = with_evidence(self.by_gene, genes, size, points, self.group, log_depth, error_share)
         return genes
 
 
-def nuisance(cells: Cells, signal: Signal, totals: np.ndarray) -> tuple[list[np.ndarray], np.ndarray | None]:
-    """The sizes against which a gene must vary, and for logarithms the cells' log depth."""
+def nuisances(cells: Cells, signal: Signal, totals: np.ndarray) -> list[Nuisance]:
     if signal.umi:
         # When an abundant gene is high by chance, all others are a smaller share of that cell. So a gene must also
         # vary against a size in which no gene counts for much.
-        return [signal.exposure, signal.values @ (1 / (1 + totals / len(cells))).astype(np.float32)], None
-    # Logarithms follow the depth in any gene, which is no evidence. The total of TPM or FPKM says nothing of how
-    # deeply a cell was read, but its smallest value does.
-    whole = cells.scale.kind == "counts" or cells.scale.recovered
-    return [signal.exposure], np.log(cells.depth if whole else 1 / row_minima(cells.counts).astype(np.float64))
+        return [(signal.exposure, None), (signal.values @ (1 / (1 + totals / len(cells))).astype(np.float32), None)]
+    # Logarithms follow the depth in any gene, which is no evidence.
+    if cells.scale.kind == "counts" or cells.scale.recovered:
+        return [(signal.exposure, np.log(cells.depth))]
+    # The total of TPM or FPKM says nothing of the depth. The smallest value does, if it stands for one read. Where
+    # few molecules were each read many times, the geometric mean does.
+    logs = with_data(cells.counts, np.log(cells.counts.data))
+    return [(signal.exposure, -own) for own in (row_minima(logs).astype(float), row_sums(logs) / np.diff(logs.indptr))]
 
 
 def _spread(sample: Sample) -> np.ndarray:

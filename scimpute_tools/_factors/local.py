@@ -14,7 +14,7 @@ from .._numerics.products import rows_of, sparse_product
 from .._numerics.sparse import membership, select_columns, transposed
 from .._numerics.workers import Workers
 from .encoder import Profiles, Projection, Resolution, fit_map, fit_profiles
-from .folds import EvidenceTest, Folds, deal_genes, held_out_map, nuisance, random_start
+from .folds import EvidenceTest, Folds, deal_genes, held_out_map, nuisances, random_start
 from .landmarks import evenly
 from .loadings import LocalLoadings, Metacells, local_loadings
 from .model import FactorModel
@@ -129,7 +129,7 @@ def _fit_map(
     factors = profiles.factors(points, model.umi)
     candidates = np.flatnonzero(tested & ~model.genes.evidence)
     by_gene = transposed(select_columns(signal.values, everyone, candidates), _SERIAL)
-    test = EvidenceTest(by_gene, group, *nuisance(cells, signal, moments.totals))
+    test = EvidenceTest(by_gene, group, nuisances(cells, signal, moments.totals))
     evidence = candidates[test.passed(np.arange(len(candidates)), points, error_share)]
     metacells = Metacells.of(assignment, factors, signal.exposure)
     return LocalMap(genes, projection, profiles, n_confirmed, evidence, metacells, factors)

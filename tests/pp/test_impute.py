@@ -30,6 +30,19 @@ def test_independent_genes_are_left_alone(dispersion, log_mean, spread):
     assert (dense(adata.layers["imputed"]) != counts).any(0).mean() <= 0.01
 
 
+@pytest.mark.parametrize("reads_per_molecule", [1, 80])
+def test_in_tpm_genes_that_follow_only_the_depth_have_no_evidence(reads_per_molecule):
+    rng, types = np.random.default_rng(0), cell_types((600, 500, 400), n_genes=200, n_markers=20)
+    depth = types.layers["truth"].sum(axis=1, keepdims=True)
+    rates = depth / depth.mean() * rng.lognormal(-1.5, 1, 1500) * rng.gamma(2, 0.5, (types.n_obs, 1500))
+    molecules = np.hstack([dense(types.X), rng.poisson(rates)])
+    reads = np.ceil(molecules * rng.exponential(reads_per_molecule, molecules.shape)) / rng.lognormal(0, 0.6, 1700)
+    adata = as_adata(np.float32(1e6 * reads / reads.sum(axis=1, keepdims=True)))
+    evidence = sit.tl.fit_factors(adata, copy=True).var["factors_evidence"].to_numpy()
+    assert evidence[:60].mean() > 0.9
+    assert evidence[200:].sum() <= 6  # 1.5 are expected
+
+
 @pytest.mark.parametrize(("n_cells", "n_markers"), [(30, 20), (15, 20), (30, 10)])
 def test_a_rare_type_gets_its_markers_and_no_other_does(n_cells, n_markers):
     adata = cell_types((1500, 900, 570, n_cells), n_genes=1500, n_markers=n_markers)
