@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import scipy.sparse as sp
 from scipy.cluster import hierarchy
 
 from .._engine.cells import Cells, places_in
@@ -25,6 +26,8 @@ from .sample import Signal
 COMPARTMENT_CELLS = 2000
 #: Smaller data need smaller compartments for their types to stand out: of √(this × all cells), and at least so many.
 SIZE_FACTOR, FEWEST_PARTS = 120, 4
+#: Of `has_residual_structure`. Simulated types that one map resolves gave about 1, and those that it merges 2 or more.
+RESIDUAL_GENES, ABOVE_CHANCE = 256, 1.5
 #: The most cells in a compartment's sample. Only a compartment with more is divided again.
 SAMPLE_CELLS = 4000
 #: The samples are drawn from at most this many cells, taken in runs of this many.
@@ -35,9 +38,25 @@ MAX_MAPS, MAX_FIRST = 64, 40
 LOCAL_ERRORS = 0.1
 
 
-def needs_compartments(n_cells: int, is_full: bool) -> bool:
-    """A global map that is not full cannot rule them out, since close types leave no trace on it."""
+def may_be_divided(n_cells: int, is_full: bool) -> bool:
     return is_full or n_cells > COMPARTMENT_CELLS
+
+
+def has_residual_structure(model: FactorModel, by_gene: sp.csr_matrix) -> bool:
+    """Whether the most overdispersed genes still vary together, as the markers of types too close for the map do.
+
+    The largest eigenvalue of the correlations of their Pearson residuals is compared with the edge of the law of
+    Marchenko and Pastur, which is what chance gives. `by_gene` has the known cells.
+    """
+    genes = np.flatnonzero(model.genes.evidence)
+    genes = np.sort(genes[np.argsort(-model.genes.dispersion[genes], kind="stable")[:RESIDUAL_GENES]])
+    expected = model.with_genes(genes).expected(model.known)
+    variance = expected * (1 if model.umi else model.genes.dispersion[genes]) + 0.1
+    residuals = ((by_gene[genes].toarray().T - expected) / np.sqrt(variance)).clip(-3, 3)
+    residuals -= residuals.mean(axis=0)
+    residuals /= np.linalg.norm(residuals, axis=0) + 1e-9
+    edge = (1 + np.sqrt(len(genes) / len(residuals))) ** 2
+    return bool(np.linalg.eigvalsh(residuals.T @ residuals)[-1] > ABOVE_CHANCE * edge)
 
 
 def refine_compartments(model: FactorModel, landmarks: np.ndarray, dataset: Dataset) -> FactorModel:

@@ -14,7 +14,7 @@ from .._jit import kernel
 from .._numerics.products import product
 from .._numerics.sparse import column_sums, membership
 from .._numerics.workers import Workers, slices
-from .compartments import LOCAL_ERRORS, needs_compartments, refine_compartments
+from .compartments import LOCAL_ERRORS, has_residual_structure, may_be_divided, refine_compartments
 from .encoder import Profiles, Projection, Resolution, encode, fit_map, fit_profiles
 from .folds import Folds, fold_evidence, fold_maps
 from .genes import GeneModel, multiples
@@ -33,8 +33,8 @@ FurtherAxes = Callable[[Sample, np.random.Generator], np.ndarray]
 FEW_CELLS = 600
 #: With the intercept, the loadings fill whole vector registers.
 RESOLUTION = Resolution(n_landmarks=384, n_genes=2000, n_factors=31, share=0.55, floor=0.2)
-#: In more cells than this, or with a full map, smoother global factors recover more and leak less.
-COARSE, COARSE_CELLS = replace(RESOLUTION, floor=1.3), 4000
+#: More cells than this, or a full map, always get compartments. Smoother global factors then recover more.
+COARSE, LARGE = replace(RESOLUTION, floor=1.3), 4000
 #: The global map is full if held-out genes confirm this share of its last component.
 FULL = 0.2
 #: A gene whose `_changed` measure is under this keeps its first summary, which would hardly differ.
@@ -49,9 +49,9 @@ def fit_factor_model(
 ) -> FactorModel:
     """One model for all the dataset's groups. `network`, targets × predictors, gives the loadings their prior."""
     sample, groups, workers = draw_sample(dataset), dataset.groups, dataset.workers
-    folds, is_divided = _cross_validate(sample, dataset)
-    is_coarse = is_divided and (len(dataset) > COARSE_CELLS or folds.signal[-1] > FULL)
-    resolution = COARSE if is_coarse and sample.cells.embedding is None else RESOLUTION
+    folds, may_divide = _cross_validate(sample, dataset)
+    is_large = may_divide and (len(dataset) > LARGE or folds.signal[-1] > FULL)
+    resolution = COARSE if is_large and sample.cells.embedding is None else RESOLUTION
     projection, profiles, factors, assignment = _fit_encoder(sample, folds, resolution, further, dataset)
     share = (sample.totals if sample.signal.umi else column_sums(sample.cells.counts)) / sample.signal.size.sum()
     sample = sample.by_gene_alone()
@@ -76,6 +76,7 @@ def fit_factor_model(
         usable=np.bincount(dataset.rows, minlength=len(groups.of_cell)) > 0,
         n_sampled=len(rows),
     )
+    is_divided = is_large or (may_divide and has_residual_structure(first, sample.by_gene))
     model = refine_compartments(first, pools.centres, dataset) if is_divided else first
     if np.count_nonzero(groups.n_cells) > 1:
         model = refine_groups(with_states(model, dataset).with_cells(dataset), dataset)
@@ -92,11 +93,11 @@ def fit_factor_model(
 
 
 def _cross_validate(sample: Sample, dataset: Dataset) -> tuple[Folds, bool]:
-    """Also says whether the cells get compartments, which then take a share of the evidence test's error rate."""
+    """Also says whether the cells may get compartments, which then take a share of the evidence test's error rate."""
     maps, signal = fold_maps(sample, dataset)
-    is_divided = needs_compartments(len(dataset), bool(signal[-1] > FULL))
-    evidence = fold_evidence(sample, maps, 1 - LOCAL_ERRORS * is_divided, dataset)
-    return Folds(evidence, np.hstack([points for _, points in maps]), signal), is_divided and bool(evidence.any())
+    may_divide = may_be_divided(len(dataset), bool(signal[-1] > FULL))
+    evidence = fold_evidence(sample, maps, 1 - LOCAL_ERRORS * may_divide, dataset)
+    return Folds(evidence, np.hstack([points for _, points in maps]), signal), may_divide and bool(evidence.any())
 
 
 def _global_statistics(

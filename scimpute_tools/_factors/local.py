@@ -23,8 +23,8 @@ from .sample import MIN_DETECTIONS, MIN_GENES, Sample, Signal
 
 #: Set by held-out recovery, and by the markers that rare types keep, in benchmarks/atlas.py.
 RESOLUTION = Resolution(n_landmarks=160, n_genes=384, n_factors=LOCAL_WIDTH - 1, share=0.7, floor=0.12)
-#: The most genes on a compartment's map.
-MAP_GENES = 2000
+#: The most genes on a compartment's map. With 2,000, more fills are misplaced in benchmarks/atlas.py.
+MAP_GENES = 1200
 #: The fewest cells that get a map.
 MIN_MAPPED = 100
 #: Held-out genes confirm a component if they show this share of its variance.

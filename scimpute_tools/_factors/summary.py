@@ -70,8 +70,10 @@ def summarize(sample: Sample, genes: GeneModel, statistics: Statistics, freedom:
     level, limit, gained, possible, residual = statistics.found.T
     if umi:
         dispersion = np.zeros(len(level))
-        steps = (slopes[:, 1:] + slopes[:, :-1]) / 2 * np.diff(np.log(DISPERSIONS))
-        dispersion[sample.tested] = DISPERSIONS @ posterior(np.cumsum(np.c_[np.zeros(len(steps)), steps], axis=1).T)
+        # The trapezoid rule integrates the slopes to log-likelihoods.
+        slopes = np.ascontiguousarray(slopes.T)
+        fits = (np.cumsum(slopes, axis=0) - slopes / 2) * np.log(DISPERSIONS[1] / DISPERSIONS[0])
+        dispersion[sample.tested] = DISPERSIONS @ posterior(fits)
         dispersion[genes.evidence] *= SELF_PREDICTION
     else:
         dispersion = residual / np.maximum(sample.totals, 1e-9)

@@ -65,7 +65,7 @@ def atlas():
 
 
 def test_close_types_keep_their_markers_and_fill_fewer_wrong_zeros_than_with_one_map(atlas, monkeypatch):
-    monkeypatch.setattr(fit, "needs_compartments", lambda *_: False)
+    monkeypatch.setattr(fit, "may_be_divided", lambda *_: False)
     one_map = sit.tl.fit_factors(families(), copy=True)
     assert kept(atlas) > 0.6
     assert misplaced(atlas) < 0.6 * misplaced(one_map)
@@ -98,7 +98,7 @@ def test_close_types_in_a_few_thousand_shallow_cells_keep_their_markers():
 
 
 def test_simple_data_stay_one_map():
-    assert "compartments" not in sit.tl.fit_factors(cell_types(), copy=True).uns["factors"]
+    assert "compartments" not in sit.tl.fit_factors(cell_types((1200, 800, 400)), copy=True).uns["factors"]
 
 
 def test_new_cells_are_placed_in_the_compartments(atlas):
@@ -152,7 +152,7 @@ def test_reads_gain_from_compartments_too(monkeypatch):
     adata = families()
     adata.X.data = np.ceil(adata.X.data * np.random.default_rng(0).gamma(3, 20, adata.X.nnz)).astype(np.float32)
     refined = sit.tl.fit_factors(adata, umi=False, copy=True)
-    monkeypatch.setattr(fit, "needs_compartments", lambda *_: False)
+    monkeypatch.setattr(fit, "may_be_divided", lambda *_: False)
     one_map, zeros = sit.tl.fit_factors(adata, umi=False, copy=True), dense(adata[:, MARKERS].X) == 0
     gain = [np.log1p(sit.get.denoised(own, MARKERS).X) * zeros for own in (refined, one_map)]
     assert gain[0][in_own_type(adata)].sum() > 3 * gain[1][in_own_type(adata)].sum()
