@@ -29,7 +29,7 @@ HEADROOM = 0.5
 #: The constant column. It is this large so that the loadings' prior leaves the intercept nearly free.
 CONSTANT = 10.0
 #: A gene is done once a step moves no log rate by more than the first, and no step moves one beyond the second.
-TOLERANCE, MAX_STEP = 0.8, 2.0
+TOLERANCE, MAX_STEP = 0.4, 2.0
 
 
 @dataclass(frozen=True)
