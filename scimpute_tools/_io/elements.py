@@ -27,6 +27,8 @@ _KNOWN = {
 }
 #: Written with `compat="0.14"`. Their children are numbered, and only anndata knows which has which name.
 _NUMBERED = _NUMBERED_FRAME, _NUMBERED_DICT = ("dataframe", "0.3.0"), ("dict", "0.2.0")
+#: Chooses among the names of a slot's entries. The others are not opened, so a fault in them does no harm.
+Pick = Callable[[list[str]], Iterable[str]]
 
 
 def encoding(element: Any) -> tuple[str, str]:
@@ -46,22 +48,22 @@ def check_encoding(element: Any) -> None:
     raise ValueError(f"{element.name} has the unknown encoding {found[0]!r}, version {found[1]}. {advice}.")
 
 
-def elements(root: Any, slot: str) -> dict[str, Any]:
+def elements(root: Any, slot: str, pick: Pick = list) -> dict[str, Any]:
     """The unread entries of a slot, which the file may lack. The columns of a numbered data frame are read, though."""
     if slot not in root:
         return {}
     check_encoding(group := root[slot])
     if encoding(group) == _NUMBERED_FRAME:
-        return {name: column.array for name, column in ad.io.read_elem(group).items()}
-    if encoding(group) == _NUMBERED_DICT:
-        return ad.experimental.read_dispatched(group, lambda read, _, own, iospec: read(own) if own is group else own)
-    return {name: group[name] for name in _names(group)}
+        found = {name: column.array for name, column in ad.io.read_elem(group).items()}
+    elif encoding(group) == _NUMBERED_DICT:
+        found = ad.experimental.read_dispatched(group, lambda read, _, own, iospec: read(own) if own is group else own)
+    else:
+        return {name: group[name] for name in pick(_names(group))}
+    return {name: found[name] for name in pick([*found])}
 
 
-def read_slot(root: Any, slot: str, pick: Callable[[list[str]], Iterable[str]] = list) -> dict[str, Any]:
-    """`pick` chooses among the names of the entries."""
-    found = elements(root, slot)
-    return {name: ad.io.read_elem(found[name]) if _is_stored(found[name]) else found[name] for name in pick([*found])}
+def read_slot(root: Any, slot: str, pick: Pick = list) -> dict[str, Any]:
+    return {name: ad.io.read_elem(own) if _is_stored(own) else own for name, own in elements(root, slot, pick).items()}
 
 
 def read_index(frame: Any) -> pd.Index:

@@ -267,6 +267,8 @@ def _files(arguments: Namespace, is_copy: bool = False) -> Iterator[tuple[InputF
         with opened(arguments.input, draft.parent if draft else None, compression, arguments.cells_in_rows) as file:
             if output and not is_copy and is_same_file(output, file.name):
                 raise ValueError(f"{output} is the input, and the result would replace it. Name another file.")
+            if output and file.name != arguments.input:  # one modality must not replace the file that holds them all
+                check_output(output, arguments.suffixes, arguments.force, file.name)
             yield file, draft
 
 

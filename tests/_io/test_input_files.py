@@ -197,6 +197,21 @@ def test_mudata_and_spatialdata(name, group, tmp_path, capsys):
     assert contents(tmp_path) == before
 
 
+def test_one_modality_never_replaces_mudata_that_is_named_h5ad(tmp_path, capsys):
+    source = container(tmp_path / "out.h5ad", "mod", {"rna": cell_types(), "adt": cell_types(seed=1)})
+    assert "lies inside the other" in refusal(source, tmp_path, capsys, "--force")
+
+
+def test_an_entry_that_is_not_needed_is_not_opened(tmp_path):
+    source = write(cell_types(), tmp_path / "in.h5ad")
+    with h5py.File(source, "a") as file:
+        file["uns/image"] = h5py.ExternalLink("moved.h5", "/image")
+    assert command("impute", source, tmp_path / "out.h5ad", "--method", "baseline") == 0
+    with h5py.File(tmp_path / "out.h5ad") as file:
+        assert "baseline" in file["layers"]
+        assert file["uns"].get("image", getlink=True).filename == "moved.h5"
+
+
 def test_a_table_from_one_modality_replaces_an_earlier_one(tmp_path):
     source, output = container(tmp_path / "a.h5mu", "mod", {"rna": cell_types()}), tmp_path / "out.csv"
     output.write_text("earlier")
