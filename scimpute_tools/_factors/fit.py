@@ -40,8 +40,8 @@ FULL = 0.2
 #: A gene whose `_changed` measure is under this keeps its first summary, which would hardly differ.
 SMALL_CHANGE = 0.3
 #: A gene's molecules weigh more on a local map, so its zero lowers its rate further, and the threshold for off follows.
-#: In benchmarks/atlas.py, a lower one fills more of a marker's own zeros, but misplaces over a tenth of its fills.
-LOCAL_OFF = 0.8
+#: In benchmarks/atlas.py, a lower one fills more of a marker's own zeros, but misplaces more of its fills.
+LOCAL_OFF = 0.75
 
 
 def fit_factor_model(

@@ -113,9 +113,10 @@ def nuisances(cells: Cells, signal: Signal, totals: np.ndarray) -> list[Nuisance
     if cells.scale.kind == "counts" or cells.scale.recovered:
         return [(signal.exposure, np.log(cells.depth))]
     # The total of TPM or FPKM says nothing of the depth. The smallest value does, if it stands for one read. Where
-    # few molecules were each read many times, the geometric mean does.
-    logs = with_data(cells.counts, np.log(cells.counts.data))
-    return [(signal.exposure, -own) for own in (row_minima(logs).astype(float), row_sums(logs) / np.diff(logs.indptr))]
+    # few molecules were each read many times, a power mean that favours the small values does.
+    counts = cells.counts
+    lowest, low = row_minima(counts), (row_sums(with_data(counts, counts.data**-0.5)) / np.diff(counts.indptr)) ** -2
+    return [(signal.exposure, -np.log(own, dtype=np.float64)) for own in (lowest, low)]
 
 
 def _spread(sample: Sample) -> np.ndarray:
