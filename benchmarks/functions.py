@@ -27,6 +27,7 @@ NETWORK_GENES = 2000  # that tl.learn_network gets, since its time follows the g
 FROM_MODEL = ("get.imputed", "get.denoised", "get.detection", "get.shares", "get.coexpression")
 CHOSEN_GENES = 10  # that those get
 NEED_NETWORK = ("pp.network", "tl.score_network")
+NEED_UMIS = ("get.detection", "get.shares")  # and so skip pollen
 OPTIONS = {
     "pp.scisr": {"force": True},  # or the time would be that of declining
     "tl.markers": {"groupby": "label"},
@@ -99,6 +100,7 @@ def _by_command(command: str, path: Path, network: Path) -> float:
 
 def _row(name: str, command: str | None, warm_up: Path, inputs: dict[str, Path], network: Path) -> dict[str, object]:
     """The largest of the `inputs` is last."""
+    inputs = {data: path for data, path in inputs.items() if data != "pollen" or name not in NEED_UMIS}
     costs = in_fresh_process(_in_python, name, [warm_up, *inputs.values()], network)
     row = {"Function": f"`{name}`"} | {data: cost.wall for data, cost in zip(inputs, costs, strict=True)}
     row |= {"CPU s": costs[-1].cpu, "Peak GB": costs[-1].peak}
