@@ -14,7 +14,7 @@ import numba
 from atlas import one_type_responds, type_scores
 from common import Folder, write_table
 
-#: By module. The other constants bound time and memory, are grids of learned priors, or are error rates.
+#: By module. Not all: those that decide whether to refine, and those of `reference=` and the answers, are left out.
 TUNED = {
     "sample": ["DAMPING"],
     "evidence": ["MIN_VARIATION", "SPIKE"],

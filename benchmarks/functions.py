@@ -123,7 +123,6 @@ def main(folder: Folder) -> None:
 
         def add_row(name: str, command: str | None) -> None:
             rows.append(_row(name, command, warm_up, inputs, folder.published_network))
-            print(rows[-1], flush=True)
 
         steps = [partial(add_row, name, command) for name, command in _commands().items()]
         run_steps([*steps, partial(write_table, "speed_functions", rows)])

@@ -12,6 +12,7 @@ from scipy.cluster import hierarchy
 
 from .._engine.cells import Cells, places_in
 from .._engine.dataset import Dataset
+from .._numerics.dense import unit_rows
 from .._numerics.kmeans import nearest_centre
 from .._numerics.strips import Strips, from_strips
 from .._numerics.workers import Workers, slices, spaced
@@ -53,10 +54,9 @@ def has_residual_structure(model: FactorModel, by_gene: sp.csr_matrix) -> bool:
     expected = model.with_genes(genes).expected(model.known)
     variance = expected * (1 if model.umi else model.genes.dispersion[genes]) + 0.1
     residuals = ((by_gene[genes].toarray().T - expected) / np.sqrt(variance)).clip(-3, 3)
-    residuals -= residuals.mean(axis=0)
-    residuals /= np.linalg.norm(residuals, axis=0) + 1e-9
+    standardised = unit_rows((residuals - residuals.mean(axis=0)).T)
     edge = (1 + np.sqrt(len(genes) / len(residuals))) ** 2
-    return bool(np.linalg.eigvalsh(residuals.T @ residuals)[-1] > ABOVE_CHANCE * edge)
+    return bool(np.linalg.eigvalsh(standardised @ standardised.T)[-1] > ABOVE_CHANCE * edge)
 
 
 def refine_compartments(model: FactorModel, landmarks: np.ndarray, dataset: Dataset) -> FactorModel:

@@ -13,15 +13,13 @@ from .._engine.model import NOT_SELECTED, Estimate, Fit, status_of
 from .._jit import kernel
 from .._numerics.components import Components, principal_components
 from .._numerics.neighbors import nearest, neighbor_graph
-from .._numerics.products import rows_of, sparse_product
+from .._numerics.products import Csr, rows_of, sparse_product
 from .._numerics.sparse import row_sums
 from .._numerics.workers import slices, spaced
 
 #: Pooled cells that each round's components are fitted on. All cells are projected on them.
 PCA_CELLS = 3000
 _BLOCK_CELLS = 256
-
-_Csr = tuple[np.ndarray, np.ndarray, np.ndarray]  # data, indices and indptr
 
 
 @dataclass(frozen=True)
@@ -96,7 +94,7 @@ def _stabilised(counts: sp.csr_matrix, sample: sp.csr_matrix, neighbors: np.ndar
 
 
 @kernel
-def _pool(own: _Csr, sample: _Csr, neighbors: np.ndarray, n_genes: int, total: float, out: _Csr) -> np.uint64:
+def _pool(own: Csr, sample: Csr, neighbors: np.ndarray, n_genes: int, total: float, out: Csr) -> np.uint64:
     """Returns the number of entries. A row's genes come out in no order."""
     data, indices, indptr = out
     sums, end, one = np.zeros(n_genes, np.float32), np.uint64(0), np.float32(1)
@@ -118,7 +116,7 @@ def _pool(own: _Csr, sample: _Csr, neighbors: np.ndarray, n_genes: int, total: f
 
 
 @kernel
-def _add_cell(counts: _Csr, cell: int, sums: np.ndarray, listed: np.ndarray, end: np.uint64) -> np.uint64:
+def _add_cell(counts: Csr, cell: int, sums: np.ndarray, listed: np.ndarray, end: np.uint64) -> np.uint64:
     """Add to `sums`, list from `end` on the genes that were still zero there, and return the new end."""
     data, indices, indptr = counts
     for entry in range(np.uint64(indptr[cell]), np.uint64(indptr[cell + 1])):

@@ -16,7 +16,7 @@ from .._engine.fill import add_columns
 from .._engine.model import Estimate, Fit, status_of
 from .._jit import kernel
 from .._numerics.neighbors import nearest
-from .._numerics.products import rows_of
+from .._numerics.products import Csr, rows_of
 from .._numerics.sparse import keep_columns, per_entry, transposed, with_data
 from .._numerics.workers import Workers
 
@@ -26,8 +26,6 @@ _ENTERING = 14  # neighbours that join the fit at a time
 _RIDGE = 1e-5  # above the rounding of float32 products, so that identical neighbours do no harm
 _COMMON = 0.07  # a gene that this share of the cells detect is summed faster as a dense row
 _UNIT = 1e-4  # of those rows, in which 16 bits hold the log10 of any CPM. They only choose who enters
-
-Csr = tuple[np.ndarray, np.ndarray, np.ndarray]  # from `rows_of`
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from .._engine.cells import Cells, unlogged
 from .._engine.dataset import Dataset, Groups
 from .._engine.model import IMPUTED, NOT_SELECTED, Estimate, Fit
 from .._jit import kernel
-from .._numerics.products import STRIP, product, rows_of
+from .._numerics.products import STRIP, Csr, product, rows_of
 from .._numerics.sparse import row_maxima, select_columns
 from .._numerics.workers import Workers, slices
 from .._problems import Declined
@@ -206,7 +206,7 @@ def least_squares(candidates: np.ndarray, targets: sp.csc_matrix, chosen: np.nda
 
 
 @kernel
-def _choose(candidates: np.ndarray, targets: tuple[np.ndarray, ...], out: np.ndarray) -> None:
+def _choose(candidates: np.ndarray, targets: Csr, out: np.ndarray) -> None:
     data, cells, indptr = targets
     best, scratch = np.empty(out.shape[1], np.float32), np.empty((3, candidates.shape[1]), np.float32)
     for target in range(len(out)):
@@ -254,9 +254,7 @@ def _scores(candidates: np.ndarray, cells: np.ndarray, values: np.ndarray, total
 
 
 @kernel
-def _moments(
-    by_gene: np.ndarray, targets: tuple[np.ndarray, ...], chosen: np.ndarray, means: np.ndarray, products: np.ndarray
-) -> None:
+def _moments(by_gene: np.ndarray, targets: Csr, chosen: np.ndarray, means: np.ndarray, products: np.ndarray) -> None:
     """Per target, in float64: the means and centred products (lower triangle) of its predictors and, last, itself."""
     data, cells, indptr = targets
     width = chosen.shape[1]

@@ -15,6 +15,9 @@ from .._jit import kernel
 from .simd import STRIP, csr_product, dense_product
 from .workers import Workers, slices
 
+#: A CSR matrix as kernels take it, from `rows_of`.
+Csr = tuple[np.ndarray, np.ndarray, np.ndarray]
+
 
 def product(
     weights: sp.csr_matrix | np.ndarray,
@@ -65,7 +68,7 @@ def aligned_zeros(shape: tuple[int, int]) -> np.ndarray:
     return memory[-memory.ctypes.data % 64 // 4 :][: shape[0] * shape[1]].reshape(shape)
 
 
-def rows_of(matrix: sp.csr_matrix) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def rows_of(matrix: sp.csr_matrix) -> Csr:
     """Values, columns and row offsets (of CSC, the reverse), in one set of types.
 
     Unsigned columns spare kernels a test for wrapping.

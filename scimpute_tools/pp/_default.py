@@ -59,7 +59,7 @@ def impute(
     data, output = start(adata, "impute", options, params)
     result = run_view(data, output, reference, subspaces, dropouts)
     stored = adata if result is None else result
-    n_imputed, n_without = (sum(stored.var[keys.status(output.key)] == own) for own in (IMPUTED, "no evidence"))
+    n_imputed, n_without = ((stored.var[keys.status(output.key)] == own).sum() for own in (IMPUTED, "no evidence"))
     if 0 < n_imputed <= min(_BY_CHANCE, n_without / 100) and stored.uns[output.key]["n_filled"] != 0:
         warn(
             f"impute filled next to nothing: of {n_imputed + n_without:,} genes with zeros, the others predict only "
