@@ -22,6 +22,9 @@ _PARAGRAPHS = {
     "depth": """
         The number of molecules in a cell to answer for; or one for each cell, as an array or a column of `obs`. The
         further it is above the cells' own, the more the answer rests on the model.""",
+    "keep_ambient": """
+        Give what a sequencer would count, ambient RNA included. By default, the answer is about each cell's own
+        molecules.""",
     "genes": "One gene or several.",
     "layer": "The layer to read, or None for `X`.",
     "use_raw": "Read `adata.raw`. All its genes inform the result, which is stored for the genes of `adata`.",

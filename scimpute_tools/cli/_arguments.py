@@ -54,6 +54,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     fit = command("fit", "fit the default method's model and store it, without a layer", _ANNDATA)
     fit.add_argument("output", metavar="OUT", type=_path, help=_OUTPUT)
+    summary = "the unfiltered matrix of the same run, whose empty droplets show the ambient RNA"
+    fit.add_argument("--empty-droplets", metavar="FILE", type=_path, help=summary)
     _add_common(fit, "--use-rep", "--reference", "--compression", "--network")
 
     learn = command("learn-network", "learn a gene network from bulk, pseudobulk or single-cell data", _ANNDATA, "BULK")

@@ -1,6 +1,7 @@
 """Plots. As in scanpy, each draws on `ax` if given one, and returns its axes if `show` is False."""
 
-from ._genes import dotplot, genes
+from ._dotplot import dotplot
+from ._genes import genes
 from ._pairs import scatter, trends
 from ._results import assessment, dropout_test, methods_compared, network, subspace_stability
 

@@ -6,22 +6,23 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:  # for editors
     from ._answers import coexpression as coexpression
     from ._answers import markers as markers
-    from ._answers import responses as responses
     from ._assess import assess as assess
     from ._assess import evaluate_methods as evaluate_methods
     from ._fit_factors import fit_factors as fit_factors
     from ._network import add_network as add_network
     from ._network import learn_network as learn_network
     from ._network import score_network as score_network
+    from ._responses import responses as responses
     from ._steps import dropout_probability as dropout_probability
     from ._steps import dropout_test as dropout_test
     from ._steps import gene_subspaces as gene_subspaces
 
 _MODULES = {
-    "_answers": ["coexpression", "markers", "responses"],
+    "_answers": ["coexpression", "markers"],
     "_assess": ["assess", "evaluate_methods"],
     "_fit_factors": ["fit_factors"],
     "_network": ["add_network", "learn_network", "score_network"],
+    "_responses": ["responses"],
     "_steps": ["dropout_probability", "dropout_test", "gene_subspaces"],
 }
 __all__ = sorted(name for names in _MODULES.values() for name in names)
