@@ -1,38 +1,24 @@
 """From `batch_key` to one group for each cell."""
 
 import logging
-import re
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
 import pandas as pd
 
 from .._problems import check_choice, listing
+from .study import AUTO as AUTO
+from .study import Study
+from .study import as_labels as as_labels
+from .study import group_codes as group_codes
 
 logger = logging.getLogger(__name__)
 
 BatchKey: TypeAlias = str | Sequence[str] | None
 
-AUTO = "auto"
-MISSING = "missing"
-#: The usual names of a column of samples. Where not all can be used, the earlier ones are.
-_USUAL = ("sample", "donor", "patient", "batch", "orig.ident", "library")
-#: If most cells are in smaller groups than this, the column names cells or wells, and not samples.
-MIN_SAMPLE_CELLS = 20
-
 
 def is_auto(key: Any) -> bool:
     return isinstance(key, str) and key == AUTO
-
-
-def names_samples(column: Any) -> bool:
-    """Whether `"auto"` considers a column of this name."""
-    return _stem(column) in _USUAL
-
-
-def _stem(column: Any) -> str:
-    return re.sub(r"[._ ]?id$", "", str(column).lower()).replace("_", ".")
 
 
 def columns_of(key: Any) -> list[str]:
@@ -46,18 +32,12 @@ def as_key(columns: list[str]) -> str | list[str] | None:
 
 
 def sample_columns(obs: pd.DataFrame, even_one: bool = False) -> list[str]:
-    """The usual columns of samples, each if it parts the cells further. With `even_one`, also one of a single value."""
-    candidates = [name for usual in _USUAL for name in obs.columns.drop_duplicates(keep=False) if _stem(name) == usual]
-    chosen: list[str] = []
-    codes, n_groups = np.zeros(len(obs), np.int64), 0 if even_one else 1
-    for column in candidates:
-        finer = _crossed(codes, obs[column])
-        sizes = np.bincount(finer)
-        if len(sizes) > n_groups and (len(sizes) == 1 or np.median(sizes[finer]) >= MIN_SAMPLE_CELLS):
-            chosen, codes, n_groups = [*chosen, column], finer, len(sizes)
-    if chosen:
-        logger.info("batch_key: found %s samples in obs[%r]. None turns this off.", n_groups, as_key(chosen))
-    return chosen
+    """The columns that "auto" stands for. With `even_one`, also one of a single value."""
+    samples = Study.of(obs).samples(conditions=False, even_one=even_one)
+    if samples.columns:
+        key = as_key(samples.columns)
+        logger.info("batch_key: found %s samples in obs[%r]. None turns this off.", len(samples.names), key)
+    return samples.columns
 
 
 def check_complete(obs: pd.DataFrame, columns: Sequence[Any], argument: str = "batch_key") -> None:
@@ -69,25 +49,3 @@ def check_complete(obs: pd.DataFrame, columns: Sequence[Any], argument: str = "b
                 f"obs[{column!r}] has missing values ({missing.sum()}, first in cell {obs.index[missing.argmax()]!r}). "
                 f"Give each cell a group; there are {listing(obs[column].dropna().unique())}."
             )
-
-
-def group_codes(obs: pd.DataFrame, columns: list[str]) -> tuple[np.ndarray, list[str]]:
-    """A group for each combination of values, in the order of their first cells. A missing value is one more value."""
-    if not columns:
-        return np.zeros(len(obs), np.int32), ["all"]
-    codes = np.zeros(len(obs), np.int64)
-    for column in columns:
-        check_choice("obs column for batch_key", column, obs.columns)
-        codes = _crossed(codes, obs[column])
-    first = np.unique(codes, return_index=True)[1]
-    values = zip(*(as_labels(obs[column].iloc[first]) for column in columns), strict=True)
-    return codes.astype(np.int32), [", ".join(own) for own in values]
-
-
-def as_labels(column: pd.Series) -> list[str]:
-    return [MISSING if missing else str(value) for value, missing in zip(column, column.isna(), strict=True)]
-
-
-def _crossed(codes: np.ndarray, column: pd.Series) -> np.ndarray:
-    own = pd.factorize(np.array(as_labels(column), object) if column.dtype == object else column)[0] + 1
-    return pd.factorize(codes * (own.max(initial=0) + 1) + own)[0]

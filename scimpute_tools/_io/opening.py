@@ -19,9 +19,10 @@ from anndata import AnnData
 
 from .._anndata import keys
 from .._anndata.arguments import layer_names
-from .._anndata.batches import columns_of, names_samples
+from .._anndata.batches import columns_of
 from .._anndata.factors.stored import model_record
 from .._anndata.sinks import FileData, Sink, check_memory
+from .._anndata.study import is_study_column
 from .._problems import check_choice, listing
 from . import cell_ranger, tables
 from .elements import check_encoding, elements, encoding, read_index, read_slot, write_annotations, write_element
@@ -153,7 +154,7 @@ def _wanted(slot: str, options: Mapping[str, Any], results: list[str], available
     names = [*_NAMED_BY.get(slot, ()), *(name for name in options if slot == "obs" and name.endswith("_key"))]
     required = [options[name] for name in names if name != "batch_key" and isinstance(options.get(name), str)]
     if slot == "obs":
-        required += [*columns_of(options.get("batch_key")), *filter(names_samples, available)]
+        required += [*columns_of(options.get("batch_key")), *filter(is_study_column, available)]
     if not set(required) <= set(available):
         return available  # so that the error can list them
     lists = [value if isinstance(value, list | tuple) else [value] for value in options.values()]
