@@ -113,6 +113,10 @@ def _tally(
 
 ALWAYS_EMPTY = 1 / 30  # of a typical cell's genes
 WHOLE_TRANSCRIPTOME = 300  # genes in a typical cell
+#: An unfiltered matrix has at least so many empty droplets for each cell, even from an overloaded chip.
+DROPLETS_PER_CELL = 3
+#: And its cells have at least so many times their genes.
+MIN_CONTRAST = 4
 _BIN = 1.25
 
 
@@ -130,23 +134,31 @@ def near_empty(genes_per_cell: np.ndarray, group_of: np.ndarray) -> np.ndarray:
 
 
 def _fewest_genes(genes: np.ndarray) -> float:
+    """The number of detected genes that it takes to be a cell among these barcodes.
+
+    A dip in their histogram only shows that there are two kinds, and the lower may be small cells. What marks empty
+    droplets is their number: an instrument must leave most droplets empty, or it would put two cells in one.
+    """
     barcodes = np.bincount(genes)
     # Weighted so that a thousand empty droplets do not outvote one cell.
     weight = np.cumsum(barcodes * np.arange(len(barcodes), dtype=np.float64) ** 2.5)
     typical = int(np.searchsorted(weight, weight[-1] / 2))
     floor = min(typical * ALWAYS_EMPTY, 20)
-    shallow = (genes < min(typical / 5, 200)).mean()
-    if shallow < (0.05 if typical >= WHOLE_TRANSCRIPTOME else 0.5):
+    if np.median(genes) >= min(genes.max() / MIN_CONTRAST, 200):
         return floor
-    return max(floor, _valley(genes, typical))
+    fewest = 0.0
+    for dip in np.minimum(_dips(genes), 500):
+        below, above = genes[(fewest <= genes) & (genes < dip)], genes[genes >= dip]
+        if len(below) >= DROPLETS_PER_CELL * len(above) and np.median(above) >= MIN_CONTRAST * np.median(below):
+            fewest = dip
+    return max(floor, fewest)
 
 
-def _valley(genes: np.ndarray, typical: int) -> float:
-    """Where barcodes are scarcest between the droplets and the cells, or 0 if the two do not part."""
-    start = max(min(typical / 10, 100), 4)
-    edges = start * _BIN ** np.arange(40)
+def _dips(genes: np.ndarray) -> np.ndarray:
+    """The numbers of genes, in rising order, at which barcodes are at most half as common as on either side."""
+    from scipy.signal import find_peaks  # slow to import
+
+    edges = np.unique(np.ceil(_BIN ** np.arange(50)))
     barcodes = np.histogram(genes, edges)[0]
-    between = barcodes[: max(1, np.count_nonzero(edges[1:] <= min(typical / 2.5, 500)))]
-    lowest = int(np.argmax(between <= 1.2 * between.min() + 2))
-    is_valley = min(barcodes[lowest:].max(), np.count_nonzero(genes < edges[lowest])) > 2 * between[lowest]
-    return float(edges[lowest]) if is_valley else 0.0
+    # The added few keep the noise of nearly empty bins from passing for dips.
+    return edges[find_peaks(-np.log2(barcodes + 3), prominence=1)[0]]
