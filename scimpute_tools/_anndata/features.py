@@ -39,6 +39,8 @@ _GENE = re.compile(r"ens[a-z]*g\d|fbgn\d|wbgene\d|at\dg\d|gene[ _.-]?\d", re.IGN
 #: Large families of genes. One of them could name cells too, as in CD4_1, but hardly three.
 _FAMILY = re.compile(r"(rp[ls]|cd|slc|z[nf][fp]|col|krt|c[cx]c?[lr]|il|sox|tmem|s100a|fox[a-p]|hox[a-d]|wnt|fgf)\d")
 _GENES = ["geneexpression", "gex", "rna", "gene"]
+#: For a missing type. CellBender writes NA if its input had none, and pandas and R have their own spellings.
+_UNTYPED = ["", "na", "nan", "none", "null", "unknown"]
 #: The other kinds of feature that Cell Ranger writes, and their usual short names.
 _OTHERS = r"antibody.*|antigen.*|crispr.*|multiplexing.*|custom|peaks?|proteinexpression|protein|adt|hto|atac"
 
@@ -88,7 +90,7 @@ def expression_columns(adata: AnnData) -> np.ndarray:
 def _are_genes(types: pd.Series, column: str) -> np.ndarray:
     names = _letters(types)
     if column == "feature_types":
-        found = np.array(names.isin(_GENES) | types.isna(), bool)
+        found = np.array(names.isin(_GENES + _UNTYPED), bool)
     else:
         # CellBender's name for the column is also CELLxGENE's for biotypes, which are many, and all genes.
         found = ~np.array(names.str.fullmatch(_OTHERS), bool)
@@ -123,14 +125,15 @@ class GeneMatch:
 
     def without_padding(self, detections: np.ndarray, abundance: np.ndarray) -> GeneMatch:
         """Both are per gene of the sample. The closer `abundance` is to its own types', the fewer zeros look odd."""
-        absent, shared = self.absent.copy(), self.places >= 0
+        shared = self.places >= 0
+        absent = self.absent.copy()
         absent[shared] = _are_padding(detections[shared], abundance[shared].astype(np.float64))
         return replace(self, places=np.where(absent, -1, self.places), absent=absent)
 
     @property
     def advice(self) -> str:
         """For an error about too few shared genes."""
-        padding = f"Another {self.absent.sum():,} are zero in every cell. " * bool(self.absent.any())
+        padding = f"Another {self.absent.sum():,} are zero in every cell. " if self.absent.any() else ""
         ours, theirs = (set(names.str.upper()) - {""} for names in (self.names, self.reference_names))
         in_other_case = len(ours & theirs) > 2 * self.names.isin(self.reference_names).sum()
         cure = (

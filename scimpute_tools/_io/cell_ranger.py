@@ -16,6 +16,7 @@ from .._numerics.workers import Workers
 from .._problems import listing
 from .errors import text_file
 from .matrices import check_filters, write_blocks
+from .quotes import LineStream, close_quote
 
 #: Where a pipeline keeps its cells, by preference. Cell Ranger's raw matrix is read only if it is named.
 _PLACES = (
@@ -26,7 +27,7 @@ _PLACES = (
     "filtered_gene_bc_matrices/*",
     "filtered_gene_bc_matrices_h5.h5",
     "sample_feature_bc_matrix.h5",
-    "cell_feature_matrix.h5",
+    *("*cell_feature_matrix.h5", "*cell_feature_matrix"),  # Xenium
     "outs",
     # cellranger multi
     *("per_sample_outs", "count", "*/count", "*/sample_filtered_*_matrix.h5", "*/sample_filtered_*_matrix"),
@@ -35,8 +36,10 @@ _PLACES = (
     *("*cell_by_gene.csv", "*exprMat_file.csv", "*RSEC_MolsPerCell.csv"),  # MERSCOPE, CosMx and BD Rhapsody
 )
 _KALLISTO = re.compile(r"cells_x_genes(\.(total|mature|nascent|ambiguous|cell|nucleus)\b)?")
+_BARCODES = r"barcodes(?!\.prefix).*\.(tsv|txt)"
+_SAMPLE_BARCODES = r"barcodes\.prefix\.txt"  # from kb count --batch-barcodes
 _ROLE_OR_ENDING = re.compile(
-    r"(count_)?matrix|dge|barcodes|cell_metadata|features|(all_)?genes|\.(names|mtx|[tc]sv|txt)\b|[\W_]"
+    r"(count_)?matrix|dge|barcodes|cell_metadata|features|(all_)?genes|\.(names|prefix|mtx|[tc]sv|txt)\b|[\W_]"
 )
 
 
@@ -48,6 +51,11 @@ def find_matrix(folder: Path) -> Path:
     if len(found) > 1:
         raise ValueError(f"{folder} holds several matrices. Give one of them: {listing(found)}.")
     return find_matrix(found[0]) if found[0].is_dir() else found[0]
+
+
+def tables_beside(matrix: Path) -> list[Path]:
+    """The CSV files that `convert_mtx` may read."""
+    return _companions(matrix, r"(cell_metadata|genes)\.csv")
 
 
 def matrix_names(file: h5py.Group) -> list[str]:
@@ -78,7 +86,7 @@ def convert_mtx(path: Path, root: h5py.File, compression: str) -> tuple[pd.DataF
     from scipy.io import mminfo, mmread  # which no other input needs
 
     n_rows, n_columns, n_entries = mminfo(path)[:3]
-    is_parse = not _companions(path, r"barcodes.*\.(tsv|txt)") and bool(_companions(path, r"cell_metadata\.csv"))
+    is_parse = not _companions(path, _BARCODES) and bool(_companions(path, r"cell_metadata\.csv"))
     obs, var = _parse_names(path) if is_parse else _ranger_names(path)
     if (n_rows, n_columns) not in [(len(var), len(obs)), (len(obs), len(var))]:
         raise ValueError(
@@ -95,14 +103,29 @@ def convert_mtx(path: Path, root: h5py.File, compression: str) -> tuple[pd.DataF
 
 def _ranger_names(matrix: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
     options = {"sep": "\t", "header": None, "dtype": str}
-    barcodes = _read_beside(matrix, r"barcodes.*\.(tsv|txt)", "barcodes.tsv", **options)
+    barcodes = _read_beside(matrix, _BARCODES, "barcodes.tsv", **options)
     genes = _read_beside(matrix, r"(features|genes)(?!.*\.names).*\.(tsv|txt)", "features.tsv or genes.tsv", **options)
     if _companions(matrix, symbols := r"genes\.names\.txt"):  # from kallisto
         genes[1] = _read_beside(matrix, symbols, "genes.names.txt", **options, names=[0], skip_blank_lines=False)[0]
     var = _by_symbol(genes[0], genes[1]) if 1 in genes else _by_symbol(genes[0], genes[0])[[]]
     if 2 in genes:
         var["feature_types"] = pd.Categorical(genes[2])
+    if _companions(matrix, _SAMPLE_BARCODES):
+        return _with_kallisto_samples(matrix, barcodes[0]), var
     return pd.DataFrame(index=barcodes[0].to_numpy(object)), var
+
+
+def _with_kallisto_samples(matrix: Path, barcodes: pd.Series) -> pd.DataFrame:
+    """A cell is named by its sample's barcode and its own, as in kb's h5ad. The run's folder names the samples."""
+    prefixes = _read_beside(matrix, _SAMPLE_BARCODES, "barcodes.prefix.txt", header=None, dtype=str)[0]
+    if len(prefixes) != len(barcodes):
+        raise ValueError(f"there are {len(barcodes):,} barcodes, but {len(prefixes):,} lines in barcodes.prefix.txt.")
+    samples = prefixes
+    lists = [matrix.absolute().parent.parent / name for name in ("matrix.sample.barcodes", "matrix.cells")]
+    if all(path.is_file() for path in lists):
+        known, names = (path.read_text(encoding="utf-8-sig").splitlines() for path in lists)
+        samples = prefixes.map(dict(zip(known, names, strict=False))).fillna(prefixes)
+    return pd.DataFrame({"sample": pd.Categorical(samples)}, (prefixes + barcodes).to_numpy(object))
 
 
 def _parse_names(matrix: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -140,7 +163,8 @@ def _read_beside(matrix: Path, pattern: str, usual_name: str, **options: Any) ->
     if len(found := _companions(matrix, pattern)) != 1:
         raise ValueError(f"it needs one {usual_name} beside it, with the same prefix. Found: {listing(found)}.")
     with text_file(found[0]) as file:
-        return pd.read_csv(file, keep_default_na=False, na_values=[""], **options)
+        lines = (close_quote(line, options.get("sep", ",")) if '"' in line else line for line in file)
+        return pd.read_csv(LineStream(lines), keep_default_na=False, na_values=[""], **options)
 
 
 def _features(group: h5py.Group) -> pd.DataFrame:

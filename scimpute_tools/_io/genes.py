@@ -9,6 +9,7 @@ import pandas as pd
 
 from .._problems import listing
 from .errors import text_file
+from .quotes import close_quote
 from .tables import NUMBER
 
 _HEADER = re.compile(r"[x0]|(gene|feature)?[ _.]?(s|symbols?|names?|ids?)?", re.IGNORECASE)
@@ -76,7 +77,7 @@ def _below_header(header: list[str], lines: list[str], separator: str, genes: se
 
 
 def _fields(line: str, separator: str) -> list[str]:
-    fields = next(csv.reader([line.rstrip()], delimiter=separator, skipinitialspace=True))
+    fields = next(csv.reader([close_quote(line.rstrip(), separator)], delimiter=separator, skipinitialspace=True))
     return [field.strip().strip("'") for field in fields]
 
 

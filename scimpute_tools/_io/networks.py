@@ -1,6 +1,5 @@
 """Reading networks from h5ad files, edge tables and ADImpute's R file."""
 
-import io
 import os
 import warnings
 from pathlib import Path
@@ -19,6 +18,7 @@ from .._network.graph import Network, without_diagonal
 from .._problems import listing, warn
 from .elements import read_slot
 from .errors import text_file
+from .quotes import LineStream, mend_quotes
 
 COLUMNS = ["source", "target", "weight"]
 
@@ -72,7 +72,8 @@ def read_edges(path: Path) -> tuple[pd.Index, Network]:
     start, separator = _find_header(lines, path)
     counts = [line.count(separator) + 1 for line in lines[start:]]
     options = {"dtype": str, "keep_default_na": False, "skip_blank_lines": False, "skipinitialspace": True}
-    table = pd.read_csv(io.StringIO("".join(lines[start:])), sep=separator, names=range(max(counts)), **options)
+    stream = LineStream(mend_quotes(lines[start:], separator, counts[0]))
+    table = pd.read_csv(stream, sep=separator, names=range(max(counts)), **options)
     table = table.fillna("").set_axis(table.index + start + 1)
     if (extra := (table.iloc[:, counts[0] :] != "").any(axis=1)).any():
         raise ValueError(f"{path} has more fields in line {extra.idxmax()} than in its header.")

@@ -24,8 +24,8 @@ from .._anndata.factors.stored import model_record
 from .._anndata.sinks import FileData, Sink, check_memory
 from .._anndata.study import is_study_column
 from .._problems import check_choice, listing
-from . import cell_ranger, tables
-from .elements import check_encoding, elements, encoding, read_index, read_slot, write_annotations, write_element
+from . import cell_ranger, companions, tables
+from .elements import Pick, check_encoding, elements, encoding, read_index, read_slot, write_annotations, write_element
 from .errors import HDF5_TEXT, reading, writing
 from .matrices import compression_of, hdf5_options, on_disk, open_unbuffered
 from .output import check_input, is_anndata_store, is_zarr
@@ -55,6 +55,23 @@ class InputFile:
     path: Path  # the same, or what it was converted to
     root: Any
     scratch: Path  # a folder that is removed afterwards
+    shared: Mapping[str, Mapping[str, Any]]  # per slot, what the MuData around it holds for its cells
+
+    @property
+    def tables_beside(self) -> list[Path]:
+        """The CSV files that were read with the matrix."""
+        if self.path == self.name or not self.name.is_file():
+            return []
+        return companions.tables_beside(self.name) + cell_ranger.tables_beside(self.name)
+
+    def read(self, slot: str, pick: Pick = list) -> dict[str, Any]:
+        """The entries of a slot that `pick` chooses, the shared ones included."""
+        shared = self.shared.get(slot, {})
+        if not shared:
+            return read_slot(self.root, slot, pick)
+        chosen = list(pick([*elements(self.root, slot), *shared]))
+        stored = read_slot(self.root, slot, lambda names: [name for name in names if name in chosen])
+        return stored | {name: shared[name] for name in chosen if name in shared}
 
     def data(self, options: Mapping[str, Any], *written: str, in_memory: bool = False) -> FileData:
         """The parts that a function with these `options` may need, and the results that it may replace or remove.
@@ -63,7 +80,8 @@ class InputFile:
         the one that the function reads is loaded.
         """
         # Any function may build on a network or a choice of methods.
-        root, results = self.root, [*written, keys.NETWORK, str(options.get("choice_key", keys.BEST_METHOD))]
+        results = [*written, keys.NETWORK, str(options.get("choice_key", keys.BEST_METHOD))]
+        root = self.root
         if isinstance(reference := options.get("reference"), AnnData):  # which may be this file, with its arguments
             results.append(keys.FACTORS)
             options = {**model_record(reference, "The reference")["params"], "layer": None, "use_raw": False, **options}
@@ -76,12 +94,12 @@ class InputFile:
             # The matrices come first, since they tell whether a plugin of HDF5 is missing.
             use_raw, layer, raw = bool(options.get("use_raw")), options.get("layer"), None
             main = matrix(root.get("X"), layer is None and not use_raw)
-            layers = {name: matrix(own, name == layer) for name, own in elements(root, "layers").items()}
+            layers = {name: matrix(element, name == layer) for name, element in elements(root, "layers").items()}
             if "raw/X" in root:
                 check_encoding(root["raw"])
                 raw = {"X": matrix(root["raw/X"], use_raw), "var": ad.io.read_elem(root["raw/var"])}
                 raw["varm"] = read_slot(root["raw"], "varm") if keys.FACTORS in results else None
-            slots = {slot: read_slot(root, slot, partial(_wanted, slot, options, results)) for slot in _SMALL_SLOTS}
+            slots = {slot: self.read(slot, partial(_wanted, slot, options, results)) for slot in _SMALL_SLOTS}
             obs, var = pd.DataFrame(slots.pop("obs"), read_index(root["obs"])), ad.io.read_elem(root["var"])
             adata = FileData(main, obs, var, layers=layers, raw=raw, **slots)
         adata.sink = Sink(self.scratch)
@@ -94,7 +112,7 @@ class InputFile:
 
     def basis(self, wanted: str | None) -> tuple[str, np.ndarray] | None:
         """The key and two dimensions of the embedding `wanted`, with or without its `X_`; or else of a usual one."""
-        stored = elements(self.root, "obsm")
+        stored = {**elements(self.root, "obsm"), **self.shared.get("obsm", {})}
         names = [name for basis in _BASES for name in stored if name.lower().removeprefix("x_") == basis]
         if wanted is not None:
             names = [f"X_{wanted}" if wanted not in stored and f"X_{wanted}" in stored else wanted]
@@ -131,8 +149,9 @@ def opened(
             path = source if kind == "anndata" and _is_current(source) else scratch / "input"
             if path != source:
                 _convert(source, kind, path, compression, cells_in_rows)
+            shared = _shared_slots(source)
         try:
-            yield InputFile(source, path, stack.enter_context(_open_group(path)), scratch)
+            yield InputFile(source, path, stack.enter_context(_open_group(path)), scratch, shared)
         except OSError as error:
             if (found := HDF5_TEXT.match(str(error))) and found[1] == "read":  # damage that only the values show
                 with reading(source):
@@ -147,6 +166,15 @@ def read_model(path: Path) -> AnnData:
         if (raw := adata.raw) is not None:
             raw = {"X": sp.csr_matrix((0, raw.n_vars)), "var": raw.var, "varm": dict(raw.varm)}
         return AnnData(sp.csr_matrix((0, adata.n_vars)), var=adata.var, uns=adata.uns, varm=dict(adata.varm), raw=raw)
+
+
+def _shared_slots(source: Path) -> dict[str, dict[str, Any]]:
+    container = source.parent.parent
+    is_modality = source.parent.name == "mod" and (is_zarr(container) or container.is_file())
+    if not is_modality:
+        return {}
+    with _open_group(container) as mudata:
+        return companions.shared_slots(mudata, source.name)
 
 
 def _wanted(slot: str, options: Mapping[str, Any], results: list[str], available: list[str]) -> list[str]:
@@ -277,6 +305,9 @@ def _convert(source: Path, kind: str, target: Path, compression: str, cells_in_r
             obs, var = cell_ranger.convert_h5(matrix, root, compression)
         else:
             obs, var = _convert_old(source, root, hdf5_options(compression))
+        if kind != "anndata":
+            obs, obsm = companions.annotate(source, obs)
+            write_annotations(root, {"obsm": obsm})
         write_annotations(root, {"obs": obs, "var": var})
 
 

@@ -3,7 +3,7 @@
 import os
 import shutil
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -48,6 +48,17 @@ def check_output(path: Path, suffixes: tuple[str, ...], force: bool, source: Pat
     is_store = path.suffix.lower() == ".zarr"
     if target.is_dir() and not (is_store and (is_anndata_store(target) or not any(target.iterdir()))):
         raise IsADirectoryError(f"{path} is a folder that is not an earlier output, so it will not be replaced.")
+
+
+def check_not_replaced(inputs: Iterable[tuple[str, Path]], output: Path) -> None:
+    """Refuse an output that is one of these inputs, holds one, or lies in its store. Each comes with its role."""
+    target = output.resolve()
+    for role, path in inputs:
+        origin = path.resolve()
+        if is_same_file(target, origin):
+            raise ValueError(f"{output} is {role}, and the result would replace it. Name another file.")
+        if target in origin.parents or (origin in target.parents and is_zarr(origin)):
+            raise ValueError(f"One of {path} and {output} lies inside the other. Choose another output.")
 
 
 @contextmanager

@@ -90,6 +90,8 @@ class FileSink(Sink, ExitStack):
             root = self.enter_context(open_unbuffered(self.draft))
         if self.converts:
             _convert(self.source.root, root, self.compression)
+        for slot, entries in self.source.shared.items():
+            edit_slot(root, slot, entries)
         return root
 
     def check_room(self, n_bytes: int) -> None:

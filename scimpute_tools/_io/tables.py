@@ -4,11 +4,12 @@ import csv
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import anndata as ad
 import h5py
@@ -19,15 +20,20 @@ import scipy.sparse as sp
 from .._anndata.features import ANNOTATIONS, matching, seem_barcodes, seem_cells, seem_genes
 from .._engine.disk import DiskMatrix, StripedMatrix
 from .._interrupts import stop_if_interrupted
+from .._numerics.sparse import column_sums, row_sums
 from .._numerics.workers import Workers
 from .._problems import listing, warn
 from .errors import text_file
 from .matrices import CHUNK, open_unbuffered, write_blocks
+from .quotes import LineStream, close_quote, mend_quotes
 
 #: Fields that are parsed at once.
 CHUNK_FIELDS = 2**23
 #: Lines that are looked at, not counting empty ones and comments. Each can be megabytes long.
 _HEAD = 40
+#: Totals that vary this many times as much along one axis as along the other are those of genes.
+_CLEARLY_WIDER = 2
+_MIN_TOTALS = 10  # fewer vary little or much by chance
 _SEPARATORS = "\t;,| "  # by preference, since a decimal comma or a space may come with an earlier one
 _MISSING = ("", "na", "nan", "n/a", "null")
 _GENE_ANNOTATIONS = r"((gene|effective)[ _.]?)?(chr(om(osome)?)?|strand|width|length)|entrez.*"
@@ -47,7 +53,7 @@ logger = logging.getLogger(__name__)
 def convert(
     path: Path, cells_in_rows: bool | None, root: h5py.File, scratch: Path, compression: str
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Write `X`, and return `obs` and `var`. Unless it is given, the names tell whether the cells are in the rows."""
+    """Write `X`, and return `obs` and `var`. `cells_in_rows` is worked out if it is None."""
     table = _Table(path)
     columns = table.columns()
     with TemporaryDirectory(dir=scratch) as folder, open_unbuffered(Path(folder, "rows")) as file:
@@ -62,7 +68,11 @@ def convert(
         for at in np.flatnonzero(~is_kept):
             columns[rows.index[at]] = matrix.take(np.array([at])).toarray()[0]
         kept = np.flatnonzero(is_kept & ~_is_background(rows))
-        if cells_in_rows := _has_cells_in_rows(rows.index[kept], columns.index, cells_in_rows):
+        if cells_in_rows is None:
+            cells_in_rows = _has_cells_in_rows(rows.index[kept], columns.index, partial(_spreads, matrix, kept))
+        else:
+            _check_layout(rows.index[kept], columns.index, cells_in_rows)
+        if cells_in_rows:
             obs, var = rows.iloc[kept], columns
             blocks = matrix.map(lambda block, _: block, kept, Workers(1), "Converting")
         else:
@@ -138,7 +148,7 @@ class _Table:
         with text_file(self.path) as file:
             list(islice(file, self.n_lines_above))
             for chunk in pd.read_csv(
-                file,
+                LineStream(mend_quotes(file, self.separator, len(self.header))),
                 sep=self.separator,
                 decimal=self.decimal,
                 names=range(self.n_fields + 1),  # one to spare, since pandas may cut a long row short unasked
@@ -179,20 +189,33 @@ def _row_names(labels: pd.DataFrame) -> pd.Index:
     """The first column, unless it only numbers the rows or their fields of view, and another names them."""
     names = first = labels.iloc[:, 0]
     is_label = _OF_CELLS.fullmatch(first.name) or _OF_GENES.fullmatch(first.name)
-    if not _is_text(first[:200]) and (_OF_NUMBERING.fullmatch(first.name) or (is_label and not first.is_unique)):
-        distinct = [column for _, column in labels.iloc[:, 1:].items() if 2 * column.nunique() > len(column)]
-        named = [own for own in distinct if _is_text(own[:200]) or (_OF_CELLS.fullmatch(own.name) and own.is_unique)]
-        if named:
+    is_numbering = _OF_NUMBERING.fullmatch(first.name) or (is_label and not first.is_unique)
+    cosmx_key = _cosmx_key(labels)
+    if not _is_text(first[:200]) and (is_numbering or first.name in cosmx_key):
+        others = labels.iloc[:, 1:].drop(columns=cosmx_key, errors="ignore")
+        if named := [column for _, column in others.items() if _could_name_rows(column)]:
             names = named[0]
-        elif _is_cosmx(labels):
-            names = (labels.iloc[:, 1] + "_" + first).rename("cell")  # as squidpy names them
+        elif cosmx_key:
+            fov, cell = cosmx_key
+            names = (labels[cell] + "_" + labels[fov]).rename("cell")  # as squidpy names them
     if not names.is_unique and all(map(NUMBER.fullmatch, names)):
         raise ValueError("its first column holds numbers that repeat. It must hold the names of the rows.")
     return pd.Index(names, dtype=object)
 
 
-def _is_cosmx(labels: pd.DataFrame) -> bool:
-    return re.fullmatch("fov,cell.id", ",".join(labels.columns[:2]).lower()) is not None
+def _could_name_rows(column: pd.Series) -> bool:
+    if 2 * column.nunique() <= len(column):
+        return False
+    return _is_text(column[:200]) or bool(_OF_CELLS.fullmatch(column.name) and column.is_unique)
+
+
+def _cosmx_key(labels: pd.DataFrame) -> list[str]:
+    """The two columns that identify a cell of CosMx, or none: its field of view, and its number in that field."""
+    fovs = [name for name in labels if name.lower() == "fov"]
+    cells = [
+        name for name in labels if re.fullmatch("cell.ID", name, re.I) and not _is_text(map(str, labels[name][:200]))
+    ]
+    return [fovs[0], cells[0]] if fovs and cells else []
 
 
 def _typed(text: pd.Series) -> np.ndarray:
@@ -203,27 +226,53 @@ def _typed(text: pd.Series) -> np.ndarray:
 
 def _is_background(rows: pd.DataFrame) -> np.ndarray:
     """CosMx gives the molecules outside all cells a row in each field of view."""
-    found = np.array(rows.iloc[:, 1] == 0) if _is_cosmx(rows) else np.zeros(len(rows), bool)
+    key = _cosmx_key(rows)
+    found = np.array(rows[key[1]] == 0) if key else np.zeros(len(rows), bool)
     if found.any():
         warn(f"{found.sum():,} rows with cell_ID 0 are left out: CosMx counts there the molecules outside all cells.")
     return found
 
 
-def _has_cells_in_rows(rows: pd.Index, columns: pd.Index, given: bool | None) -> bool:
-    if given is not None:
-        if seem_barcodes(genes := columns if given else rows):
-            flag = "--cells-in-rows" if given else "--genes-in-rows"
-            raise ValueError(f"names such as {genes[0]!r} are cell barcodes, not genes. Leave out {flag}.")
-        return given
-    for_cells, for_genes = seem_cells(rows) + seem_genes(columns), seem_genes(rows) + seem_cells(columns)
-    if for_cells != for_genes:
-        return for_cells > for_genes
-    of_cells = _OF_CELLS.fullmatch(rows.name)
-    are_numbered = columns.str.contains("[A-Za-z]").any() and not rows.str.contains("[A-Za-z]").any()
-    if of_cells and are_numbered:
-        return True
-    if not of_cells and (_OF_GENES.fullmatch(rows.name) or not are_numbered):
+def _check_layout(rows: pd.Index, columns: pd.Index, cells_in_rows: bool) -> None:
+    if seem_barcodes(genes := columns if cells_in_rows else rows):
+        flag = "--cells-in-rows" if cells_in_rows else "--genes-in-rows"
+        raise ValueError(f"names such as {genes[0]!r} are cell barcodes, not genes. Leave out {flag}.")
+
+
+class _Spreads(NamedTuple):
+    """The coefficients of variation of the totals."""
+
+    of_rows: float
+    of_columns: float
+
+
+def _spreads(matrix: DiskMatrix, rows: np.ndarray) -> _Spreads:
+    row_totals, column_totals = [], np.zeros(matrix.shape[1])
+    for block in matrix.map(lambda block, _: abs(block), rows, Workers(1), "Reading"):
+        row_totals.append(row_sums(block))
+        column_totals += column_sums(block)
+    return _Spreads(_variation(np.concatenate(row_totals)), _variation(column_totals))
+
+
+def _variation(totals: np.ndarray) -> float:
+    detected = totals[totals > 0]
+    return float(detected.std() / detected.mean()) if len(detected) else 0.0
+
+
+def _has_cells_in_rows(rows: pd.Index, columns: pd.Index, measure_spreads: Callable[[], _Spreads]) -> bool:
+    """By the names, or else by the values, or else by the header of the rows' names."""
+    signs_of_cells = sum([seem_cells(rows), seem_genes(columns)])
+    signs_of_genes = sum([seem_genes(rows), seem_cells(columns)])
+    if signs_of_cells != signs_of_genes:
+        return signs_of_cells > signs_of_genes
+    # Genes differ in abundance by orders of magnitude, and cells differ in depth by far less.
+    spreads = measure_spreads()
+    if max(spreads) > _CLEARLY_WIDER * min(spreads) and min(len(rows), len(columns)) >= _MIN_TOTALS:
+        return spreads.of_columns > spreads.of_rows
+    if _OF_GENES.fullmatch(rows.name) and spreads.of_rows >= spreads.of_columns:
         return False
+    if _OF_CELLS.fullmatch(rows.name) and spreads.of_columns >= spreads.of_rows:
+        return True
     raise ValueError(
         f"its rows, such as {rows[0]!r}, could be cells or genes. Pass --cells-in-rows or --genes-in-rows."
     )
@@ -236,7 +285,8 @@ def _is_remark(line: str) -> bool:
 def _split(line: str, separator: str) -> list[str]:
     """The fields, without the empty ones at the end."""
     try:
-        fields = [field.strip() for field in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+        reader = csv.reader([close_quote(line, separator)], delimiter=separator, skipinitialspace=True)
+        fields = [field.strip() for field in next(reader)]
     except csv.Error:  # with the wrong separator, a long line is one field that is too long
         return []
     while fields and not fields[-1]:

@@ -21,7 +21,7 @@ from .._engine.memory import require_memory
 from .._io.cluster import ClusterSink
 from .._io.matrices import hdf5_options
 from .._io.opening import InputFile, opened
-from .._io.output import check_output, drafting, is_same_file
+from .._io.output import check_not_replaced, check_output, drafting
 from .._io.sinks import FileSink
 from .._numerics.sparse import dense
 from ._options import chosen_mask
@@ -42,8 +42,10 @@ def files(arguments: Namespace, is_copy: bool = False) -> Iterator[tuple[InputFi
         # An input that must be converted is written as h5ad, and an h5ad output is a copy of that.
         compression = compression if is_copy and output.suffix.lower() == ".h5ad" else "none"
         with opened(arguments.input, draft.parent if draft else None, compression, arguments.cells_in_rows) as file:
-            if output and not is_copy and is_same_file(output, file.name):
-                raise ValueError(f"{output} is the input, and the result would replace it. Name another file.")
+            if output:
+                check_not_replaced([("read with the input", table) for table in file.tables_beside], output)
+            if output and not is_copy:
+                check_not_replaced([("the input", file.name)], output)
             if output and file.name != arguments.input:  # one modality must not replace the file that holds them all
                 check_output(output, arguments.suffixes, arguments.force, file.name)
             yield file, draft

@@ -6,14 +6,18 @@ import logging
 import os
 import sys
 import warnings
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
+from pathlib import Path
 
 from .._interrupts import interruptible
 from .._io.errors import writing
-from .._io.output import check_input, check_output
+from .._io.output import check_input, check_not_replaced, check_output, is_same_file
 from .._problems import ImputationWarning
 from ._arguments import build_parser, in_flags
+
+_ROLES = {"reference_file": "the reference", "genes": "the list of genes", "empty_droplets": "the unfiltered matrix"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             if "input" in arguments:  # the usual slips need not wait for the imports
                 check_input(arguments.input)
                 if arguments.output:
+                    check_not_replaced(_further_inputs(arguments), arguments.output)
                     check_output(arguments.output, arguments.suffixes, arguments.force, arguments.input)
             with _quick_imports() if argv is None else nullcontext():  # with argv, the process is the caller's
                 from . import _commands
@@ -48,6 +53,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def _further_inputs(arguments: Namespace) -> Iterator[tuple[str, Path]]:
+    """Every file that the command may read besides its input, with its role. The input has rules of its own."""
+    paths = [(name, value) for name, value in vars(arguments).items() if isinstance(value, Path)]
+    words = [*arguments.option, *(("genes", word) for word in getattr(arguments, "genes", None) or ())]
+    # Unlike Path.exists, this takes any text, such as a list of genes that is too long for the name of a file.
+    paths += [(name, Path(word)) for name, word in words if isinstance(word, str) and os.path.lexists(word)]
+    for name, path in paths:
+        if name not in ("input", "output") and not is_same_file(path, arguments.input):
+            yield _ROLES.get(name, f"the {name.replace('_', ' ')}"), path
+
+
 @contextmanager
 def _quick_imports() -> Iterator[None]:
     """Imports make many objects and no garbage. And anndata and zarr would load libraries that no command uses."""
@@ -66,7 +82,8 @@ def _quick_imports() -> Iterator[None]:
 @contextmanager
 def _telling_input() -> Iterator[None]:
     """Show how the input was read."""
-    logger, handler = logging.getLogger("scimpute_tools._io"), logging.StreamHandler()
+    logger = logging.getLogger("scimpute_tools._io")
+    handler = logging.StreamHandler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:

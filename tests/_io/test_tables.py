@@ -91,12 +91,63 @@ def test_the_names_tell_where_the_cells_are(clean, cells_in_rows, tmp_path, caps
     assert f"a row for each {'cell' if cells_in_rows else 'gene'}" in capsys.readouterr().err
 
 
-def test_names_that_tell_nothing(tmp_path, capsys):
-    source = saved(named(CELLS).to_df().to_csv(), tmp_path)
+WELLS = named([f"P{at // 8}_{'ABCDEFGH'[at % 8]}1" for at in CELLS], [f"CG{1000 + at}" for at in range(CLEAN.n_vars)])
+
+
+@pytest.mark.parametrize("corner", ["", "gene", "cell"])
+@pytest.mark.parametrize("cells_in_rows", [True, False])
+@pytest.mark.parametrize("clean", [WELLS, named(CELLS)], ids=["wells and fly genes", "numbered cells"])
+def test_the_values_tell_where_the_cells_are(clean, cells_in_rows, corner, tmp_path):
+    table = clean.to_df() if cells_in_rows else clean.to_df().T
+    assert_result_of(clean, imputed(saved(table.to_csv(index_label=corner), tmp_path), tmp_path))
+
+
+def test_a_table_that_tells_nothing(tmp_path, capsys):
+    even = pd.DataFrame(np.random.default_rng(0).poisson(1, CLEAN.shape), PLAIN["cells"], PLAIN["genes"])
+    source = saved(even.to_csv(), tmp_path)
     assert refusal(source, tmp_path, capsys).endswith("Pass --cells-in-rows or --genes-in-rows.")
-    assert_result_of(named(CELLS), imputed(source, tmp_path, "--cells-in-rows"))
+    assert imputed(source, tmp_path, "--cells-in-rows").shape == CLEAN.shape
     assert imputed(source, tmp_path, "--genes-in-rows").shape == CLEAN.shape[::-1]
-    assert_result_of(named(), imputed(saved(named().to_df().T.to_csv(), tmp_path), tmp_path))
+
+
+def test_real_values_are_never_read_transposed(shared, tmp_path):
+    """Whole transcriptomes are read by their values alone. A panel or a few genes may draw the question."""
+    rng = np.random.default_rng(0)
+    for name in ("pollen", "tabula_muris_facs", "paul15", "merfish_mop", "osmfish_cortex", "chu_time_100_genes"):
+        adata = ad.read_h5ad(shared / "data" / f"{name}.h5ad")
+        table = adata[rng.permutation(adata.n_obs)[:96], rng.permutation(adata.n_vars)[:3000]].to_df()
+        table = table.set_axis(PLAIN["cells"][:96]).set_axis([f"Q{at}" for at in range(table.shape[1])], axis=1)
+        for text in (table.to_csv(), table.T.to_csv()):
+            try:
+                with opened(saved(text, tmp_path)) as file:
+                    outcome = tuple(file.root["X"].attrs["shape"])
+            except OSError as error:
+                outcome = "asks" if "could be cells or genes" in str(error) else error
+            assert outcome == table.shape or (outcome == "asks" and adata.n_vars < 3000), name
+
+
+@pytest.mark.parametrize("separator", ["\t", ","])
+@pytest.mark.parametrize("place", [0, TABLE.shape[1]], ids=["first", "last"])
+@pytest.mark.parametrize(
+    "notes",
+    [{60: '"5 prime', 70: 'a 3" b'}, {0: '"', 1: '"x', 100: '"y'}, {119: '"open'}],
+    ids=["closed by another", "among the first", "never closed"],
+)
+def test_a_stray_quote_is_text(notes, place, separator, tmp_path):
+    table = TABLE.copy()
+    table.insert(place, "note", [notes.get(row, "text") for row in range(len(table))])
+    result = imputed(saved(table.to_csv(sep=separator, quoting=3), tmp_path), tmp_path)
+    assert_result_of(CLEAN, result)
+    assert list(result.var["note"]) == list(table["note"])
+
+
+@pytest.mark.parametrize("place", [0, TABLE.shape[1]], ids=["first", "last"])
+def test_a_quoted_field_may_span_lines(place, tmp_path):
+    table = TABLE.copy()
+    table.insert(place, "note", ["one,\ntwo" if row == 60 else "text" for row in range(len(table))])
+    result = imputed(saved(table.to_csv(lineterminator="\n"), tmp_path), tmp_path)
+    assert_result_of(CLEAN, result)
+    assert list(result.var["note"]) == list(table["note"])
 
 
 def test_a_flag_that_takes_barcodes_for_genes(tmp_path, capsys):
@@ -130,6 +181,15 @@ def test_cosmx(has_names, tmp_path, capsys):
     assert_result_of(clean, result)
     assert result.obs[["fov", "cell_ID"]].to_numpy().tolist() == places.drop([0, 121]).to_numpy().tolist()
     assert "2 rows with cell_ID 0 are left out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("key", [["fov", "cell_ID"], ["cell_ID", "fov"]])
+@pytest.mark.parametrize("numbered", [False, True])
+def test_cosmx_with_one_field_of_view(key, numbered, tmp_path):
+    clean = named([f"{cell + 1}_1" for cell in CELLS])
+    table = pd.DataFrame(np.insert(dense(clean.X), 0, 5000, axis=0), columns=clean.var_names)
+    table = pd.concat([pd.DataFrame({"fov": 1, "cell_ID": table.index})[key], table], axis=1)
+    assert_result_of(clean, imputed(saved(table.to_csv(index=numbered), tmp_path), tmp_path))
 
 
 @pytest.mark.parametrize("cells_in_rows", [True, False])
