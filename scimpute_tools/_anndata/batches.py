@@ -31,9 +31,9 @@ def as_key(columns: list[str]) -> str | list[str] | None:
     return columns[0] if len(columns) == 1 and columns != [AUTO] else columns or None
 
 
-def sample_columns(obs: pd.DataFrame, even_one: bool = False) -> list[str]:
+def sample_columns(obs: pd.DataFrame, even_one: bool = False, conditions: bool = True) -> list[str]:
     """The columns that "auto" stands for. With `even_one`, also one of a single value."""
-    samples = Study.of(obs).samples(conditions=False, even_one=even_one)
+    samples = Study.of(obs).samples(conditions, even_one)
     if samples.columns:
         key = as_key(samples.columns)
         logger.info("batch_key: found %s samples in obs[%r]. None turns this off.", len(samples.names), key)

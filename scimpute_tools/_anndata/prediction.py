@@ -19,7 +19,7 @@ from .._panels.reference import Reference
 from .._panels.slide import Slide, fit_slide
 from .._problems import listing, warn
 from . import arguments, keys
-from .batches import check_complete, columns_of
+from .batches import check_complete, columns_of, is_auto, sample_columns
 from .features import GeneMatch, match_genes
 from .options import Options
 from .prepared import Input, prepare
@@ -154,6 +154,8 @@ def _prepared(adata: AnnData, options: Options) -> Input:
     arguments.check_adata(adata)
     if options.use_raw:
         adata, options = raw_data(adata), replace(options, use_raw=False)
+    if is_auto(options.batch_key):  # conditions may share a slide, and calibrating each alone would level them
+        options = options.with_found_batches(sample_columns(adata.obs, conditions=False))
     return prepare(adata, replace(options, gene_symbols=None))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,26 +10,73 @@ import pandas as pd
 from anndata import AnnData
 from natsort import natsorted
 
+from .._engine.matrix import block_rows
 from .._factors.changes import Changes
+from .._numerics.workers import slices
 from .._problems import check_choice
 from . import keys
-from .arguments import is_imputed
+from .arguments import is_imputed, layer_names
+from .sinks import sink_of
+from .study import is_blank
 
 
 def labels_of(adata: AnnData, column: str, argument: str) -> pd.Categorical:
-    """A column of `obs` as text, in the order of its categories or else in natural order. Missing values stay so."""
+    """A column of `obs` as text, in the order of its categories or else in natural order.
+
+    Missing values stay so, and an empty label, which is how a spreadsheet holds one, becomes one.
+    """
     check_choice(f"obs column for {argument}", column, adata.obs.columns)
-    labels = pd.Categorical(adata.obs[column]).remove_unused_categories()
-    if not isinstance(adata.obs[column].dtype, pd.CategoricalDtype):
+    values = adata.obs[column]
+    labels = pd.Categorical(values.mask(is_blank(values))).remove_unused_categories()
+    if not isinstance(values.dtype, pd.CategoricalDtype):
         labels = labels.reorder_categories(natsorted(labels.categories))
-    return labels.rename_categories([str(name) for name in labels.categories])
+    # Values that read alike, such as 1 and "1", are one label.
+    merged, names = pd.factorize(np.array([str(name) for name in labels.categories], object))
+    return pd.Categorical.from_codes(np.append(merged, -1)[labels.codes], names)
 
 
-def refuse_estimates(adata: AnnData, layer: str | None) -> None:
+def find_label(argument: str, value: object, labels: Iterable[str]) -> str:
+    """The label that the user means by `value`. A number matches however it is written, so 0 finds "0.0"."""
+    labels = list(labels)
+    if str(value) not in labels:
+        numbers = pd.to_numeric(pd.Series([str(value), *labels]), errors="coerce").to_numpy()
+        if len(equal := np.flatnonzero(numbers[1:] == numbers[0])) == 1:
+            return labels[equal[0]]
+    check_choice(argument, str(value), labels)
+    return str(value)
+
+
+def refuse_estimates(adata: AnnData, layer: str | None, use_raw: bool | None = None) -> None:
+    """Refuse to test one of our own layers, or a copy of one. `use_raw` is by default as in scanpy."""
     if layer is not None and is_imputed(adata, layer):
         raise ValueError(
             f"layer={layer!r} holds estimates, which would make a test too sure. Name the measured values."
         )
+    reads_raw = layer is None and adata.raw is not None and use_raw is not False
+    values = adata.raw.X if reads_raw else adata.X if layer is None else adata.layers.get(layer)
+    for name in layer_names(adata):
+        is_filled = is_imputed(adata, name) and adata.uns[name].get("n_filled") != 0
+        if is_filled and _is_copy(adata, values, adata.layers[name]):
+            place = "raw" if reads_raw else "X" if layer is None else f"layer={layer!r}"
+            raise ValueError(
+                f"{place} holds the estimates of layers[{name!r}], which would make a test too sure. Name the measured "
+                "values with layer=."
+            )
+
+
+def _is_copy(adata: AnnData, values: Any, estimates: Any) -> bool:
+    """Only the first block is read, unless it is the same in both."""
+    if values is None or values.shape != estimates.shape:
+        return False
+    first, second = sink_of(adata).open(values), sink_of(adata).open(estimates)
+    has_fractions = False
+    for part in slices(adata.n_obs, block_rows(adata.n_vars)):
+        rows = np.arange(part.start, part.stop)
+        block = first.take(rows).astype(np.float32)
+        if (block != second.take(rows).astype(np.float32)).nnz:
+            return False
+        has_fractions |= bool((block.data % 1).any())
+    return has_fractions  # whole counts are measured, in a subset where nothing was filled
 
 
 def grouping_for_scanpy(adata: AnnData, column: str, key: str) -> tuple[str, dict[str, pd.Categorical]]:

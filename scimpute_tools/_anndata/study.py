@@ -68,7 +68,12 @@ class Study:
         """The column of people or animals. It is None if there is only one, or if only samples are named."""
         if self.sample_key is None or _stem(self.sample_key) in DONORS:
             return self.sample_key
-        return next(iter(self._parting(DONORS)), None)
+        if self.sample_key == AUTO:
+            return next(iter(self._parting(DONORS)), None)
+        # Counts that are summed already have a few rows for each donor.
+        is_summed = self.obs[self.sample_key].value_counts().max() < MIN_SAMPLE_CELLS
+        columns = self._named(DONORS) if is_summed else self._parting(DONORS)
+        return next((name for name in columns if len(self.labelled([name]).names) > 1), None)
 
     @cached_property
     def units(self) -> Groups:

@@ -16,7 +16,10 @@ CELLS = np.arange(240)
 @pytest.mark.parametrize(
     ("columns", "found"),
     [
-        ({"Donor_ID": CELLS % 3, "condition": CELLS % 2}, ["Donor_ID"]),
+        ({"Donor_ID": CELLS % 3, "arm": CELLS % 2}, ["Donor_ID"]),
+        ({"Condition": CELLS % 2, "donor": CELLS % 3}, ["donor", "Condition"]),
+        ({"sample": CELLS % 4, "genotype": CELLS % 2}, ["sample"]),
+        ({"stim": CELLS % 2, "timepoint": CELLS / 7}, ["stim"]),
         ({"orig.ident": CELLS % 2, "SampleID": CELLS % 3}, ["SampleID", "orig.ident"]),
         ({"donor": CELLS % 2, "sample": CELLS % 4}, ["sample"]),
         ({"sample": CELLS.astype(str), "patient": CELLS % 2}, ["patient"]),
@@ -73,3 +76,15 @@ def test_a_list_is_its_combined_column(donors, function, tmp_path):
     function(donors, batch_key=("donor", "arm"), key_added="two")
     np.testing.assert_array_equal(dense(donors.layers["one"]), dense(donors.layers["two"]))
     assert list(read(write(donors, tmp_path / "a.h5ad")).uns["two"]["params"]["batch_key"]) == ["donor", "arm"]
+
+
+def test_a_knock_down_survives_denoising_beside_its_column():
+    adata = cell_types((300, 300))
+    adata.obs["condition"] = np.resize(["control", "treated"], adata.n_obs)
+    counts = dense(adata.X).astype(int)
+    gene = np.argsort(counts.sum(axis=0))[-20]
+    counts[1::2, gene] = np.random.default_rng(0).binomial(counts[1::2, gene], 0.25)
+    adata.X = counts
+    sit.tl.fit_factors(adata)
+    values = dense(sit.get.denoised(adata, adata.var_names[gene], output_scale="counts").X)
+    assert np.log2(values[1::2].mean() / values[::2].mean()) < -1.7
