@@ -8,22 +8,16 @@ Reads are compared as log(1 + counts per 10,000). The model's logarithms weigh d
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
-from .._engine.cells import Cells
-from .._numerics.sparse import membership, scale_rows
-from .._numerics.workers import Workers, slices, spaced
-from .changes import Changes, Sums, add_at, typical_genes
+from .changes import Changes, typical_genes
 from .genes import GeneModel
-from .model import FactorModel
 from .refinement import Placement
-from .sample import exposure_of
 from .shrinkage import learned_prior, share_likelihoods, trusted_share
+from .sides import Sides
 
 #: Of the part of a change that the factors miss.
 EXTRA_VARIANCES = np.array([1e-4, 0.01, 0.05, 0.25, 1, 4])
@@ -33,81 +27,8 @@ LEAST_PRIOR = 0.005
 MAX_OVER_Z = 1.5
 #: The pooled dispersion counts as so many cells of the smaller side.
 POOLED_CELLS = 10
-#: The model is evaluated in about so many cells at most, which are shared among the strata.
-PREDICTED_CELLS = 20_000
 #: Added to a mean of counts per 10,000, so that a change from none is finite.
 TRACE = 0.01
-
-
-class Totals(NamedTuple):
-    """Sums over sets of cells, which are along the first axis. At first those are the strata: groups within batches."""
-
-    n_cells: np.ndarray
-    exposure: np.ndarray
-    squared_exposure: np.ndarray
-    detections: np.ndarray  # this and the next four are per gene
-    values: np.ndarray
-    crossed: np.ndarray  # of value × exposure
-    squares: np.ndarray
-    expected: np.ndarray  # by the model; zero for reads, and for genes without evidence
-    factors: np.ndarray  # of exposure × whitened factors
-
-    @classmethod
-    def of(
-        cls,
-        blocks: Iterable[Sums],
-        model: FactorModel,
-        cells: Placement,
-        stratum: np.ndarray,
-        whitened: np.ndarray,
-        workers: Workers,
-    ) -> Totals:
-        measured = list(np.zeros((4, stratum.max() + 1, len(model.genes.level))))
-        for strata, genes, *sums in blocks:
-            for total, part in zip(measured, sums, strict=True):
-                add_at(total, strata, genes, part)
-        exposure = exposure_of(cells.size, model.umi).astype(np.float64)
-        sizes = (np.bincount(stratum, exposure**power) for power in range(3))
-        factors = membership(stratum) @ (whitened * exposure[:, None])
-        return cls._make([*sizes, *measured, _expected_totals(model, cells, stratum, workers), factors])
-
-    def take(self, which: np.ndarray) -> Totals:
-        return Totals(*(part[which] for part in self))
-
-    def merged(self, labels: np.ndarray, chosen: np.ndarray) -> Totals:
-        """For each label, the sums over its `chosen` sets."""
-        members = membership(labels).multiply(chosen).tocsr()
-        return Totals(*(members @ part for part in self))
-
-    def without(self, some: Totals) -> Totals:
-        return Totals(*(whole - part for whole, part in zip(self, some, strict=True)))
-
-
-def block_sums(cells: Cells, size: np.ndarray, umi: bool, stratum: np.ndarray) -> Sums:
-    values = cells.counts if umi else scale_rows(cells.counts, 1e4 / size).log1p()
-    return Sums.of(values, stratum, exposure_of(size, umi))
-
-
-def _expected_totals(model: FactorModel, cells: Placement, stratum: np.ndarray, workers: Workers) -> np.ndarray:
-    """Strata × genes. A large stratum's total is scaled up from some of its cells."""
-    totals = np.zeros((stratum.max() + 1, len(model.genes.level)))
-    if not (model.umi and len(genes := np.flatnonzero(model.genes.evidence))):
-        return totals
-    by_stratum = np.split(np.argsort(stratum, kind="stable"), np.cumsum(np.bincount(stratum))[:-1])
-    chosen = np.concatenate([spaced(own, max(PREDICTED_CELLS // len(totals), 20)) for own in by_stratum])
-    own, sums = model.with_genes(genes), np.zeros((len(totals), len(genes)))
-
-    def of_block(part: slice) -> tuple[np.ndarray, np.ndarray]:
-        rows = np.sort(chosen[part])
-        strata, local = np.unique(stratum[rows], return_inverse=True)
-        return strata, membership(local) @ own.expected(cells[rows])
-
-    for strata, part in workers.stream(of_block, slices(len(chosen), 256), "Predicting"):
-        sums[strata] += part
-    totals[:, genes] = (
-        sums * (np.bincount(stratum, cells.size) / np.bincount(stratum[chosen], cells.size[chosen]))[:, None]
-    )
-    return totals
 
 
 def whitened_factors(genes: GeneModel, cells: Placement) -> tuple[np.ndarray, np.ndarray]:
@@ -120,35 +41,6 @@ def whitened_factors(genes: GeneModel, cells: Placement) -> tuple[np.ndarray, np
     information = information.clip(1e-6)
     precision = np.outer(information, genes.share * genes.prior_variance)
     return centred @ (rotation / np.sqrt(information)), precision / (precision + 1)
-
-
-@dataclass(frozen=True)
-class Sides:
-    """A group and its reference, along the first axis, at one mix of batches."""
-
-    rate: np.ndarray
-    scatter: np.ndarray  # the variance of `rate`, from how the cells really scatter
-    size: np.ndarray  # this and the next are effective: what one batch would need for the same precision
-    n_cells: np.ndarray
-    expected: np.ndarray
-    centre: np.ndarray
-
-    @classmethod
-    def of(cls, own: Totals, other: Totals) -> Sides:
-        """Both have a row for each batch, which is weighted as in the test of Mantel and Haenszel."""
-        weight = own.exposure * other.exposure / (own.exposure + other.exposure)
-        sides = (_weighted(side, weight / weight.sum() / side.exposure) for side in (own, other))
-        return cls(*map(np.array, zip(*sides, strict=True)))
-
-
-def _weighted(side: Totals, weights: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The fields of `Sides`, for one side."""
-    rate, squared = np.where(side.detections.any(axis=0), weights @ side.values, 0), weights**2
-    scatter = squared @ side.squares - 2 * rate * (squared @ side.crossed) + rate**2 * (squared @ side.squared_exposure)
-    n_cells = 1 / (squared @ (side.exposure**2 / side.n_cells))
-    scatter = scatter.clip(0) * (rate > 0) * n_cells / max(n_cells - 1, 0.5)
-    size = 1 / (squared @ side.exposure)
-    return rate, scatter, size[None], n_cells[None], (weights @ side.expected).clip(0), weights @ side.factors
 
 
 class Measured(NamedTuple):
@@ -165,7 +57,9 @@ def compare(sides: Sides, genes: GeneModel, leverage: np.ndarray, umi: bool) -> 
     detected = np.asarray(sides.rate.any(axis=0))
     rate, scatter, expected = (part.compress(detected, axis=1) for part in (sides.rate, sides.scatter, sides.expected))
     dispersion, is_predicted = genes.dispersion[detected], expected.any(axis=0)
-    predicted = np.log((expected[0] + 1e-12) / (expected[1] + 1e-12))
+    # Counts cannot tell apart rates that give under half a molecule, so the model is not believed below that.
+    floored = expected + 0.5 / sides.size.sum()
+    predicted = np.log(floored[0] / floored[1])
     # The prediction is a regression on the counts, and has the part of their noise that lies along the factors.
     along = ((sides.centre[0] - sides.centre[1]) ** 2 @ leverage)[detected] / (1 / sides.size).sum()
     counting = (1 + dispersion) * (1 / (expected * sides.size).clip(0.05)).sum(axis=0)

@@ -31,7 +31,7 @@ def markers(
     *,
     groups: str | Sequence[str] | None = None,
     reference: str = "rest",
-    batch_key: BatchKey = None,
+    batch_key: BatchKey = AUTO,
     layer: str | None = None,
     use_raw: bool | None = None,
     gene_symbols: str | None = None,
@@ -55,7 +55,8 @@ def markers(
     reference
         The group to compare with, or `"rest"` for all other cells.
     batch_key
-        A column of `obs`. Cells are compared only with cells of their own batch.
+        One column of `obs` or several. Cells are compared only with cells of their own batch. `"auto"` takes the usual
+        columns of samples and conditions, and warns of groups that cannot be told from them. None pools all cells.
     {fitted: layer, fitted: use_raw}
     gene_symbols
         A column of `var`, which is only recorded. The table holds `var_names`, which scanpy's functions translate if
@@ -66,7 +67,9 @@ def markers(
     -------
     None, or a copy if `copy`. Sets `uns[key_added]` as :func:`scanpy.tl.rank_genes_groups` does: `names`, `scores`,
     `logfoldchanges` (shrunk, of log2), `pvals`, `pvals_adj`, `pts` and `pts_rest`. It also has the changes'
-    `standard_errors`. If the groups are numbers, `obs[f"{key_added}_groups"]` gets them as text, which scanpy needs.
+    `standard_errors`, and `study` names the columns of samples that were used. If a group's name has a slash,
+    `pts_table` holds the shares in place of `pts` and `pts_rest`. If the groups are numbers,
+    `obs[f"{key_added}_groups"]` gets them as text, which scanpy needs.
     """
     params: dict[str, Any] = {"groupby": groupby, "groups": groups, "reference": str(reference), "batch_key": batch_key}
     params |= {"layer": layer, "gene_symbols": gene_symbols, "key_added": key_added, "rng": rng}

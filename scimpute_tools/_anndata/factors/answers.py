@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from functools import partial
 from typing import Any
 
@@ -14,18 +13,16 @@ from anndata import AnnData
 from ..._engine.memory import require_memory
 from ..._factors import markers
 from ..._factors.changes import Sums
+from ..._factors.sample import exposure_of
+from ..._factors.sides import Strata, Totals, block_sums, side_weights
 from ..._numerics.workers import serial_libraries
 from ..._problems import check_choice, listing, warn
-from ..arguments import groups_of
-from ..batches import BatchKey
+from ..batches import BatchKey, as_key
 from ..rankings import labels_of, ranking, scanpy_tables
+from .blocking import MIN_GROUP, Blocks, Samples
 from .stored import model_record
 from .units import KnownUnits
 from .values import Source
-
-logger = logging.getLogger(__name__)
-
-MIN_GROUP = 2
 
 
 class Comparisons:
@@ -49,22 +46,19 @@ class Comparisons:
         codes = labels.set_categories(self.groups).codes.astype(np.int64)
         self.label = np.where(codes >= 0, codes, len(self.groups))
         self.takes_part = (codes >= 0) | (self.against_rest or labels == reference)
-        self.batch, self.batch_key = groups_of(adata, batch_key)[0], batch_key
+        self.samples = Samples.of(adata.obs, groupby, batch_key)
 
-    def strata(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each of these cells' stratum, which is a label within a batch; and each stratum's label and batch."""
-        n_batches = self.batch.max() + 1
-        found, stratum = np.unique(self.label[rows] * n_batches + self.batch[rows], return_inverse=True)
-        return stratum, *np.divmod(found, n_batches)
+    def strata(self, rows: np.ndarray) -> Strata:
+        n_samples = self.samples.of_cell.max() + 1
+        return Strata.of(self.label[rows], self.samples.of_cell[rows], len(self.groups), n_samples, self.against_rest)
 
-    def comparable(self, n_cells: np.ndarray, label: np.ndarray, batch: np.ndarray) -> dict[str, np.ndarray]:
-        """For each group that can be compared, its strata in the batches that hold its reference too."""
-        in_pool = self.against_rest | (label == len(self.groups))
-        n_others = np.bincount(batch, n_cells * in_pool)[batch] - n_cells * self.against_rest
-        strata = {name: np.flatnonzero((label == at) & (n_others > 0)) for at, name in enumerate(self.groups)}
-        found = {name: own for name, own in strata.items() if min(n_cells[own].sum(), n_others[own].sum()) >= MIN_GROUP}
-        if left_out := [name for name in self.groups if name not in found]:
-            where = "" if self.batch_key is None else f" in the same batches of obs[{self.batch_key!r}]"
+    def comparable(self, n_cells: np.ndarray) -> dict[int, Blocks]:
+        """The groups that can be compared, and within what. `n_cells` is 2 × groups × samples."""
+        blocks = {group: self.samples.blocks_for(n_cells[:, group]) for group in range(len(self.groups))}
+        found = {group: within for group, within in blocks.items() if within is not None}
+        if left_out := [name for group, name in enumerate(self.groups) if group not in found]:
+            columns = self.samples.named
+            where = f" in the same batches of obs[{as_key(columns)!r}]" if columns else ""
             message = f"{listing(left_out)} cannot be compared: it takes {MIN_GROUP} cells on either side{where}."
             if self.were_named or not found:
                 raise ValueError(message)
@@ -73,38 +67,47 @@ class Comparisons:
 
 
 def find_markers(source: Source, comparisons: Comparisons) -> dict[str, Any]:
-    """scanpy's tables: each has a field or a column for each group."""
+    """scanpy's tables, each with a field or a column for each group; and under "study" which samples were used."""
     model, names = source.model, source.data.var_names
     # A fit leaves near-empty barcodes unexplained. A reference also leaves new types so, which do count.
     is_cell = model.known.size > 0 if "reference" in model_record(source.data)["params"] else model.usable
     rows = np.flatnonzero(is_cell & comparisons.takes_part)
-    stratum, label, batch = comparisons.strata(rows)
-    comparable = comparisons.comparable(np.bincount(stratum), label, batch)
-    require_memory(48 * len(names) * len(label), "So many groups within batches", "Name fewer groups or batches.")
+    strata = comparisons.strata(rows)
+    comparable = comparisons.comparable(strata.by_side(np.ones(len(rows))))
+    groups = [comparisons.groups[group] for group in comparable]
     with serial_libraries():
         whitened, leverage = markers.whitened_factors(model.genes, model.known)
-        totals = _totals(source, rows, stratum, whitened[rows])
-        # Each batch's reference cells are summed once, so that a group costs the same however many others there are.
-        pools = totals.merged(batch, comparisons.against_rest | (label == len(comparisons.groups)))
+        totals = _totals(source, rows, strata, comparable, whitened[rows])
 
-        def of_group(strata: np.ndarray) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
-            own, pool = totals.take(strata), pools.take(batch[strata])
-            other = pool.without(own) if comparisons.against_rest else pool
-            found = markers.compare(markers.Sides.of(own, other), model.genes, leverage, model.umi)
-            shares = [side.detections.sum(axis=0) / side.n_cells.sum() for side in (own, other)]
-            return ranking(*found, names, source.reader.is_expression), shares
+        def of_group(group: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
+            sides = totals[group]
+            found = markers.compare(sides, model.genes, leverage, model.umi)
+            return ranking(*found, names, source.reader.is_expression), sides.detected
 
-        rankings, shares = zip(*source.workers.map(of_group, list(comparable.values()), "Markers"), strict=True)
-    tables = scanpy_tables(dict(zip(comparable, rankings, strict=True)))
-    return tables | _detection_tables(np.array(shares), list(comparable), names)
+        rankings, shares = zip(*source.workers.map(of_group, list(comparable), "Markers"), strict=True)
+    tables = scanpy_tables(dict(zip(groups, rankings, strict=True)))
+    study = comparisons.samples.reported(dict(zip(groups, comparable.values(), strict=True)))
+    return tables | _detection_tables(np.array(shares), groups, names) | {"study": study}
 
 
-def _totals(source: Source, rows: np.ndarray, stratum: np.ndarray, whitened: np.ndarray) -> markers.Totals:
-    model, of_row = source.model, np.zeros(source.data.n_obs, np.int64)
-    of_row[rows] = stratum
+def _totals(
+    source: Source, rows: np.ndarray, strata: Strata, comparable: dict[int, Blocks], whitened: np.ndarray
+) -> Totals:
+    model, n_genes = source.model, source.data.n_vars
+    exposure = exposure_of(model.known.size[rows], model.umi).astype(np.float64)
+    by_side = strata.by_side(exposure)
+    n_sums = 2 * strata.n_groups + strata.n_samples
+    require_memory(40 * n_genes * n_sums, "So many groups and samples", "Name fewer groups, or a coarser batch_key.")
+    weights = np.zeros_like(by_side)
+    for group, blocks in comparable.items():
+        weights[:, group] = side_weights(by_side[:, group], blocks.of_sample)
+    of_row = np.zeros(source.data.n_obs, np.int64)
+    of_row[rows] = strata.of_cell
     of_block = partial(_block_sums, source.reader, model.known.size, model.umi, of_row)
-    blocks = source.matrix.map(of_block, rows, source.workers, "Reading")
-    return markers.Totals.of(blocks, model, model.known[rows], stratum, whitened, source.workers)
+    totals = Totals(strata, weights, exposure, n_genes)
+    totals.add_measured(source.matrix.map(of_block, rows, source.workers, "Reading"))
+    totals.add_model(model, model.known[rows], whitened, source.workers)
+    return totals
 
 
 def _block_sums(
@@ -112,13 +115,19 @@ def _block_sums(
 ) -> Sums:
     if not (np.isfinite(given.data).all() and given.data.min(initial=0) >= 0):
         raise ValueError("The measured values hold NaN, infinity or negative values. Replace or remove such values.")
-    return markers.block_sums(reader(given, rows), size[rows], umi, stratum[rows])
+    return block_sums(reader(given, rows), size[rows], umi, stratum[rows])
 
 
 def _detection_tables(shares: np.ndarray, groups: list[str], names: pd.Index) -> dict[str, pd.DataFrame]:
-    """From groups × 2 × genes. scanpy needs the groups' names as columns, which a file keeps as parts of a path."""
-    if odd := [name for name in groups if name in ("", ".", "..", "_index") or "/" in name or "\\" in name]:
-        logger.info("pts and pts_rest are left out, since no file could hold columns named %s.", listing(odd))
-        return {}
+    """From groups × 2 × genes, scanpy's two tables; or one long table, if a group's name cannot head a column."""
     genes, columns = pd.Index(names, dtype=object).rename(None), pd.Index(groups, dtype=object)
-    return {key: pd.DataFrame(shares[:, side].T, genes, columns) for side, key in enumerate(["pts", "pts_rest"])}
+    if all(map(_can_head_a_column, groups)):
+        return {key: pd.DataFrame(shares[:, side].T, genes, columns) for side, key in enumerate(["pts", "pts_rest"])}
+    table = pd.MultiIndex.from_product([columns, genes]).to_frame(index=False, name=["group", "names"])
+    table = table.astype("category").assign(pct_nz_group=shares[:, 0].ravel(), pct_nz_reference=shares[:, 1].ravel())
+    return {"pts_table": table}
+
+
+def _can_head_a_column(name: str) -> bool:
+    """A file keeps a column's name as part of a path, and scanpy adds a column "names" of its own."""
+    return name not in ("", ".", "..", "_index", "names") and "/" not in name and "\\" not in name
