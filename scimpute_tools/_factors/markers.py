@@ -1,7 +1,7 @@
 """Which genes differ between two sets of cells: what the model predicts, plus what the counts add to it.
 
 The model's posterior ranks the genes and shrinks their changes. Where the factors cannot describe a gene, that
-posterior is too sure, so a gene is only as significant as its own counts bear out.
+posterior is too sure, so a gene's p-value comes from its own counts.
 
 Reads are compared as log(1 + counts per 10,000). The model's logarithms weigh dropouts heavily, and rank them worse.
 """
@@ -26,7 +26,9 @@ LEAST_PRIOR = 0.005
 #: A score is at most this many times the z-value of the counts.
 MAX_OVER_Z = 1.5
 #: The pooled dispersion counts as so many cells of the smaller side.
-POOLED_CELLS = 10
+POOLED_CELLS = 30
+#: The typical gene's change counts half where it is this many standard deviations of the genes' true changes.
+HALF_SHIFT = 0.5
 #: Added to a mean of counts per 10,000, so that a change from none is finite.
 TRACE = 0.01
 
@@ -67,7 +69,7 @@ def compare(sides: Sides, genes: GeneModel, leverage: np.ndarray, umi: bool) -> 
     if umi:
         measured = _of_counts(rate, scatter, sides.size, sides.n_cells, predicted, dispersion)
     else:
-        measured = _of_logarithms(rate, scatter, sides.n_cells)
+        measured = _of_logarithms(rate, scatter, sides.n_cells, sides.detected[:, detected])
 
     extra, share = measured.change - predicted, np.ones(len(predicted))
     for kind in (is_predicted, ~is_predicted):
@@ -77,15 +79,28 @@ def compare(sides: Sides, genes: GeneModel, leverage: np.ndarray, umi: bool) -> 
     shrunk, error = predicted + share * extra, np.sqrt(variance * (1 - share) + share * measured.noise)
     supported = np.maximum(np.sign(shrunk) * measured.z, 0)
     score = np.sign(shrunk) * np.minimum(np.abs(shrunk) / error, MAX_OVER_Z * supported)
-    supported *= _beyond_typical(measured.change, rate.sum(axis=0))
-    pvalue = 2 * special.stdtr(measured.freedom, -np.minimum(np.abs(score), supported))
-    return Changes(score, shrunk, error, pvalue), detected
+    significance = supported * _beyond_typical(measured, rate.sum(axis=0))
+    if umi:
+        # The genes in which the fit found no pattern seldom differ, so their shrunk change must stand out too.
+        significance = np.where(is_predicted, significance, np.minimum(significance, np.abs(score)))
+    return Changes(score, shrunk, error, 2 * special.stdtr(measured.freedom, -significance)), detected
 
 
-def _beyond_typical(change: np.ndarray, abundance: np.ndarray) -> np.ndarray:
-    """The part of each change that the typical gene lacks. When an abundant gene falls, all others seem to rise."""
-    typical = np.median(change[typical_genes(abundance)])
-    return np.clip(1 - typical / np.where(change == 0, np.inf, change), 0, 1)
+def _beyond_typical(measured: Measured, abundance: np.ndarray) -> np.ndarray:
+    """The part of each change that the typical gene lacks. When an abundant gene falls, all others seem to rise.
+
+    They then rise alike. Where the genes' true changes spread widely, their median is no such common shift.
+    """
+    genes = typical_genes(abundance)
+    median = np.median(measured.change[genes])
+    spread = _true_variance(measured.change[genes] - median, measured.noise[genes])
+    shift = median**3 / (median**2 + HALF_SHIFT**2 * spread + 1e-12)
+    return np.clip(1 - shift / np.where(measured.change == 0, np.inf, measured.change), 0, 1)
+
+
+def _true_variance(deviation: np.ndarray, noise: np.ndarray) -> float:
+    """The variance beyond the noise at which half of the deviations lie within the normal quartiles."""
+    return max(float(np.median((deviation / special.ndtri(0.75)) ** 2 - noise)), 0)
 
 
 def _of_counts(
@@ -98,8 +113,7 @@ def _of_counts(
     """
     seen, total = rate * size, (rate * size).sum(axis=0)
     separate, pooled = scatter.sum(axis=0) / (rate / size).sum(axis=0), (scatter * size**2).sum(axis=0) / total
-    doubt = POOLED_CELLS / (POOLED_CELLS + n_cells.min())
-    inflation = np.maximum(separate + doubt * (pooled - separate).clip(0), 1 + phi)
+    inflation = np.maximum(_towards_pooled(separate, pooled, n_cells.min()), 1 + phi)
     deviance = 2 * special.xlogy(seen, seen / (total * size / size.sum())).sum(axis=0)
     z = np.sign(rate[0] - rate[1]) * np.sqrt(np.maximum(deviance, 0) / inflation)
     fitted = total * special.expit(np.array([[1], [-1]]) * (change + np.log(size[0] / size[1])))
@@ -109,14 +123,21 @@ def _of_counts(
     return Measured(change + beyond[0] - beyond[1], noise, z, _freedom(scatter, n_cells))
 
 
-def _of_logarithms(rate: np.ndarray, scatter: np.ndarray, n_cells: np.ndarray) -> Measured:
-    """By Welch's test or Student's, whichever doubts more: a few zeros have no scatter, and prove little."""
+def _of_logarithms(rate: np.ndarray, scatter: np.ndarray, n_cells: np.ndarray, detected: np.ndarray) -> Measured:
+    """By Welch's test. Zeros have no scatter, so where few of a side's cells detect a gene, it leans on Student's."""
+    separate = scatter.sum(axis=0)
     pooled = (scatter * n_cells**2).sum(axis=0) / n_cells.sum() * (1 / n_cells).sum()
-    variance, level = np.maximum(scatter.sum(axis=0), pooled) + 1e-12, np.expm1(rate) + TRACE
+    variance = _towards_pooled(separate, pooled, (detected * n_cells).min(axis=0)) + 1e-12
+    level = np.expm1(rate) + TRACE
     seen, difference = np.log(level[0] / level[1]), rate[0] - rate[1]
     slope = np.divide(seen, difference, out=np.exp(rate[0]) / level[0], where=np.abs(difference) > 1e-9)
-    freedom = np.where(pooled > scatter.sum(axis=0), n_cells.sum() - 2, _freedom(scatter, n_cells))
+    freedom = np.where(pooled > separate, n_cells.sum() - 2, _freedom(scatter, n_cells))
     return Measured(seen, variance * slope**2, difference / np.sqrt(variance), freedom)
+
+
+def _towards_pooled(separate: np.ndarray, pooled: np.ndarray, n_cells: np.ndarray) -> np.ndarray:
+    """A variance that rests on so many cells, raised towards the pooled one."""
+    return separate + POOLED_CELLS / (POOLED_CELLS + n_cells) * (pooled - separate).clip(0)
 
 
 def _freedom(scatter: np.ndarray, n_cells: np.ndarray) -> np.ndarray:
