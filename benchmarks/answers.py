@@ -18,7 +18,11 @@ import scimpute_tools as sit
 
 SEEDS = range(3)
 LARGEST = "kang_donors"  # takes as long as all the others, so it gets one seed
-RANKERS = {"Wilcoxon on counts": questions.wilcoxon, "tl.markers": questions.product_markers}
+RANKERS = {
+    "Wilcoxon on counts": questions.wilcoxon,
+    "t-test": questions.t_test,
+    "tl.markers": questions.product_markers,
+}
 
 
 def _seeds(name: str) -> range:
@@ -81,6 +85,28 @@ def markers_of_reads(folder: Folder) -> None:
     write_table("answers_reads", rows)
 
 
+def _mean_scores(score: Callable[..., dict[str, float]], data: dict[str, ad.AnnData]) -> list[dict[str, object]]:
+    return [
+        {"data": name, "method": method, **pd.DataFrame(score(adata, RANKERS[method], seed) for seed in SEEDS).mean()}
+        for name, adata in data.items()
+        for method in ("t-test", "tl.markers")
+    ]
+
+
+def markers_of_single_genes(folder: Folder) -> None:
+    data = {name: folder.read(name) for name in ("pbmc3k", "paul15", "baron_human", "pollen", "ipsc_cardio")}
+    write_table("answers_single_genes", _mean_scores(questions.single_genes, data))
+
+
+def markers_in_two_donors(folder: Folder) -> None:
+    blood, brain = folder.read("kang_donors"), folder.read("autism_glia")
+    data = {
+        "kang_donors, control monocytes": blood[blood.obs.eval("label == 'CD14 Mono' and condition == 'CTRL'")],
+        "autism_glia, microglia": brain[brain.obs["label"] == "Microglia"],
+    }
+    write_table("answers_two_donors", _mean_scores(questions.in_two_donors, data))
+
+
 def _of_logarithms(adata: ad.AnnData, genes: list[str], layer: str | None = None) -> np.ndarray:
     if layer is not None:
         adata = sit.pp.denoise(adata, mask_var=genes, copy=True)
@@ -113,7 +139,7 @@ def coexpression(folder: Folder) -> None:
 
 
 def main(folder: Folder) -> None:
-    run_steps([markers, markers_of_reads, coexpression], folder)
+    run_steps([markers, markers_of_reads, markers_of_single_genes, markers_in_two_donors, coexpression], folder)
 
 
 if __name__ == "__main__":

@@ -146,7 +146,7 @@ class Totals:
     def add_model(self, model: FactorModel, cells: Placement, whitened: np.ndarray, workers: Workers) -> None:
         by_stratum = membership(self._strata.of_cell) @ (whitened * self._exposure[:, None])
         self._factors = Tally(self._strata, self._weights, whitened.shape[1])
-        self._factors.add_table(*map(np.arange, by_stratum.shape), by_stratum)
+        self._factors.add_table(np.arange(len(by_stratum)), np.arange(whitened.shape[1]), by_stratum)
         if model.umi and len(genes := np.flatnonzero(model.genes.evidence)):
             # The samples' own effects were read off these same counts, so they predict nothing.
             common = model.with_genes(genes).pooled()

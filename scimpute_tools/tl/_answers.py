@@ -13,10 +13,9 @@ from .._anndata.arguments import gene_names, seed_of
 from .._anndata.batches import AUTO, BatchKey
 from .._anndata.factors.answers import Comparisons, find_markers
 from .._anndata.factors.coexpression import CellMask, cell_mask, rates_of
-from .._anndata.factors.stored import model_record
 from .._anndata.factors.values import source_of
 from .._anndata.options import Seed
-from .._anndata.output import reserve
+from .._anndata.output import record_in, reserve
 from .._anndata.rankings import grouping_for_scanpy, refuse_estimates
 from .._docs import documented
 from .._numerics.workers import Workers, serial_libraries
@@ -75,7 +74,7 @@ def markers(
     params |= {"layer": layer, "gene_symbols": gene_symbols, "key_added": key_added, "rng": rng}
     output = reserve(adata, "markers", key_added, params, copy)
     comparisons = Comparisons(adata, groupby, groups, reference, batch_key)
-    refuse_estimates(adata, layer)
+    refuse_estimates(adata, _fitted_layer(adata) if layer is None and not use_raw else layer, use_raw)
     samples = AUTO if batch_key is None else batch_key
     with _with_model(adata, copy, layer, use_raw, batch_key=samples, n_jobs=n_jobs, rng=rng) as fitted:
         source = source_of(fitted, layer, use_raw, n_jobs, prefer_raw=True)
@@ -83,9 +82,9 @@ def markers(
         tables = find_markers(source, comparisons)
     params["groupby"], obs = grouping_for_scanpy(adata, groupby, key_added)
     params |= {"method": "factors", "corr_method": "benjamini-hochberg", "use_raw": source.data is not fitted}
-    read = model_record(fitted)["params"].get("layer")
-    if layer is None and not params["use_raw"] and read in fitted.layers:
-        params["layer"] = read
+    params["reference"] = comparisons.reference
+    if layer is None and not params["use_raw"]:
+        params["layer"] = _fitted_layer(fitted)
     return replace(output, params=params).store_in(fitted, tables, obs=obs)
 
 
@@ -132,6 +131,12 @@ def coexpression(
         with serial_libraries():
             partners = rates.partners(residual, n_partners, min_correlation, np.random.default_rng(seed_of(rng)))
     return output.store_in(fitted, {}, varp={key_added: partners})
+
+
+def _fitted_layer(adata: AnnData) -> str | None:
+    """The layer that the model was fitted on, if both are there."""
+    layer = record_in(adata, keys.FACTORS).get("params", {}).get("layer")
+    return layer if layer in adata.layers else None
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import scipy.sparse as sp
 from helpers import as_adata, cell_types, command, dense, read, write
 
 import scimpute_tools as sit
+from scimpute_tools._factors.sides import Strata, Tally
 
 
 def table(adata, group, key="markers"):
@@ -70,12 +71,84 @@ def test_a_batch_effect_is_no_marker(planted):
     effect = np.r_[np.ones(500), np.tile([0.4, 1.6], 50)]
     adata.X = sp.csr_matrix(rng.poisson(adata.layers["truth"] * np.where(second[:, None], effect, 1)), dtype="f")
     adata.obs["batch"] = second
-    assert called(sit.tl.markers(adata, "label", copy=True), "0")[500:].mean() > 0.5
-    sit.tl.markers(adata, "label", batch_key="batch")
+    sit.tl.fit_factors(adata)
+    assert called(sit.tl.markers(adata, "label", batch_key=None, copy=True), "0")[500:].mean() > 0.5
+    named = sit.tl.markers(adata, "label", batch_key="batch", copy=True)
+    sit.tl.markers(adata, "label")
+    pd.testing.assert_frame_equal(table(adata, "0"), table(named, "0"))
+    assert list(adata.uns["markers"]["study"]["covariates"]) == ["batch"]
     assert called(adata, "0")[500:].mean() < 0.05
     assert called(adata, "0")[:30].all()
     with pytest.raises(ValueError, match="same batches"):
         sit.tl.markers(adata, "batch", batch_key="batch")
+
+
+def cohort(n_donors=8, n_cells=100):
+    """One type of cell, in donors who differ in every gene."""
+    rng, donor = np.random.default_rng(0), np.repeat(np.arange(n_donors), n_cells)
+    rates = rng.lognormal(0, 1, 400) * rng.lognormal(0, 0.4, (n_donors, 400))
+    adata = as_adata(rng.poisson(rates[donor] * rng.lognormal(0, 0.3, (len(donor), 1))))
+    adata.obs["donor"] = donor
+    return adata
+
+
+@pytest.mark.parametrize("kind", ["umi", "reads"])
+def test_a_group_in_two_donors_has_only_its_own_markers(kind):
+    adata, rng = cohort(), np.random.default_rng(1)
+    inside = (adata.obs["donor"] < 2).to_numpy() & (rng.random(adata.n_obs) < 0.6)
+    counts = dense(adata.X)
+    counts[inside, :10] += rng.poisson(2 * counts[:, :10].mean(axis=0) + 1, (inside.sum(), 10))
+    adata.X = counts if kind == "umi" else np.ceil(counts * rng.gamma(3, 20, adata.shape))
+    adata.obs["inside"] = inside
+    sit.tl.markers(adata, "inside")
+    assert called(adata, "True")[:10].all()
+    assert called(adata, "True")[10:].sum() <= 2
+    for key, cells in {"pts": inside, "pts_rest": ~inside}.items():
+        np.testing.assert_allclose(adata.uns["markers"][key]["True"], (counts[cells] > 0).mean(axis=0))
+
+
+def test_a_group_with_its_own_samples_is_compared_within_donors():
+    """Each donor has two samples, and the group is the second, but for a few misplaced cells."""
+    adata = cohort()
+    is_second = np.arange(adata.n_obs) % 100 < np.where(adata.obs["donor"] < 4, 80, 20)
+    adata.obs["sample"] = 2 * adata.obs["donor"] + is_second
+    adata.obs["sorted"] = is_second ^ (np.arange(adata.n_obs) % 199 == 0)
+    with pytest.warns(sit.ImputationWarning, match="'True' cannot be told from the samples in 'sample'"):
+        sit.tl.markers(adata, "sorted", groups=True)
+    study = {name: list(values) for name, values in adata.uns["markers"]["study"].items()}
+    assert study == {"covariates": ["donor"], "confounded": ["sample"], "confounded_groups": ["True"]}
+    assert called(adata, "True").sum() <= 2
+
+
+def test_the_groups_may_be_the_donors():
+    adata = cohort(n_donors=3)
+    sit.tl.markers(adata, "donor")
+    assert called(adata, "0").mean() > 0.3
+    assert not adata.uns["markers"]["study"]
+
+
+def test_types_with_their_own_samples_keep_their_changes(planted):
+    adata = planted.copy()
+    adata.obs["sample"] = adata.obs["label"]
+    with pytest.warns(sit.ImputationWarning, match="cannot be told"):
+        sit.tl.markers(adata, "label")
+    found, expected = (
+        table(data, "0")["logfoldchanges"].sort_index() for data in (adata, sit.tl.markers(planted, "label", copy=True))
+    )
+    np.testing.assert_allclose(found, expected, atol=1.5)
+
+
+@pytest.mark.parametrize("against_rest", [True, False])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_tally_is_the_weighted_sum_over_cells(seed, against_rest):
+    rng = np.random.default_rng(seed)
+    group, sample, values = rng.integers(4, size=40), rng.integers(6, size=40), rng.poisson(0.1, (40, 30)) / 3
+    strata, weights = Strata.of(group, sample, 3, 6, against_rest), rng.random((2, 3, 6))
+    tally = Tally(strata, weights, 30)
+    tally.add_table(strata.of_cell, np.arange(30), values)
+    for tested in range(3):
+        sides = np.array([group == tested, group != tested if against_rest else group == 3])
+        np.testing.assert_allclose(tally[tested], (sides * weights[:, tested, sample]) @ values)
 
 
 def test_every_kind_of_input_gives_the_same_table(planted, tmp_path, small_blocks):
@@ -104,6 +177,28 @@ def test_odd_labels_and_a_file(planted, suffix, tmp_path):
     pd.testing.assert_frame_equal(
         table(read(write(adata, tmp_path / f"a.{suffix}")), "T/NK"), table(adata, "T/NK"), check_index_type=False
     )
+
+
+@pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
+@pytest.mark.parametrize("name", ["T/NK", "names"])
+def test_the_shares_of_any_label_are_kept(planted, name, suffix, tmp_path):
+    adata, plain = planted.copy(), sit.tl.markers(planted, "label", copy=True)
+    adata.obs["gene"] = adata.obs["label"].cat.rename_categories({"0": name})
+    sit.tl.markers(adata, "gene")
+    adata = read(write(adata, tmp_path / f"a.{suffix}"))
+    found = sc.get.rank_genes_groups_df(adata, None, key="markers").merge(adata.uns["markers"]["pts_table"])
+    expected = sc.get.rank_genes_groups_df(plain, None, key="markers")
+    np.testing.assert_allclose(found.iloc[:, 2:], expected.iloc[:, 2:])
+    sc.tl.filter_rank_genes_groups(adata, key="markers", key_added="kept")
+    assert set(pd.Series(adata.uns["kept"]["names"][name]).dropna()) == set(adata.var_names[:30])
+
+
+def test_a_number_finds_its_label_however_it_is_written(planted):
+    adata = planted.copy()
+    adata.obs["dose"] = adata.obs["label"].astype(float)
+    sit.tl.markers(adata, "dose", groups=[1], reference=0)
+    assert adata.uns["markers"]["names"].dtype.names == ("1.0",)
+    assert adata.uns["markers"]["params"]["reference"] == "0.0"
 
 
 @pytest.mark.parametrize(
@@ -181,6 +276,9 @@ def test_our_own_estimates_are_refused(planted):
     adata = sit.pp.denoise(planted, copy=True)
     with pytest.raises(ValueError, match="estimates"):
         sit.tl.markers(adata, "label", layer="denoised")
+    adata.X = adata.layers["denoised"]
+    with pytest.raises(ValueError, match="X holds the estimates"):
+        sit.tl.markers(adata, "label")
 
 
 @pytest.mark.parametrize("reference", ["rest", 10])
@@ -223,6 +321,31 @@ def test_only_insulin_falls(shared):
     sit.tl.markers(adata, "half")
     assert called(adata, "True")[gene]
     assert called(adata, "True").sum() <= 10
+
+
+def test_sorted_types_have_no_absurd_changes(shared):
+    adata = ad.read_h5ad(shared / "data" / "zheng_sorted.h5ad")
+    adata.obs["sample"] = adata.obs["label"]
+    with pytest.warns(sit.ImputationWarning, match="cannot be told"):
+        sit.tl.markers(adata, "label")
+    assert pd.DataFrame(adata.uns["markers"]["logfoldchanges"]).abs().max(axis=None) < 15
+
+
+def test_a_random_group_in_two_real_donors_has_no_markers(shared):
+    adata = ad.read_h5ad(shared / "data" / "kang_donors.h5ad")
+    adata = adata[(adata.obs["label"] == "CD14 Mono") & (adata.obs["condition"] == "CTRL")].copy()
+    in_two = adata.obs["donor"].isin(adata.obs["donor"].value_counts().index[:2])
+    adata.obs["inside"] = in_two & (np.arange(adata.n_obs) % 2 == 0)
+    sit.tl.markers(adata, "inside")
+    assert called(adata, "True").sum() <= 2
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:scanpy")
+def test_reads_are_tested_about_as_keenly_as_by_a_t_test(shared, questions):
+    adata = ad.read_h5ad(shared / "data" / "pollen.h5ad")
+    ours, theirs = (questions.single_genes(adata, ranker) for ranker in (questions.product_markers, questions.t_test))
+    assert ours["false"] <= 0.05
+    assert ours["found"] >= 0.85 * theirs["found"]
 
 
 def test_random_groups_of_five_real_cells(shared):

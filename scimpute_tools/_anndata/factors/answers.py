@@ -16,9 +16,9 @@ from ..._factors.changes import Sums
 from ..._factors.sample import exposure_of
 from ..._factors.sides import Strata, Totals, block_sums, side_weights
 from ..._numerics.workers import serial_libraries
-from ..._problems import check_choice, listing, warn
+from ..._problems import listing, warn
 from ..batches import BatchKey, as_key
-from ..rankings import labels_of, ranking, scanpy_tables
+from ..rankings import find_label, labels_of, ranking, scanpy_tables
 from .blocking import MIN_GROUP, Blocks, Samples
 from .stored import model_record
 from .units import KnownUnits
@@ -30,22 +30,21 @@ class Comparisons:
 
     def __init__(self, adata: AnnData, groupby: str, groups: Any, reference: str, batch_key: BatchKey) -> None:
         labels = labels_of(adata, groupby, "groupby")
-        names, reference = list(labels.categories), str(reference)
-        check_choice("reference", reference, ["rest", *names])
+        names = list(labels.categories)
+        self.reference = find_label("reference", reference, dict.fromkeys(["rest", *names]))
         if len(names) < 2 and (labels.codes >= 0).all():
             raise ValueError(f"obs[{groupby!r}] has one group only, so there is nothing to compare it with.")
         self.were_named = not (groups is None or (isinstance(groups, str) and groups == "all"))
-        named = [str(name) for name in (groups if pd.api.types.is_list_like(groups) else [groups])]
-        for name in named if self.were_named else ():
-            check_choice("group", name, names)
-        self.against_rest = reference == "rest"
-        chosen = dict.fromkeys(named if self.were_named else names)
-        self.groups = [name for name in chosen if self.against_rest or name != reference]
+        if self.were_named:
+            given = groups if pd.api.types.is_list_like(groups) else [groups]
+            names = [find_label("group", name, names) for name in given]
+        self.against_rest = self.reference == "rest"
+        self.groups = [name for name in dict.fromkeys(names) if self.against_rest or name != self.reference]
         if not self.groups:
             raise ValueError("groups must name a group other than the reference.")
         codes = labels.set_categories(self.groups).codes.astype(np.int64)
         self.label = np.where(codes >= 0, codes, len(self.groups))
-        self.takes_part = (codes >= 0) | (self.against_rest or labels == reference)
+        self.takes_part = (codes >= 0) | (self.against_rest or labels == self.reference)
         self.samples = Samples.of(adata.obs, groupby, batch_key)
 
     def strata(self, rows: np.ndarray) -> Strata:
@@ -130,4 +129,4 @@ def _detection_tables(shares: np.ndarray, groups: list[str], names: pd.Index) ->
 
 def _can_head_a_column(name: str) -> bool:
     """A file keeps a column's name as part of a path, and scanpy adds a column "names" of its own."""
-    return name not in ("", ".", "..", "_index", "names") and "/" not in name and "\\" not in name
+    return name not in (".", "..", "_index", "names") and "/" not in name and "\\" not in name
