@@ -20,8 +20,13 @@ _PARAGRAPHS = {
         :func:`~scimpute_tools.tl.fit_factors`.""",
     "mask_obs": "The cells to correlate over: a boolean column of `obs`, or a boolean array. By default, all.",
     "depth": """
-        The number of molecules in a cell to answer for; or one for each cell, as an array or a column of `obs`. The
-        further it is above the cells' own, the more the answer rests on the model.""",
+        The number of molecules in a cell to answer for; or one for each cell, as an array or a column of `obs`. By
+        default it is the depth that a tenth of the cells reach, rounded. The further it is above the cells' own, the
+        more the answer rests on the model.""",
+    "donors: sample_key": """
+        The column of `obs` with the donors or other replicates. Each counts about equally, and the interval includes
+        the variation between them. `"auto"` takes a column with a usual name, such as `donor` or `sample`. With None,
+        every cell counts equally.""",
     "keep_ambient": """
         Give what a sequencer would count, ambient RNA included. By default, the answer is about each cell's own
         molecules.""",

@@ -2,8 +2,9 @@
 
 from ._dotplot import dotplot
 from ._genes import genes
-from ._pairs import scatter, trends
 from ._results import assessment, dropout_test, methods_compared, network, subspace_stability
+from ._scatter import scatter
+from ._trends import trends
 
 __all__ = [
     "assessment",

@@ -98,7 +98,7 @@ def test_reads_and_bad_depths_are_refused(fitted):
     reads = as_adata(np.ceil(dense(fitted.X)[:200] * np.random.default_rng(0).gamma(3, 20, (200, 600))))
     with pytest.raises(ValueError, match="need UMI counts"):
         sit.get.detection(sit.tl.fit_factors(reads, umi=False, copy=True), "gene1")
-    for depth in (-1, np.nan, [1, 2], None, "label"):
+    for depth in (-1, np.nan, [1, 2], "label"):
         with pytest.raises(ValueError, match="depth must be"):
             sit.get.detection(fitted, "gene1", depth)
 

@@ -1,4 +1,4 @@
-"""Chances of detection and shares of cells, from the model of an AnnData."""
+"""Chances of detection, from the model of an AnnData."""
 
 from __future__ import annotations
 
@@ -11,23 +11,25 @@ import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
 
-from ..._factors.detection import Block, Tally, gamma_scale, scale_ratios, share_intervals, share_sums
+from ..._factors.detection import Block, Tally, estimated_spread
 from ..._factors.landmarks import fit_landmarks, nearest_landmark
 from ..._factors.model import FactorModel
-from ..._numerics.sparse import column_sums, membership, non_zeros
+from ..._factors.shrinkage import learned_prior
+from ..._numerics.sparse import column_sums, membership
 from ..._numerics.workers import Workers, serial_libraries, slices, spaced
 from ..._problems import listing
 from ..arguments import per_cell
-from ..rankings import labels_of
 from .values import Columns, Source
 
 Result = TypeVar("Result")
-Depth: TypeAlias = float | str | Sequence[float] | np.ndarray | pd.Series
+Depth: TypeAlias = float | str | Sequence[float] | np.ndarray | pd.Series | None
 
 #: The prior of the calibration is learned from so many of the most abundant genes, every so many, in so many cells.
 USUAL_GENES, USUAL_STEP, USUAL_CELLS = 2000, 5, 5000
 #: Chances are calibrated in clusters of about so many cells, or in so many clusters. From 100 to 400 cells do alike.
 CLUSTER_CELLS, MAX_CLUSTERS = 300, 64
+#: The default depth is this quantile of the cells' own, so that some cells were really sequenced that deeply.
+DEPTH_QUANTILE = 0.9
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Counts:
     values: sp.csr_matrix
     rows: np.ndarray
     model: FactorModel
+    keep_ambient: bool
     workers: Workers
 
     def map(self, function: Callable[[Block, slice], Result]) -> Iterator[Result]:
@@ -45,17 +48,36 @@ class Counts:
         # A gene that is too rare for the model is flat. No other is ever ruled out, so that its counts can overrule.
         flat = (column_sums(self.values) + 1e-6) / cells.size.sum() * np.where(model.genes.level > 0, 1e-3, 1)
 
+        mean_size = cells.size.mean()
+
         def of_block(part: slice) -> Result:
-            expected = np.maximum(model.expected(cells[part]), np.outer(cells.size[part], flat))
+            expected = model.expected(cells[part])
+            ambient, dispersion = np.zeros_like(expected), model.genes.dispersion
+            # A cell with twice the molecules has twice the rate, so that rate's variance over its mean doubles too.
+            dispersion = dispersion * (cells.size[part, None] / mean_size).astype(np.float32)
+            expected = np.maximum(expected, np.outer(cells.size[part], flat).astype(np.float32))
             own_depth = cells.size[part] / model.size_factor
-            return function(Block.of(self.values[part].toarray(), expected, model.genes.dispersion, own_depth), part)
+            return function(Block.of(self.values[part].toarray(), expected, ambient, dispersion, own_depth), part)
 
-        return self.workers.stream(of_block, slices(len(cells), max(2**17 // len(flat), 256)), "Estimating")
+        return self.workers.stream(of_block, slices(len(cells), max(2**16 // len(flat), 256)), "Estimating")
 
-    def tally(self, group: np.ndarray | None = None) -> Tally:
-        group = np.zeros(len(self.rows), np.int64) if group is None else group
-        n_groups = group.max() + 1
-        return Tally.total(self.map(lambda block, part: block.tally(group[part], n_groups)))
+    def sums(self, terms: Callable[[Block, slice], list[np.ndarray]], group: np.ndarray) -> np.ndarray:
+        """Terms × groups × genes: the sum of each of the `terms` over each group's cells."""
+
+        def of_block(block: Block, part: slice) -> tuple[np.ndarray, np.ndarray]:
+            present, place = np.unique(group[part], return_inverse=True)
+            members = membership(place).astype(np.float64)
+            return present, np.array([members @ term for term in terms(block, part)])
+
+        totals = np.zeros(0)
+        for present, sums in self.map(of_block):
+            if not totals.size:
+                totals = np.zeros((len(sums), group.max() + 1, sums.shape[2]))
+            totals[:, present] += sums
+        return totals
+
+    def tally(self, group: np.ndarray) -> Tally:
+        return Tally(*self.sums(lambda block, _: block.terms(), group))
 
     def clusters(self) -> np.ndarray:
         """Per cell, its cluster in the model's factors."""
@@ -66,21 +88,17 @@ class Counts:
         centres = fit_landmarks(spaced(factors, USUAL_CELLS), count, np.random.default_rng(0))
         return nearest_landmark(factors, centres, self.workers)
 
-    def scale_likelihoods(self, tally: Tally) -> np.ndarray:
-        return tally.scale_likelihoods(gamma_scale(self.model.genes.dispersion))
-
 
 @dataclass(frozen=True)
 class Detection:
-    """Some genes in the cells that the model explains, calibrated on those cells."""
+    """Some genes in the cells that the model explains, in an order that does not depend on the user's."""
 
     counts: Counts
     depth: np.ndarray  # per cell of `counts`, to answer for
-    factor: np.ndarray  # per gene
-    ratios: np.ndarray  # as from `scale_ratios`
+    usual_prior: np.ndarray  # of a gene's spread
 
     @classmethod
-    def of(cls, columns: Columns, depth: Depth) -> Detection:
+    def of(cls, columns: Columns, depth: Depth, keep_ambient: bool) -> Detection:
         source, model = columns.source, columns.model
         if not model.umi:
             raise ValueError(
@@ -89,14 +107,19 @@ class Detection:
             )
         if not (is_gene := columns.reader.is_expression).all():
             raise ValueError(f"{listing(columns.var.index[~is_gene])}: only gene expression has a chance of detection.")
-        if not len(rows := np.flatnonzero(model.usable)):
+        if not model.usable.any():
             raise ValueError("None of these cells is explained by the model. Fit one to them with tl.fit_factors.")
-        depths = _depths(source.data, depth)[rows]
-        counts = Counts(columns.reader(columns.measured[rows], rows).counts, rows, model, source.workers)
+        rows = _explained_cells(source)
+        depths = _depths(source.data, _default_depth(model) if depth is None else depth)[rows]
+        values = columns.reader(columns.measured[rows], rows).counts
         with serial_libraries():
-            tally, usual = counts.tally(), _usual_genes(source, spaced(rows, USUAL_CELLS))
-            ratios = scale_ratios(counts.scale_likelihoods(tally), usual.scale_likelihoods(usual.tally()))
-        return cls(counts, depths, tally.factor(), ratios)
+            usual_prior = _usual_prior(source, np.sort(spaced(rows, USUAL_CELLS)), keep_ambient)
+        return cls(Counts(values, rows, model, keep_ambient, source.workers), depths, usual_prior)
+
+    def of_cells(self, chosen: np.ndarray) -> Detection:
+        """`chosen` is a mask over the cells of `counts`."""
+        counts = replace(self.counts, values=self.counts.values[chosen], rows=self.counts.rows[chosen])
+        return replace(self, counts=counts, depth=self.depth[chosen])
 
     def chances(self) -> np.ndarray:
         """All cells × genes; NaN for those that the model does not explain."""
@@ -104,56 +127,42 @@ class Detection:
         found = np.full((len(counts.model.usable), counts.values.shape[1]), np.nan, np.float32)
 
         def fill(block: Block, part: slice) -> None:
-            found[counts.rows[part]] = block.times(factors[cluster[part]], self.ratios[0]).chances(self.depth[part])
+            found[counts.rows[part]] = block.chances(self.depth[part], factor[cluster[part]], spread)
 
         with serial_libraries():
             cluster = counts.clusters()
-            factors = self._factors_of(counts.tally(cluster))
+            tally = counts.tally(cluster)
+            factor = tally.factor(tally.pooled().factor())
+            spread = estimated_spread(tally.calibrated(factor), self.usual_prior)
             list(counts.map(fill))
         return found
 
-    def _factors_of(self, tally: Tally) -> np.ndarray:
-        """Groups × genes: each group's own calibration, shrunk towards that of all cells."""
-        return tally._replace(missed=tally.missed * self.factor).factor() * self.factor
 
-    def shares(self, groups: pd.DataFrame, genes: list[str], together: bool) -> pd.DataFrame:
-        """A row for each combination of the columns of `groups` and each gene. The model need not know these groups."""
-        known = groups.iloc[self.counts.rows].notna().all(axis=1).to_numpy()
-        if not known.any():
-            raise ValueError(f"No cell that the model explains has a group in {listing(groups.columns)}.")
-        counts = replace(self.counts, values=self.counts.values[known], rows=self.counts.rows[known])
-        by_group = groups.iloc[counts.rows].groupby(list(groups.columns), observed=True)
-        group, n_cells, depth = by_group.ngroup().to_numpy(), by_group.size(), self.depth[known]
-        with serial_libraries():
-            tally = counts.tally(group)
-            factors = np.array([self._factors_of(tally), *tally.factor_limits()])
-
-            def of_block(block: Block, part: slice) -> np.ndarray:
-                members = membership(group[part], len(n_cells))
-                return share_sums(block, depth[part], factors[:, group[part]], self.ratios, members, together)
-
-            estimated, low, high = share_intervals(sum(counts.map(of_block), np.zeros(1)), n_cells.to_numpy(), together)
-        shown = non_zeros(counts.values)
-        if together:
-            shown, genes = sp.csr_matrix(shown.getnnz(axis=1)[:, None] == len(genes)), [" & ".join(genes)]
-        table = n_cells.rename("n_cells").reset_index().merge(pd.DataFrame({"gene": genes}), how="cross")
-        measured = (membership(group) @ shown).toarray() / n_cells.to_numpy()[:, None]
-        values = {"measured": measured, "estimated": estimated, "low": low, "high": high}
-        return table.assign(**{name: own.ravel() for name, own in values.items()}).set_index([*groups.columns, "gene"])
+def _explained_cells(source: Source) -> np.ndarray:
+    """Their rows, sorted by what the cells are, so that a sample of them is the same however they were ordered."""
+    rows = np.flatnonzero(source.model.usable)
+    cells = source.model.known[rows]
+    return rows[np.lexsort([shuffling_keys(source.data)[rows], cells.size, *cells.factors.T[:1]])]
 
 
-def group_table(adata: AnnData, groupby: str | Sequence[str]) -> pd.DataFrame:
-    columns = [groupby] if isinstance(groupby, str) else list(groupby)
-    if not columns:
-        raise ValueError("groupby must name a column of obs.")
-    return pd.DataFrame({column: labels_of(adata, column, "groupby") for column in columns})
-
-
-def _usual_genes(source: Source, rows: np.ndarray) -> Counts:
-    """They are the same whichever genes are asked for, so that one gene's answer does not depend on the others."""
+def _usual_prior(source: Source, rows: np.ndarray, keep_ambient: bool) -> np.ndarray:
+    """The genes are the same whichever are asked for, so that one gene's answer does not depend on the others."""
     genes = np.sort(np.argsort(-source.model.genes.share, kind="stable")[:USUAL_GENES:USUAL_STEP])
     values = source.reader(source.matrix.take(rows), rows).counts[:, genes]
-    return Counts(values, rows, source.model.with_genes(genes), source.workers)
+    counts = Counts(values, rows, source.model.with_genes(genes), keep_ambient, source.workers)
+    tally = counts.tally(np.zeros(len(rows), np.int64))
+    return learned_prior(tally.calibrated(tally.factor()).spread_likelihoods(0))
+
+
+def shuffling_keys(adata: AnnData) -> np.ndarray:
+    """A random number for each cell, which follows from its name and not from its row."""
+    return pd.util.hash_array(np.asarray(adata.obs_names, object), categorize=False)
+
+
+def _default_depth(model: FactorModel) -> float:
+    """It is rounded to one digit, so that it is easy to state and seldom changes when a few cells are left out."""
+    own_depth = model.known.size[model.usable] / model.size_factor
+    return float(f"{np.quantile(own_depth, DEPTH_QUANTILE):.0e}")
 
 
 def _depths(adata: AnnData, depth: Depth) -> np.ndarray:
