@@ -43,6 +43,14 @@ def normalised(values: sp.csr_matrix, total: float) -> sp.csr_matrix:
     return sp.csr_matrix(values.multiply(total / values.sum(axis=1)))
 
 
+def with_tiny_values(values: sp.csr_matrix, share: float, rng: np.random.Generator) -> sp.csr_matrix:
+    """Cufflinks, Salmon and their like share out reads by EM, which leaves traces far below one read."""
+    result = values.copy()
+    is_tiny = rng.random(values.nnz) < share
+    result.data[is_tiny] = 10 ** rng.uniform(-42, -4, is_tiny.sum())
+    return result
+
+
 def forms_of(name: str, values: sp.csr_matrix, rng: np.random.Generator) -> Iterator[Form]:
     if name in CONTINUOUS:
         base = CONTINUOUS[name]
@@ -55,6 +63,10 @@ def forms_of(name: str, values: sp.csr_matrix, rng: np.random.Generator) -> Iter
         yield Form("TPM", tpm, np.e)
         yield Form("TPM / 10", tpm / 10, 2)
         yield Form("TPM, three decimals", tpm, 2, 3)
+        per_million = normalised(values, 1e6)
+        fpkm = with_tiny_values(per_million.multiply(rng.lognormal(-0.7, 0.7, values.shape[1])).tocsr(), 0.03, rng)
+        yield Form("FPKM with tiny values", fpkm, 2)
+        yield Form("FPKM with tiny values, normalised", normalised(fpkm, 1e4), np.e)
         return
     yield Form("normalised counts, three decimals", normalised(values, np.median(values.sum(axis=1).A1)), 2, 3)
     shared, corrected = values.copy(), values.copy()
@@ -62,6 +74,7 @@ def forms_of(name: str, values: sp.csr_matrix, rng: np.random.Generator) -> Iter
     shared.data *= np.where(is_shared, rng.beta(2, 2, values.nnz), 1)
     corrected.data *= rng.beta(8, 2, values.nnz)
     yield Form("fractional counts", normalised(shared, 1e4), np.e)
+    yield Form("fractional counts with tiny values", normalised(with_tiny_values(shared, 0.03, rng), 1e4), np.e)
     yield Form("corrected counts", normalised(corrected, 1e4), np.e)
 
 
@@ -110,10 +123,10 @@ def compare(linear: sp.csr_matrix, logged: sp.csr_matrix, form: Form, with_answe
         runs = (pair[0], 0), (pair[0], 1), (pair[1], 0)
         layers = [sit.pp.impute(adata, n_jobs=1, rng=seed, copy=True).layers["imputed"] for adata, seed in runs]
         *unlogged, fills = (sp.csr_matrix(layer).toarray()[linear.toarray() == 0] for layer in layers)
-        due, reseeded = np.log1p(unlogged) / np.log(form.base)
-        if np.count_nonzero(due) >= 100:
-            found["fills differ"] = np.linalg.norm(fills - due) / np.linalg.norm(due)
-            found["seeds differ"] = np.linalg.norm(reseeded - due) / np.linalg.norm(due)
+        expected, reseeded = np.log1p(unlogged) / np.log(form.base)
+        if np.count_nonzero(expected) >= 100:
+            found["fills differ"] = np.linalg.norm(fills - expected) / np.linalg.norm(expected)
+            found["seeds differ"] = np.linalg.norm(reseeded - expected) / np.linalg.norm(expected)
     return found
 
 
@@ -141,7 +154,7 @@ def summary(name: str, results: pd.DataFrame) -> dict[str, object]:
 def main(folder: Folder) -> None:
     results = sweep(folder, sorted(path.stem for path in (folder.root / "data").glob("*.h5ad")))
     write_table(
-        "scales", [*(summary(str(name), own) for name, own in results.groupby("form")), summary("all", results)]
+        "scales", [*(summary(str(name), rows) for name, rows in results.groupby("form")), summary("all", results)]
     )
 
 

@@ -4,11 +4,14 @@ import anndata as ad
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from helpers import dense
-from scale_helpers import data, droplets, reads, tpm, umis
+from helpers import as_adata, dense
+from scale_helpers import data, droplets, logged, normalised, reads, tpm, umis
 
 import scimpute_tools as sit
 from scimpute_tools._anndata import keys
+from scimpute_tools._anndata.options import Options
+from scimpute_tools._anndata.prepared import prepare
+from scimpute_tools._engine.scales.scale import Scale
 
 UMIS, READS = umis(150, 1200, 900), reads(120, 1200)
 JOINED = {"counts": (UMIS, READS), "counts and log2 TPM": (UMIS, np.log2(tpm(READS) + 1))}
@@ -98,3 +101,24 @@ def test_an_unfiltered_matrix_gives_the_cells_what_they_get_alone(shared):
     for found in (dense(direct), dense(sit.get.imputed(unfiltered, genes).X)):
         np.testing.assert_allclose(found[:900], due, atol=0.02, rtol=0.02)
         np.testing.assert_array_equal(found[900:], dense(unfiltered[900:, genes].X))
+
+
+def fpkm_with_traces(counts, share=0.03, lowest=-42):
+    """As Cufflinks writes them: a few values lie many orders of magnitude below one read."""
+    rng = np.random.default_rng(0)
+    values = normalised(counts, 1e6) / rng.lognormal(0.7, 0.5, counts.shape[1])
+    return np.where(
+        (values > 0) & (rng.random(values.shape) < share), 10 ** rng.uniform(lowest, -4, values.shape), values
+    )
+
+
+@pytest.mark.parametrize(("dtype", "lowest"), [(np.float32, -45), (np.float64, -300)])
+@pytest.mark.parametrize("share", [0.003, 0.03, 0.1])
+@pytest.mark.parametrize("form", ["linear", "log", "normalised log"])
+def test_traces_do_not_decide_the_scale(form, share, dtype, lowest):
+    values = fpkm_with_traces(reads(60, 6000), share, lowest)
+    values = {"linear": values, "log": np.log1p(values), "normalised log": logged(values)}[form]
+    call = prepare(as_adata(sp.csr_matrix(values.astype(dtype))), Options(rng=0))
+    assert call.scale == Scale(form.split()[-1])
+    assert call.usable.all()
+    assert call.reader(call.adata.X, np.arange(60)).counts.data.min() > 0

@@ -88,7 +88,8 @@ def detect_scales(survey: Survey, hints: Hints) -> tuple[list[Scale], np.ndarray
     All have one scale, unless some hold UMIs and others reads. Raises `MixedScales` if the cells need more scales than
     that, and `ValueError` if they show none.
     """
-    values, n_groups = CellSubset(survey, np.flatnonzero(survey.genes_per_cell)), len(survey.cells_per_gene)
+    values = CellSubset(survey, np.flatnonzero(survey.genes_per_cell))
+    n_groups = len(survey.cells_per_gene)
     try:
         scale, odd = _detect(values, hints)
         return [scale] * n_groups, np.unique(odd)
@@ -111,10 +112,11 @@ def _detect(values: CellSubset, hints: Hints) -> tuple[Scale, np.ndarray]:
         raise ValueError(f"scale='log', but the values reach {largest:g}, too high for logged expression.")
     if hints.kind == "counts" or (hints.kind == "auto" and _are_whole_counts(values)):
         return _counts(values, hints)
-    verdict = infer_transform(probe := values.probe(), hints)
+    probe = values.probe()
+    verdict = infer_transform(probe, hints)
     cells = values.examine(verdict.transform)
     if not are_molecules(probe, verdict.transform, examine(probe, verdict.transform)):
-        cells = cells._replace(ones=cells.ones * cells.fits, few=cells.few * cells.fits)
+        cells = cells._replace(ones=np.where(cells.fits, cells.ones, 0), few=np.where(cells.fits, cells.few, 0))
     odd = _disagree(values, hints, verdict, cells) if hints.kind == "auto" else np.zeros(len(values.rows), bool)
     if odd.all():
         raise ValueError(f"These values fit no scale of expression. {ADVICE}")
@@ -136,7 +138,8 @@ def _are_whole_counts(values: CellSubset) -> bool:
     suspects = (stats.lowest > 1) | has_set_totals(stats.total, 0.02)
     if not values.are_many(suspects) or stats.lowest.min() == stats.lowest.max() > 1:  # as when ones were dropped
         return True
-    cells = examine(probe := values[suspects].probe(), LINEAR)
+    probe = values[suspects].probe()
+    cells = examine(probe, LINEAR)
     is_raised = (cells.unit > 1.4) & (cells.ones * np.diff(probe.indptr) >= 8) & (cells.ones >= UMI_ONES)
     return not (is_raised.mean() > 0.3 and are_molecules(probe, LINEAR, cells))
 
@@ -152,15 +155,18 @@ def _are_too_even(probe: sp.csr_matrix) -> bool:
 
 def _disagree(values: CellSubset, hints: Hints, verdict: Verdict, cells: Lattices) -> np.ndarray:
     """The cells that contradict the verdict. Those that only fail to confirm it are judged on their own."""
-    stats, is_log, is_informative = values.stats, verdict.transform != LINEAR, values.n_genes >= _MIN_GENES
+    stats = values.stats
+    is_log = verdict.transform != LINEAR
+    is_informative = values.n_genes >= _MIN_GENES
     odd = cells.distorted > 0
     if is_log:
         odd |= stats.highest * max(verdict.transform / np.log(2), 1) > MAX_LOG
         odd |= (stats.fractional == 0) & (stats.highest > stats.lowest + 2) & is_informative
     distance = abs(np.log(cells.total / np.quantile(cells.total, 0.5, method="lower")))
-    has_target, is_umi = np.mean(distance < 0.02) > 0.4, cells.few.mean() > 0.5
+    has_target = np.mean(distance < 0.02) > 0.4
+    is_umi = cells.few.mean() > 0.5
     is_proven = has_target or verdict.rule == "lattices"
-    doubted = ~odd & (cells.evidence + cells.fits == 0) & (distance > 0.05 * has_target)
+    doubted = ~odd & (cells.evidence == 0) & (cells.fits == 0) & (distance > (0.05 if has_target else 0))
     if not is_proven:  # then only logarithms among unlogged values stand out
         doubted &= (stats.highest < np.quantile(stats.highest, 0.98) / 4) & (not is_log)
     doubted &= stats.highest <= MAX_LOG
@@ -222,7 +228,8 @@ def _are_unnormalised(values: CellSubset, cells: Lattices) -> bool:
         return False
     if is_peaked.mean() < 0.5:
         return bool(np.quantile(values.stats.ones / values.n_genes, 0.1) > 0.3 and cells.fits.mean() < 0.9)
-    unit, is_counted = cells.unit[is_peaked], cells.fits[is_peaked] > 0
+    unit = cells.unit[is_peaked]
+    is_counted = cells.fits[is_peaked] > 0
     return bool(0.5 < np.median(unit) < 1.2 and unit.max() < 1.6 and (abs(unit[is_counted] - 1) < 0.1).all())
 
 
@@ -244,7 +251,8 @@ def _common_target(cells: Lattices) -> float | None:
         sure = (cells.exact > 0) & (cells.evidence > 0)
         return _whole_depths(*np.unique([unit[sure], total[sure]], axis=1))  # copies of a cell are no evidence
     # Under one target, a cell with twice the counts has half the unit, and no total stands apart.
-    depths, distance = -np.log(unit), abs(np.log(total / np.median(total)))
+    depths = -np.log(unit)
+    distance = abs(np.log(total / np.median(total)))
     (variance, shared), _ = np.cov(depths, np.log(total / unit))
     is_alike = distance.max() < max(np.log(1.7), 5 * np.median(distance))
     follows = shared > 0.7 * variance and depths.std() < np.log(total / unit).std() + 0.25

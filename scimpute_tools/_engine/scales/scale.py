@@ -13,7 +13,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from ..._jit import kernel
-from ..._numerics.sparse import with_data
+from ..._numerics.sparse import per_entry, with_data
 
 KINDS = ("auto", "counts", "linear", "log")
 
@@ -23,6 +23,9 @@ SURE = 2.5  # evidence, which is -log of the chance that arbitrary values would 
 FEW = 5  # counts; most non-zeros of UMI data are no higher, and most of reads are
 
 _MIN_ONES = 0.15  # the least share of ones among the non-zeros of UMI counts
+_MAX_MEDIAN = 1e5  # counts; no cell's median is higher, and float32 could not tell whether it is whole
+_TINY = float(np.finfo(np.float32).tiny)
+_TRACE = 1e-4  # of a cell's median; a value below it is not taken for a read
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # Fibonacci hashing
 _FLOAT32, _FLOAT16 = 4e-7, 5e-4  # relative errors
 _STEPS = np.unique(np.r_[2.0 ** np.arange(17), 10.0 ** np.arange(5)])  # per unit, of binary and decimal rounding
@@ -67,10 +70,23 @@ def as_counts(given: sp.csr_matrix, scale: Scale) -> tuple[sp.csr_matrix, np.nda
     """Unlogged values, as counts where those can be recovered, and what one count is worth in each cell."""
     unit = np.ones(given.shape[0])
     if not scale.recovered:
-        return with_data(given, scale.unlog(given).data.astype(np.float32, copy=False)), unit
+        counts = scale.unlog(given).data.astype(np.float32, copy=False)
+        # A trace that float32 cannot hold must not become a stored zero.
+        return with_data(given, counts if given.dtype == np.float32 else np.maximum(counts, _TINY)), unit
     counts = np.empty(given.nnz, np.float32)
     _recover(given.data.astype(np.float64), given.indptr, scale.transform, scale.umi, counts, unit)
     return with_data(given, counts), unit
+
+
+def without_traces(values: sp.csr_matrix) -> sp.csr_matrix:
+    """For whatever goes by a cell's smallest values. Cufflinks and other estimators leave some far below one read."""
+    floors = np.array(
+        [_TRACE * np.median(row) if len(row) else 0 for row in np.split(values.data, values.indptr[1:-1])]
+    )
+    kept = values.copy()
+    kept.data[kept.data < per_entry(kept, floors)] = 0
+    kept.eliminate_zeros()
+    return kept
 
 
 class Lattices(NamedTuple):
@@ -97,7 +113,7 @@ def examine(given: sp.csr_matrix, transform: float) -> Lattices:
     _examine(given.data.astype(np.float64), given.indptr, transform, found)
     cells = Lattices(*found)
     # Without zeros, a frequent lowest value is the zero of a transform such as DESeq2's, and no count.
-    return cells._replace(distorted=cells.distorted * (np.diff(given.indptr) < given.shape[1]))
+    return cells._replace(distorted=np.where(np.diff(given.indptr) < given.shape[1], cells.distorted, 0))
 
 
 @kernel
@@ -125,13 +141,18 @@ def _recover(
             continue
         levels, linear, times, places = _levels(data[indptr[cell] : indptr[cell + 1]], transform)
         unit = _lattice(levels, linear, times, transform)[0]
-        units[cell] = unit if unit else _peak(linear, times)[0] if umi else linear[0]
+        if unit:
+            units[cell] = unit
+        elif umi:
+            units[cell] = _peak(linear, times)[0]
+        else:
+            units[cell] = linear[np.searchsorted(linear, _smallest_unit(linear, times))]
         for level in range(len(levels)):
             count = linear[level] / units[cell]
-            linear[level] = max(np.rint(count), 1.0) if unit else count
-        own = counts[indptr[cell] : indptr[cell + 1]]
-        for entry in range(len(own)):
-            own[entry] = linear[places[entry]]
+            linear[level] = max(np.rint(count), 1.0) if unit else max(count, _TINY)
+        cell_counts = counts[indptr[cell] : indptr[cell + 1]]
+        for entry in range(len(cell_counts)):
+            cell_counts[entry] = linear[places[entry]]
 
 
 @kernel
@@ -143,9 +164,13 @@ def _levels(values: np.ndarray, transform: float) -> tuple[np.ndarray, np.ndarra
     bits = 4
     while 1 << bits < 2 * len(values):
         bits += 1
-    table, keys = np.zeros(1 << bits, np.uint32), values.view(np.uint64)
-    found, times = np.empty(len(values) + 1), np.zeros(len(values) + 1, np.uint32)
-    places, n_found, shift = np.empty(len(values), np.uint32), 0, np.uint64(64 - bits)
+    shift = np.uint64(64 - bits)
+    keys = values.view(np.uint64)
+    table = np.zeros(1 << bits, np.uint32)  # places in `found`, counted from 1
+    found = np.empty(len(values) + 1)
+    times = np.zeros(len(values) + 1, np.uint32)
+    places = np.empty(len(values), np.uint32)
+    n_found = 0
     for entry in range(len(values)):
         slot = (keys[entry] * _GOLDEN) >> shift
         while table[slot] and found[table[slot]] != values[entry]:
@@ -170,14 +195,16 @@ def _lattice(levels: np.ndarray, linear: np.ndarray, times: np.ndarray, transfor
     """The unit (0 without a lattice), the evidence for it, and whether it is exact."""
     step = _rounding_step(levels, _FLOAT32)
     grain = _rounding_step(linear, 1e-5) if transform else step  # the rounding before the logarithm
-    exact, rough, gap = np.empty(len(levels)), np.empty(len(levels)), linear[0]  # the errors of the unlogged values
+    exact, rough = np.empty(len(levels)), np.empty(len(levels))  # the errors of the unlogged values
+    gap = linear[0]
     n_whole = 0
     for level, value in enumerate(levels):
         slope = transform * (1 + linear[level])
         exact[level] = (slope * value + 2 * linear[level]) * _FLOAT32
         rough[level] = slope * (min(step, 0.1) / 2 + value * _FLOAT16) + linear[level] * _SLACK + grain / 2
         gap = min(gap, linear[level] - linear[level - 1]) if level else gap
-        n_whole += abs(linear[level] - np.rint(linear[level])) < 1e-5 * linear[level] < 0.1
+        if abs(linear[level] - np.rint(linear[level])) < 1e-5 * linear[level] < 0.1:
+            n_whole += 1
     # Whole numbers prove the transform, even if they are rounded values, or other genes have fractional counts.
     proof = 2 * SURE if n_whole > max(1, len(levels) / 2) and not (transform and step == 1) else 0.0
     unit, evidence, is_exact = 0.0, -1.0, False
@@ -191,15 +218,24 @@ def _lattice(levels: np.ndarray, linear: np.ndarray, times: np.ndarray, transfor
         # Many ties are ones, unless the fit is exact.
         if other and support >= max(evidence, 0.0) and (first == 1 or times[0] <= 10 or attempt % 2 == 0):
             is_exact = attempt % 2 == 0
-            unit, evidence = linear[0] / first if is_exact else other, support
+            unit = linear[0] / first if is_exact else other
+            evidence = support
         if attempt == 0 and unit and (len(levels) == 1 or evidence > SURE or linear[1] < 2.5 * unit):
             break
     if times[0] < _MIN_ONES * times.sum():
         peak, _, has_floor = _peak(linear, times)
-        if evidence < SURE or (has_floor and peak > 100 * unit):  # a fit by chance, or far finer than molecules
+        # A unit that is too fine fits all but the lowest few values, whatever they are, and so those must not prove it.
+        is_too_fine = unit < _smallest_unit(linear, times) or (has_floor and peak > 100 * unit)
+        if evidence < SURE or is_too_fine:
             return (1.0, proof, True) if grain == 1 and (transform or not has_floor) else (0.0, proof, False)
     # Whole numbers are whole after unlogging too, in the bases 2 and 10.
     return unit, 0.0 if transform and step == 1 else max(evidence, 0.0) + proof, is_exact
+
+
+@kernel
+def _smallest_unit(linear: np.ndarray, times: np.ndarray) -> float:
+    """The least that one count can be worth."""
+    return linear[np.searchsorted(np.cumsum(times), times.sum() / 2)] / _MAX_MEDIAN
 
 
 @kernel
@@ -208,7 +244,8 @@ def _fit_unit(
 ) -> tuple[float, float]:
     """Narrow the range of the unit from the lowest value, which is `first` counts, upwards. Also gives the evidence."""
     least, most = max(linear[0] - errors[0], 1e-300) / first, (linear[0] + errors[0]) / first
-    count, evidence = first, -np.log(first)
+    count = first
+    evidence = -np.log(first)
     for level in range(1, len(linear)):
         low, high = linear[level] - errors[level], linear[level] + errors[level]
         fewest, highest = max(np.ceil(low / most), count + 1), np.floor(high / least)
@@ -247,7 +284,8 @@ def _is_tied(levels: np.ndarray, times: np.ndarray) -> bool:
 @kernel
 def _peak(linear: np.ndarray, times: np.ndarray) -> tuple[float, float, bool]:
     """The mode of a cell's low values, the share of values near it, and whether few lie below it, as with ones."""
-    reached, end = np.cumsum(times) / times.sum(), 0
+    reached = np.cumsum(times) / times.sum()
+    end = 0
     below = weight = middle = share = 0.0
     for start in range(len(linear)):
         while end < len(linear) and linear[end] < 1.5 * linear[start]:
@@ -255,7 +293,9 @@ def _peak(linear: np.ndarray, times: np.ndarray) -> tuple[float, float, bool]:
         inside = reached[end - 1] - below
         # In a deep cell, twos and threes together outnumber the ones, so lower ranges are favoured.
         if inside * (1 - below) > weight:
-            weight, middle, share = inside * (1 - below), below + inside / 2, inside
+            weight = inside * (1 - below)
+            middle = below + inside / 2
+            share = inside
         below = reached[start]
     peak = linear[np.searchsorted(reached, middle)]
     chance = 0.7 / np.sqrt(times.sum())  # the fullest of many ranges is too full by about this
@@ -268,5 +308,6 @@ def _peak(linear: np.ndarray, times: np.ndarray) -> tuple[float, float, bool]:
 def _share_below(linear: np.ndarray, times: np.ndarray, high: float) -> float:
     found = 0.0
     for level in range(len(linear)):
-        found += times[level] * (linear[level] < high)
+        if linear[level] < high:
+            found += times[level]
     return found / times.sum()

@@ -76,10 +76,12 @@ def _by_lattices(probe: sp.csr_matrix, candidates: list[float]) -> float | None:
 
 def _by_other_base(probe: sp.csr_matrix) -> float | None:
     """The logarithm under which a cell's second value is twice its first, if it gives most cells whole counts."""
-    lowest = [np.unique(own)[:2] for own in np.split(probe.data.astype(np.float64), probe.indptr[1:-1])[:100]]
-    if len(lowest := [pair for pair in lowest if len(pair) == 2]) < 5:
+    lowest = [np.unique(row)[:2] for row in np.split(probe.data.astype(np.float64), probe.indptr[1:-1])[:100]]
+    pairs = [pair for pair in lowest if len(pair) == 2]
+    if len(pairs) < 5:
         return None
-    (one, two), transforms = np.transpose(lowest), np.inf
+    one, two = np.transpose(pairs)
+    transforms = np.inf
     for _ in range(200):  # the fixed point solves expm1(t × two) = 2 expm1(t × one)
         transforms = np.log(2 - np.exp(-transforms * one)) / (two - one)
     low, middle, high = np.quantile(transforms, [0.3, 0.5, 0.7])
@@ -125,12 +127,14 @@ def _by_ratios(probe: sp.csr_matrix, logs: list[float]) -> float | None:
 
 def _by_peaks(probe: sp.csr_matrix, candidates: list[float]) -> list[float]:
     """Corrected UMI counts have a peak at one molecule. The transforms that put the next one best at twice that."""
-    scores, noise = {}, 1.0
+    scores = {}
+    noise = 1.0
     for each in candidates:
         if are_molecules(probe, each, cells := examine(probe, each)):
             counts = undone(probe, each).data / per_entry(probe, cells.unit)
             phases = np.cos(2 * np.pi * counts[abs(counts - 2) < 0.5])
-            scores[each], noise = phases.sum(), max(noise, 2 * np.sqrt(len(phases)), len(phases) / 10)
+            scores[each] = phases.sum()
+            noise = max(noise, 2 * np.sqrt(len(phases)), len(phases) / 10)
     best = max(scores.values(), default=0)
     # Read with too low a base, anything has a peak.
     return [each for each in scores if scores[each] > best - noise] if LOGS[0] in scores or best > 1.5 * noise else []
@@ -138,7 +142,8 @@ def _by_peaks(probe: sp.csr_matrix, candidates: list[float]) -> list[float]:
 
 def _genes_were_scaled(probe: sp.csr_matrix) -> bool:
     """Divided by their deviations, rare and common genes all have a variance of 1, and rare ones read higher."""
-    n_cells, detections = probe.shape[0], probe.getnnz(axis=0)
+    n_cells = probe.shape[0]
+    detections = probe.getnnz(axis=0)
     genes = detections >= 3
     if genes.sum() < 20 or n_cells < 20 or np.median(detections[genes]) == n_cells:  # without zeros, as in bulk data
         return False
@@ -180,17 +185,21 @@ def are_umis(ones: np.ndarray, few: np.ndarray, n_genes: np.ndarray) -> bool:
 
 def are_molecules(probe: sp.csr_matrix, transform: float, cells: Lattices) -> bool:
     """Whether the peak of values without a lattice is one of single molecules, and not the mode of a smooth density."""
-    n_cells, n_genes = probe.shape[0], np.diff(probe.indptr)
-    linear, rate = undone(probe, transform).data, (probe.getnnz(axis=0) / n_cells)[probe.indices]
+    n_cells = probe.shape[0]
+    n_genes = np.diff(probe.indptr)
+    linear = undone(probe, transform).data
+    rate = (probe.getnnz(axis=0) / n_cells)[probe.indices]  # per entry, the share of cells that detect its gene
     counts = linear / per_entry(probe, cells.unit)
     # A gene with single molecules has zeros too, and at least those of a Poisson distribution with its mean.
     poisson = np.exp(-np.bincount(probe.indices, counts) / n_cells)[probe.indices]
-    is_low, lacks_zeros = counts < 1.001, 1 - rate < np.maximum(poisson - 0.1, 0.1)
+    is_low = counts < 1.001
+    lacks_zeros = 1 - rate < np.maximum(poisson - 0.1, 0.1)
     if n_cells >= 5 and lacks_zeros[is_low].sum() > 0.15 * is_low.sum():
         return False
     # A correction only takes away from a molecule, while reads give it a long upper tail. Rare genes show which it is,
     # except in sparse data such as a panel, where they are markers with several molecules.
-    is_blurred, rare = np.average(cells.ones, weights=n_genes) < _READ_ONES, rate < 0.25
+    is_blurred = np.average(cells.ones, weights=n_genes) < _READ_ONES
+    rare = rate < 0.25
     if is_blurred and rare.sum() >= 100 and n_genes.mean() > 0.3 * probe.shape[1]:
         relative = linear / per_entry(probe, cells.total / n_genes)
         low, middle, high = np.log(np.quantile(relative[rare], [0.05, 0.5, 0.9]))
