@@ -37,7 +37,8 @@ class SubspaceRegression:
     typical_depth: float | None
 
     def predict(self, cells: Cells) -> Estimate:
-        known, values = logged_columns(cells, self.predictors), np.empty((len(cells), len(self.genes)), np.float32)
+        known = logged_columns(cells, self.predictors)
+        values = np.empty((len(cells), len(self.genes)), np.float32)
         for part in slices(len(cells), STRIP):  # few enough cells for both transpositions to stay in the cache
             np.add(product(self.weights, known[part].T).T, self.intercepts, out=values[part])
         np.minimum(values, self.ceilings, out=values)
@@ -70,7 +71,8 @@ def fit_scisr(
 ) -> Fit:
     """`test` is that of all groups, and gives the training genes. `n_dropouts` are each gene's zeros to fill."""
     dataset = bounded(dataset)
-    cells, training = dataset.sample(LARGE), np.flatnonzero(test.classes == TRAINING)
+    cells = dataset.sample(LARGE)
+    training = np.flatnonzero(test.classes == TRAINING)
     candidates = logged_columns(cells, training)
     subspaces = find_subspaces(candidates, ks, dataset.rng(), dataset.workers)
     eligible = test.tested & (test.classes != TRAINING)
@@ -91,13 +93,14 @@ def fit_scisr(
     typical_depth = _typical_depth(dataset.joint) if calibrated and dataset.scale.umi else None
     model = SubspaceRegression(genes, training[used], weights[:, used], intercepts, row_maxima(targets), typical_depth)
 
-    n_genes, entries = len(status), weights.tocoo()
+    n_genes = len(status)
     var = {
         "class": test.classes,
         "subspace": subspace_names(n_genes, (training, subspaces.labels), (genes, homes)),
         "intercept": np.full(n_genes, np.nan, np.float32),
     }
     var["intercept"][genes] = intercepts
+    entries = weights.tocoo()
     square = sp.csr_matrix((entries.data, (genes[entries.row], training[entries.col])), shape=(n_genes, n_genes))
     chosen = {"n_cells_tested": test.n_cells, "by_gene": test.by_gene, **subspaces.summary()}
     return Fit(model, status, var, {"weights": square}, chosen=chosen)
@@ -127,15 +130,33 @@ def check_applicable(test: ZeroTest, force: bool) -> None:
             "Use pp.impute.",
             "too few training genes",
         )
+    if force:
+        return
     least_training, least_others = (500, 500) if test.by_gene else (2000, 100)
-    if not force and (n_training <= least_training or n_others <= least_others):
+    advice = "Use pp.impute, or force=True to run scISR regardless, which can blur cell types and make false markers."
+    if n_training <= least_training:
         raise Declined(
-            f"it needs over {least_training:,} training genes (whose zeros are all trustworthy) and over "
-            f"{least_others} other tested genes, and found {n_training:,} and {n_others:,}. Use pp.impute, which suits "
-            "shallow droplet data, or force=True to run scISR regardless, "
-            "which can blur cell types and make false markers.",
-            "too few training genes" if n_training <= least_training else "too few genes with dropouts",
+            f"it needs over {least_training:,} training genes (whose zeros are all trustworthy), and found "
+            f"{n_training:,}. {_why_few_training_genes(test, least_training)} {advice}",
+            "too few training genes",
         )
+    if n_others <= least_others:
+        raise Declined(
+            f"it needs over {least_others} genes with zeros that may be dropouts, and found {n_others:,}. In the other "
+            f"{n_training:,} tested genes, its test trusts every zero. {advice}",
+            "too few genes with dropouts",
+        )
+
+
+def _why_few_training_genes(test: ZeroTest, least_training: int) -> str:
+    n_tested = np.count_nonzero(test.tested)
+    if n_tested <= least_training:
+        return f"Only {n_tested:,} genes could be tested at all."
+    zero_share = test.n_zeros[test.tested].mean() / test.n_cells
+    return (
+        f"A training gene must have clearly fewer zeros than every cell that lacks it, and few of the {n_tested:,} "
+        f"tested genes do: {zero_share:.0%} of their values are zero."
+    )
 
 
 def _cells_to_fit_on(cells: Cells, genes: np.ndarray, test: ZeroTest, calibrated: bool) -> sp.csc_matrix:
@@ -163,17 +184,20 @@ def _regress(
 ) -> tuple[sp.csr_matrix, np.ndarray]:
     """Weights, targets × candidates, and intercepts. A target draws on the candidates whose label is its home."""
     predictors = np.zeros((len(homes), n_predictors), np.int32)
-    weights, intercepts = np.zeros(predictors.shape, np.float32), np.zeros(len(homes), np.float32)
+    weights = np.zeros(predictors.shape, np.float32)
+    intercepts = np.zeros(len(homes), np.float32)
 
     def regress(some: np.ndarray) -> None:
-        own = targets[:, some]
-        chosen = top_predictors(by_cell, own, n_predictors)
+        some_targets = targets[:, some]
+        chosen = top_predictors(by_cell, some_targets, n_predictors)
         predictors[some, : chosen.shape[1]] = members[chosen]
-        weights[some, : chosen.shape[1]], intercepts[some] = least_squares(by_gene, own, chosen)
+        weights[some, : chosen.shape[1]], intercepts[some] = least_squares(by_gene, some_targets, chosen)
 
     for home in np.unique(homes):
-        members, at_home = np.flatnonzero(labels == home), np.flatnonzero(homes == home)
-        by_gene = np.asfortranarray(by_cell := candidates.take(members, axis=1))
+        members = np.flatnonzero(labels == home)
+        at_home = np.flatnonzero(homes == home)
+        by_cell = candidates.take(members, axis=1)
+        by_gene = np.asfortranarray(by_cell)
         workers.map(regress, [at_home[part] for part in slices(len(at_home), TARGETS_PER_TASK)], "Regressing")
     kept = weights.nonzero()
     return sp.csr_matrix((weights[kept], (kept[0], predictors[kept])), shape=(len(homes), len(labels))), intercepts
@@ -196,7 +220,8 @@ def least_squares(candidates: np.ndarray, targets: sp.csc_matrix, chosen: np.nda
     Candidates in Fortran order are not copied.
     """
     n_targets, n_predictors = chosen.shape
-    means, products = np.zeros((n_targets, n_predictors + 1)), np.zeros((n_targets, n_predictors + 1, n_predictors + 1))
+    means = np.zeros((n_targets, n_predictors + 1))
+    products = np.zeros((n_targets, n_predictors + 1, n_predictors + 1))
     by_gene = np.ascontiguousarray(candidates.T, np.float32)
     _moments(by_gene, rows_of(targets), chosen, means, products)
     variances, axes = np.linalg.eigh(products[:, :-1, :-1])
@@ -208,11 +233,12 @@ def least_squares(candidates: np.ndarray, targets: sp.csc_matrix, chosen: np.nda
 @kernel
 def _choose(candidates: np.ndarray, targets: Csr, out: np.ndarray) -> None:
     data, cells, indptr = targets
-    best, scratch = np.empty(out.shape[1], np.float32), np.empty((3, candidates.shape[1]), np.float32)
+    best = np.empty(out.shape[1], np.float32)
+    scratch = np.empty((3, candidates.shape[1]), np.float32)
     for target in range(len(out)):
-        own = slice(indptr[target], indptr[target + 1])
+        entries = slice(indptr[target], indptr[target + 1])
         best[:] = -1
-        scores = _scores(candidates, cells[own], data[own], scratch)
+        scores = _scores(candidates, cells[entries], data[entries], scratch)
         for gene in range(len(scores)):
             place = len(best) - 1
             if scores[gene] > best[place]:
@@ -231,12 +257,16 @@ def _scores(candidates: np.ndarray, cells: np.ndarray, values: np.ndarray, total
     total = 0.0
     for value in values:
         total += value
-    mean, origin, n = np.float32(total / len(values)), candidates[cells[0]], len(cells)
+    n = len(cells)
+    mean = np.float32(total / n)
+    origin = candidates[cells[0]]
     sums, squares, products = totals[0], totals[1], totals[2]
     totals[:] = 0
     # Four cells at a time, to load and store the totals less often. The first cell adds nothing, so it pads the end.
     for h in range(1, n, 4):
-        i, j, k = (h + 1) * (h + 1 < n), (h + 2) * (h + 2 < n), (h + 3) * (h + 3 < n)
+        i = h + 1 if h + 1 < n else 0
+        j = h + 2 if h + 2 < n else 0
+        k = h + 3 if h + 3 < n else 0
         row_a, row_b = candidates[cells[h]], candidates[cells[i]]
         row_c, row_d = candidates[cells[j]], candidates[cells[k]]
         y_a, y_b, y_c, y_d = values[h] - mean, values[i] - mean, values[j] - mean, values[k] - mean
@@ -259,12 +289,14 @@ def _moments(by_gene: np.ndarray, targets: Csr, chosen: np.ndarray, means: np.nd
     data, cells, indptr = targets
     width = chosen.shape[1]
     for target in range(len(chosen)):
-        own, values = cells[indptr[target] : indptr[target + 1]], data[indptr[target] : indptr[target + 1]]
-        table, n = np.empty((width + 1, len(own))), len(own)
+        rows = cells[indptr[target] : indptr[target + 1]]
+        values = data[indptr[target] : indptr[target + 1]]
+        n = len(rows)
+        table = np.empty((width + 1, n))
         for column in range(width):
             predictor = by_gene[chosen[target, column]]
             for entry in range(n):
-                table[column, entry] = predictor[own[entry]]
+                table[column, entry] = predictor[rows[entry]]
         for entry in range(n):
             table[width, entry] = values[entry]
         for column in range(width + 1):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -20,6 +21,7 @@ Palette: TypeAlias = str | Sequence[str] | None
 
 GREY = "#b8b8b8"
 MAX_GROUPS = 100
+_PAGE_WIDTH, _BAR_WIDTH = 14, 0.7  # inches
 #: For users' names, in which a dollar sign is no formula.
 AS_TEXT: dict[str, Any] = {"parse_math": False}
 
@@ -37,6 +39,27 @@ def panels(ax: Axes | Panels | None, shape: tuple[int, int], size: tuple[float, 
         panel.grid(False)
         panel.spines[["top", "right"]].set_visible(False)
     return axes.reshape(shape)
+
+
+def wrapped_panels(
+    n_blocks: int, n_rows: int, n_columns: int, panel_size: tuple[float, float], bar_each: bool
+) -> np.ndarray:
+    """A new figure's axes, as blocks × rows × columns. A block that is too wide for a page goes on in further bands.
+
+    There is room for a colour bar beside each column, or else beside all.
+    """
+    width, height = panel_size
+    width += _BAR_WIDTH if bar_each else 0.2
+    n_bands = math.ceil(n_columns / max(1, _PAGE_WIDTH // width))
+    band_width = math.ceil(n_columns / n_bands)
+    shape = n_blocks * n_bands * n_rows, band_width
+    grid = panels(
+        None, shape, (width * band_width + (0.5 if bar_each else 0.5 + _BAR_WIDTH), (height + 0.3) * shape[0])
+    )
+    axes = grid.reshape(n_blocks, n_bands, n_rows, band_width).swapaxes(1, 2).reshape(n_blocks, n_rows, -1)
+    for spare in axes[..., n_columns:].flat:
+        spare.remove()
+    return axes[..., :n_columns]
 
 
 def finish(axes: Any, show: bool | None, given: object) -> Any:

@@ -12,10 +12,11 @@ from .._anndata import keys
 from .._anndata.arguments import check_adata, embedding_of, gene_columns, gene_names
 from .._docs import documented
 from .._problems import check_choice
-from ._canvas import AS_TEXT, Panels, finish, groups_of, panels
+from ._canvas import AS_TEXT, Panels, finish, groups_of, panels, wrapped_panels
 from ._shown import UNIT, shown_values
 
 _SHADES = ["#d9d9d9", "#fdc086", "#f0653c", "#b5121b", "#4d0010"]
+_SIDE, _SMALL_SIDE = 2.5, 2.0  # inches, of a square panel
 _UNLIKE = "#9ecae1"
 _PANEL_UNIT = "log(1 + counts per 10,000 of the panel)"
 
@@ -68,7 +69,7 @@ def genes(
         genes are predicted.
     split_by
         A column of `obs`, such as the condition, the donor or the slide. Each group gets a column, and the genes stand
-        one below the other.
+        one below the other. Columns that do not fit the width of a page go on below.
     layer
         The layer with the measured values. By default, what the method read.
     {fitted: use_raw, scale, gene_symbols}
@@ -77,7 +78,8 @@ def genes(
     {size, ax, show}
     """
     check_adata(adata)
-    wanted, results = ([value] if isinstance(value, str) else list(value) for value in (names, key))
+    wanted = [names] if isinstance(names, str) else list(names)
+    results = [key] if isinstance(key, str) else list(key)
     if not wanted or not results:
         raise ValueError("Name at least one gene and one imputed layer.")
     if predicted is None and _is_prediction(adata):
@@ -87,22 +89,32 @@ def genes(
     if predicted is None:
         values, unit = shown_values(adata, wanted, results, layer, use_raw, scale, gene_symbols)
         rows = list(zip(["measured", *results], values, strict=True))
-        pictures = [[_Picture(row, own[:, gene], unit) for row, own in rows] for gene in range(len(wanted))]
+        pictures = [[_Picture(row, table[:, gene], unit) for row, table in rows] for gene in range(len(wanted))]
     else:
         pictures = _predictions(adata, predicted, wanted, layer, use_raw, scale, gene_symbols)
 
-    n_rows = len(pictures[0])
-    shape = (n_rows, len(wanted)) if split_by is None else (n_rows * len(wanted), len(groups))
-    axes = panels(ax, shape, (3.2 * shape[1] + 0.3, 2.6 * shape[0]))
-    by_gene = axes.T[..., None] if split_by is None else axes.reshape(len(wanted), n_rows, -1)
     dots = _Dots(points, is_tissue, list(groups.values()), cmap, size)
-    for number, (name, own, own_axes) in enumerate(zip(wanted, pictures, by_gene, strict=True)):
-        dots.draw(own, own_axes, with_unit=split_by is not None or number == len(wanted) - 1)
-        for panel, group in zip(own_axes[0], groups, strict=True):
+    n_genes, n_rows = len(wanted), len(pictures[0])
+    layout = (1, n_rows, n_genes) if split_by is None else (n_genes, n_rows, len(groups))
+    if ax is None:
+        blocks = wrapped_panels(*layout, dots.panel_size, bar_each=split_by is None)
+    else:
+        blocks = panels(ax, (layout[0] * n_rows, layout[2]), dots.panel_size).reshape(layout)
+    by_gene = blocks.T if split_by is None else blocks  # genes × rows × groups
+    for name, gene_pictures, gene_axes in zip(wanted, pictures, by_gene, strict=True):
+        dots.draw(gene_pictures, gene_axes, with_unit=split_by is not None or name == wanted[-1])
+        for panel, group in zip(gene_axes[0], groups, strict=True):
             panel.set_title(name if split_by is None else f"{name}, {group}", **AS_TEXT)
-    for panel, picture in zip(axes[:, 0], pictures[0] * (len(axes) // n_rows), strict=True):
-        panel.set_ylabel(picture.row, fontsize="large", **AS_TEXT)
-    return finish(axes, show, ax)
+    _label_rows(blocks, [picture.row for picture in pictures[0]])
+    return finish(blocks.reshape(-1, layout[2]), show, ax)
+
+
+def _label_rows(blocks: np.ndarray, labels: list[str]) -> None:
+    """At the start of each band of panels."""
+    for (_, row, column), panel in np.ndenumerate(blocks):
+        place = panel.get_subplotspec()
+        if column == 0 or (place is not None and place.is_first_col()):
+            panel.set_ylabel(labels[row], fontsize="large", **AS_TEXT)
 
 
 class _Dots(NamedTuple):
@@ -111,6 +123,22 @@ class _Dots(NamedTuple):
     groups: list[np.ndarray]  # masks of cells
     cmap: str | None
     size: float | None
+
+    @property
+    def panel_size(self) -> tuple[float, float]:
+        """In inches. A panel has the shape of the tissue, and is smaller where there are many."""
+        side = _SIDE if len(self.groups) <= 4 else _SMALL_SIDE
+        if not self.is_tissue:
+            return side, side
+        width, height = np.median([np.ptp(self.points[cells], axis=0) for cells in self.groups], axis=0)
+        stretch = np.sqrt(np.clip(height / width, 1 / 6, 6)) if width > 0 else 1
+        return side / stretch, side * stretch
+
+    def dot_size(self, cells: np.ndarray) -> float:
+        """The dots share a panel's area. Those of an embedding have one size, so that groups can be compared."""
+        n_dots = cells.sum() if self.is_tissue else max(group.sum() for group in self.groups)
+        area = np.prod(self.panel_size) / _SIDE**2
+        return self.size or area * min(40_000 / n_dots, 40 if len(self.groups) == 1 else 12)
 
     def draw(self, pictures: list[_Picture], axes: np.ndarray, with_unit: bool) -> None:
         """One gene, on pictures × groups of axes. Pictures of one unit share a colour scale."""
@@ -123,7 +151,9 @@ class _Dots(NamedTuple):
                 for panel, cells in zip(axes[row], self.groups, strict=True):
                     dots = self._scatter(panel, pictures[row], cells, top)
             if drawn:
-                bar = panel.figure.colorbar(dots, ax=list(axes[rows].flat), shrink=min(0.9 / len(rows), 0.8), aspect=25)
+                beside = list(axes[rows].flat)
+                n_grid_rows = len({round(each.get_position(original=True).y0, 6) for each in beside})
+                bar = panel.figure.colorbar(dots, ax=beside, shrink=0.8 / n_grid_rows, aspect=25, pad=0.04)
                 bar.set_label(unit if with_unit else "", fontsize="small")
                 for panel in axes[rows].flat:
                     panel.set_anchor("C")  # the bar pulls a tissue towards itself, and away from its title
@@ -152,7 +182,7 @@ class _Dots(NamedTuple):
             vmin=0,
             vmax=top,
             plotnonfinite=True,
-            s=self.size or min(40_000 / len(self.points), 40),
+            s=self.dot_size(cells),
             linewidths=0,
             rasterized=True,
         )
@@ -174,25 +204,28 @@ def _predictions(
     """Per gene: its measured values, if any of the genes is on the panel, and its prediction."""
     if not _is_prediction(predicted):
         raise ValueError("predicted must be a result of get.predicted.")
-    cells, names = np.arange(adata.n_obs), predicted.obs_names
+    names = predicted.obs_names
+    cells = np.arange(adata.n_obs)
     if not names.equals(adata.obs_names):
         if not (names.is_unique and adata.obs_names.isin(names).all()):
             raise ValueError("predicted must hold these cells, each under a name of its own.")
         cells = names.get_indexer(adata.obs_names)
-    columns, unlike = gene_columns(predicted.var_names, wanted), predicted.obs[keys.UNLIKE_REFERENCE].to_numpy()[cells]
+    columns = gene_columns(predicted.var_names, wanted)
+    unlike = predicted.obs[keys.UNLIKE_REFERENCE].to_numpy()[cells]
     on_panel = [] if predicted is adata else [name for name in wanted if name in gene_names(adata, gene_symbols)]
     if on_panel:
         values = shown_values(adata, on_panel, [], layer, use_raw, scale, gene_symbols, per_depth=True)[0][0]
     pictures = []
     for name, column in zip(wanted, columns, strict=True):
         note = f"reliability {predicted.var[keys.RELIABILITY].iloc[column]:.2f}"
-        note += "\nblue: unlike the reference" * bool(unlike.any())
-        own = [_Picture("predicted", np.where(unlike, -1, np.asarray(predicted.X[:, column])[cells]), UNIT, note)]
+        if unlike.any():
+            note += "\nblue: unlike the reference"
+        rows = [_Picture("predicted", np.where(unlike, -1, np.asarray(predicted.X[:, column])[cells]), UNIT, note)]
         if name in on_panel:
-            own.insert(0, _Picture("measured", values[:, on_panel.index(name)], _PANEL_UNIT))
+            rows.insert(0, _Picture("measured", values[:, on_panel.index(name)], _PANEL_UNIT))
         elif on_panel:
-            own.insert(0, _Picture("measured", None, "", "not on the panel"))
-        pictures.append(own)
+            rows.insert(0, _Picture("measured", None, "", "not on the panel"))
+        pictures.append(rows)
     return pictures
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
 
@@ -14,7 +16,17 @@ from .._anndata.arguments import check_adata, gene_columns, gene_names, groups_o
 from .._anndata.network.attached import attached_network
 from .._docs import documented
 from .._dropouts.hypergeometric import IMPUTABLE, NOT_TESTED, TOO_SPARSE, TRAINING, UNDECIDED
-from .._evaluation.assess.verdict import BIASES, BLURRING, COUNTS, RATIOS, SCORES, as_text, is_outside
+from .._evaluation.assess.verdict import (
+    BIASES,
+    BLURRING,
+    COUNTS,
+    NO_GAIN,
+    NOTHING_TO_GAIN,
+    RATIOS,
+    SCORES,
+    as_text,
+    is_outside,
+)
 from .._numerics.sparse import dense
 from .._problems import check_choice, check_count
 from ._canvas import AS_TEXT, GREY, Palette, Panels, colors, finish, of_batch, panels, stored
@@ -70,15 +82,18 @@ def network(
     check_count("n_genes", n_genes)
     if not key:
         key = next((name for name in (keys.NETWORK, keys.COEXPRESSION) if name in adata.varp), keys.NETWORK)
-    names, is_directed = gene_names(adata, gene_symbols), key == keys.NETWORK
+    is_directed = key == keys.NETWORK
+    names = gene_names(adata, gene_symbols)
     (column,) = gene_columns(names, [gene])
     if is_directed:
-        weights, headings = attached_network(adata).weights, {-1: "Predicted by", 1: "Predicts"}
+        headings = {-1: "Predicted by", 1: "Predicts"}
+        weights = attached_network(adata).weights
         sides = {-1: weights[column], 1: sp.csr_matrix(weights[:, column].T)}
     else:
         check_choice("key of varp", key, adata.varp.keys())
-        partners, headings = dense(adata.varp[key][[column]]), {-1: "Falls as it rises", 1: "Rises with it"}
-        sides = {side: sp.csr_matrix(partners * (side * partners > 0)) for side in headings}
+        headings = {-1: "Falls as it rises", 1: "Rises with it"}
+        partners = dense(adata.varp[key][[column]])
+        sides = {-1: sp.csr_matrix(partners.clip(max=0)), 1: sp.csr_matrix(partners.clip(min=0))}
     if not any(edges.nnz for edges in sides.values()):
         raise ValueError(f"{gene!r} has no edge in the network.")
     n_rows = min(n_genes, max(edges.nnz for edges in sides.values()))
@@ -89,13 +104,15 @@ def network(
     for side, edges in sides.items():
         chosen = np.argsort(-np.abs(edges.data), kind="stable")[:n_genes]
         for row, edge in enumerate(chosen):
-            weight, height = edges.data[edge], (len(chosen) - 1) / 2 - row
-            label, align = f"{names[edges.indices[edge]]}  ({weight:+.2f})", "left" if side > 0 else "right"
+            weight = edges.data[edge]
+            height = (len(chosen) - 1) / 2 - row
+            label = f"{names[edges.indices[edge]]}  ({weight:+.2f})"
+            align = "left" if side > 0 else "right"
             panel.text(1.03 * side, height, label, ha=align, va="center", fontsize=9, **AS_TEXT)
             near, far = (0.3 * side, 0.3 * height), (side, height)
             color = _SIGNS["positive" if weight > 0 else "negative"]
-            width, style = 0.6 + 2.6 * abs(weight) / heaviest, "-|>" if is_directed else "-"
-            arrow = {"arrowstyle": style, "color": color, "linewidth": width}
+            width = 0.6 + 2.6 * abs(weight) / heaviest
+            arrow = {"arrowstyle": "-|>" if is_directed else "-", "color": color, "linewidth": width}
             panel.annotate("", *((far, near) if side > 0 else (near, far)), arrowprops=arrow)
         count = f"{len(chosen)} of {edges.nnz}" if edges.nnz > len(chosen) else edges.nnz
         heading = f"{headings[side]} ({count})"
@@ -144,11 +161,11 @@ def dropout_test(
         cell_zeros = cell_zeros[np.array(names)[groups] == record["groups"][group]]
 
     panel = panels(ax, (1, 1), (7, 3.6))[0, 0]
-    kinds, bins = [TRAINING, UNDECIDED, IMPUTABLE, TOO_SPARSE], np.linspace(0, 1, 51)
+    kinds = [TRAINING, UNDECIDED, IMPUTABLE, TOO_SPARSE]
     training, imputable, too_sparse = colors(3, palette)
     panel.hist(
         [gene_zeros[classes == kind].to_numpy() for kind in kinds],
-        bins,
+        bins=np.linspace(0, 1, 51),
         stacked=True,
         color=[training, GREY, imputable, too_sparse],
         label=[f"{kind} ({(classes == kind).sum():,})" for kind in kinds],
@@ -186,7 +203,8 @@ def subspace_stability(
     if "stability" not in found:
         raise ValueError(f"uns[{key!r}] holds no subspaces: no genes were clustered.")
     ks, stability, agreement = (np.asarray(found[name]) for name in ("k_tried", "stability", "agreement"))
-    panel, (color,) = panels(ax, (1, 1), (6.2, 3.4))[0, 0], colors(1, palette)
+    panel = panels(ax, (1, 1), (6.2, 3.4))[0, 0]
+    (color,) = colors(1, palette)
     spread = ks[:, None] + np.linspace(-0.15, 0.15, agreement.shape[1])
     panel.scatter(spread, agreement, s=10, color=GREY, linewidths=0, label="one perturbation")
     panel.plot(ks, stability, "-o", color=color, label="stability")
@@ -211,6 +229,8 @@ def assessment(
 ) -> np.ndarray | None:
     """Draw the scores of :func:`~scimpute_tools.tl.assess`. The range that passes is green, and a failing score red.
 
+    Each method has its verdict below its name. A recovery is red if it could be chance, or come from depth alone.
+
     Parameters
     ----------
     {adata}
@@ -226,18 +246,28 @@ def assessment(
     shown = _usual(record, ax is None) if scores is None else [scores] if isinstance(scores, str) else list(scores)
     for name in shown:
         check_choice("score", name, [column for column in SCORES if column in table])
-    n_columns = len(shown) if ax is not None else min(len(shown), len(_MAIN))
-    n_rows = -(-len(shown) // max(n_columns, 1))
-    axes = panels(ax, (n_rows, n_columns), (1.3 + 2.4 * n_columns, n_rows * (1.2 + 0.36 * len(table)))).ravel()
+    if not shown:
+        raise ValueError("Name at least one score.")
+    n_rows = 1 if ax is not None else math.ceil(len(shown) / len(_MAIN))
+    n_columns = math.ceil(len(shown) / n_rows)
+    axes = panels(ax, (n_rows, n_columns), (1.3 + 2.4 * n_columns, n_rows * (1.2 + 0.42 * len(table)))).ravel()
     for spare in axes[len(shown) :]:
         spare.remove()
     shades = [GREY, *colors(1, palette) * (len(table) - 1)]
+    labels = [_with_verdict(name, verdict) for name, verdict in table["verdict"].items()]
     for number, (panel, name) in enumerate(zip(axes, shown, strict=False)):
-        _draw_score(panel, name, table[name].to_numpy(), record["limits"].get(name), shades)
-        panel.set_yticks(range(len(table)), [""] * len(table) if number % n_columns else list(table.index), **AS_TEXT)
+        _draw_score(panel, name, table, record["limits"].get(name), shades)
+        panel.set_yticks(range(len(table)), [""] * len(table) if number % n_columns else labels, **AS_TEXT)
         panel.set_ylim(len(table) - 0.4, -0.6)
         panel.tick_params(axis="y", length=0)
     return finish(axes[: len(shown)], show, ax)
+
+
+def _with_verdict(method: str, verdict: str) -> str:
+    first, *others = verdict.split(", ")
+    if others:
+        return f"{method}\n({first}, {len(others)} more)"
+    return f"{method}\n({first})" if first else method
 
 
 def _usual(record: Mapping[str, Any], with_blurring: bool) -> list[str]:
@@ -247,9 +277,10 @@ def _usual(record: Mapping[str, Any], with_blurring: bool) -> list[str]:
     return [name if name in table else _FORMERLY[name] for name in _MAIN] + measured
 
 
-def _draw_score(panel: Axes, name: str, values: np.ndarray, limits: Sequence[float] | None, shades: list[str]) -> None:
+def _draw_score(panel: Axes, name: str, table: pd.DataFrame, limits: Sequence[float] | None, shades: list[str]) -> None:
     from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
+    values = table[name].to_numpy()
     start = 1.0 if name in (*BIASES, "false_fold", "change_spread") else 0.0
     drawn = np.nan_to_num(values, nan=start)
     if name in BIASES:
@@ -276,7 +307,10 @@ def _draw_score(panel: Axes, name: str, values: np.ndarray, limits: Sequence[flo
         panel.set_xlim(1.05 * left, right + 0.35 * (right - left))
     if limits is not None:
         panel.axvspan(*np.clip(limits, *panel.get_xlim()), color=_PASSES, linewidth=0, zorder=0)
-    fails = [is_outside(value, limits) for value in values]
+    if name == "recovery":  # which has no limits, since it is judged by its certainty
+        fails = list(table["verdict"].isin([NO_GAIN, NOTHING_TO_GAIN]))
+    else:
+        fails = [is_outside(value, limits) for value in values]
     shades = [_FAILS if failed else shade for failed, shade in zip(fails, shades, strict=True)]
     panel.barh(range(len(values)), drawn - start, left=start, height=0.65, color=shades)
     panel.axvline(start, color="black", linewidth=0.8)
@@ -326,6 +360,10 @@ def methods_compared(
             boxes.hlines(row, low, high, color="black", linewidth=1, zorder=0)
             boxes.barh(row, third - first, 0.65, left=first, color=shade)
             boxes.vlines(median, row - 0.325, row + 0.325, color="black")
+            # A method that fills only the easy genes has the higher box, and may still win none.
+            boxes.text(
+                1.02, row, f"{len(values):,} genes", va="center", fontsize=9, transform=boxes.get_yaxis_transform()
+            )
         else:
             boxes.text(0.02, row, "not scored", va="center", fontsize=9, transform=boxes.get_yaxis_transform())
     boxes.use_sticky_edges = False

@@ -110,11 +110,20 @@ def test_ax_and_show(adata, monkeypatch):
         sit.pl.assessment(adata, ax=ax)
 
 
+def test_a_verdict_of_no_gain_shows_in_the_picture(adata):
+    adata = adata.copy()
+    table = adata.uns["assessment"]["scores"]
+    table["verdict"] = ["", *["no gain"] * (len(table) - 1)]
+    (recovery,) = sit.pl.assessment(adata, scores="recovery", show=False)
+    assert recovery.get_yticklabels()[1].get_text() == f"{table.index[1]}\n(no gain)"
+    assert [text.get_fontweight() for text in recovery.texts[:2]] == ["normal", "bold"]
+
+
 def test_assessment(adata):
     recovery, bias, *_ = sit.pl.assessment(adata, show=False)
     table = adata.uns["assessment"]["scores"]
     assert [bar.get_width() for bar in recovery.containers[0]] == list(table["recovery"])
-    assert [label.get_text() for label in recovery.get_yticklabels()] == list(table.index)
+    assert [label.get_text().split("\n")[0] for label in recovery.get_yticklabels()] == list(table.index)
     assert [text.get_fontweight() for text in bias.texts] == ["normal", "normal", "bold"]
 
 
@@ -135,7 +144,7 @@ def test_methods_compared(adata):
     wins, boxes = sit.pl.methods_compared(adata, palette="Set2", show=False)
     assert [bar.get_width() for bar in wins.patches] == [30, 0, 0]
     assert boxes.patches[0].get_x() == pytest.approx(scores[ODD][adata.var["best_method"].notna()].quantile(0.25))
-    assert texts(boxes) == ["not scored"]
+    assert texts(boxes) == ["30 genes", "not scored", "30 genes"]
     assert "lower" in boxes.get_xlabel()
 
 

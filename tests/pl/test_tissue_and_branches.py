@@ -54,6 +54,32 @@ def test_genes_split_by_a_column():
     assert not any("%" in panel.get_xlabel() for panel in joint.flat)
 
 
+def test_many_groups_go_on_below():
+    adata = tissue(360, 0)
+    adata.layers["imputed"] = adata.X * 2
+    adata.obs["donor"] = np.arange(adata.n_obs) % 17
+    axes = sit.pl.genes(adata, ASKED[0], split_by="donor", show=False)
+    figure = axes[0, 0].figure
+    assert axes.shape == (2, 17)
+    assert figure.get_figwidth() < 16
+    assert [panel.get_title() for panel in axes[0]] == [f"{ASKED[0]}, {donor}" for donor in range(17)]
+    figure.canvas.draw()
+    measured, imputed = (np.array([panel.get_position().p0 for panel in row]) for row in axes)
+    assert (imputed[:, 1] < measured[:, 1]).all()
+    np.testing.assert_allclose(imputed[:, 0], measured[:, 0], atol=0.02)
+
+
+@pytest.mark.parametrize("stretch", [0.25, 1, 4])
+def test_a_slide_fills_its_panel(stretch):
+    adata = tissue(200, 0)
+    adata.layers["imputed"] = adata.X * 2
+    adata.obsm["spatial"] = np.random.default_rng(0).random((200, 2)) * [1, stretch]
+    panel = sit.pl.genes(adata, ASKED[0], show=False)[0, 0]
+    panel.figure.canvas.draw()
+    used, room = panel.get_position(), panel.get_position(original=True)
+    assert used.width * used.height > 0.7 * room.width * room.height
+
+
 @pytest.mark.parametrize(
     ("column", "options"), [("lineage", {}), ("fate", {"color": "fate"}), ("x", {"branch_key": "x"})]
 )
