@@ -68,12 +68,16 @@ def run(request):
 
 def quick_for(*names):
     """These methods stand for the rest in the quick tests. The slow tests have the others."""
-    methods = [pytest.param(name, marks=[pytest.mark.slow] * (name not in names)) for name in METHODS]
+    methods = [name if name in names else pytest.param(name, marks=pytest.mark.slow) for name in METHODS]
     return pytest.mark.parametrize("run", methods, indirect=True)
 
 
-#: One method is enough for the code that all share. Elsewhere, the default and the papers' methods take two paths.
+#: The default and the papers' methods take two paths.
 quick_for_one, quick_for_two = quick_for("impute"), quick_for("impute", "baseline")
+#: For what happens before a method sees the cells or after it has answered, in code that all of them share.
+shared_by_all = pytest.mark.parametrize(
+    "run", ["impute", pytest.param("ensemble", marks=pytest.mark.slow)], indirect=True
+)
 
 
 def assert_same(actual, expected):
@@ -136,7 +140,7 @@ def test_nothing_else_changes(run):
     assert not np.shares_memory(adata.layers[run.key].data, adata.X.data)
 
 
-@quick_for_one
+@shared_by_all
 def test_copy_leaves_the_original(run):
     adata = run.data()
     before = snapshot(adata)
@@ -144,7 +148,7 @@ def test_copy_leaves_the_original(run):
     assert snapshot(adata) == before
 
 
-@quick_for_one
+@shared_by_all
 def test_view_does_not_write_through(run):
     parent = run.data(sp.csr_matrix(np.vstack([COUNTS, COUNTS[:7]])))
     before = snapshot(parent)
@@ -152,7 +156,7 @@ def test_view_does_not_write_through(run):
     assert snapshot(parent) == before
 
 
-@quick_for_one
+@shared_by_all
 def test_layer_and_key_added(run):
     adata = run.data(-COUNTS, layers={"counts": COUNTS})
     run(adata, layer="counts", key_added="mine")
@@ -195,7 +199,7 @@ def test_result_is_on_the_scale_of_the_input(run, form):
     assert adata.uns[run.key]["umi"] == (form not in ("reads", "tpm"))
 
 
-@quick_for_one
+@shared_by_all
 def test_umi_overrides_the_verdict(run):
     adata = run.data()
     run.lenient(adata, umi=False)
@@ -243,9 +247,24 @@ FORMS = {
 }
 
 
+#: Every method gets CSR blocks of float32. Only these forms change its result's type, or could reach it uncopied.
+FORMS_FOR_EACH = ["dense", "float64", "read-only"]
+
+
 @quick_for_one
-@pytest.mark.parametrize("form", [pytest.param(form, marks=[pytest.mark.slow] * (form != "dense")) for form in FORMS])
-def test_every_format_gives_the_same_answer(run, form):
+@pytest.mark.parametrize("form", FORMS_FOR_EACH)
+def test_the_format_does_not_change_the_answer(run, form):
+    assert_format_is_read(run, form)
+
+
+@shared_by_all
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [form for form in FORMS if form not in FORMS_FOR_EACH])
+def test_every_other_format_is_read(run, form):
+    assert_format_is_read(run, form)
+
+
+def assert_format_is_read(run, form):
     given = FORMS[form](COUNTS)
     adata = run.data(given)
     stored = given.data.copy() if sp.issparse(given) else None
@@ -390,7 +409,7 @@ def test_use_raw_gives_the_columns_of_a_run_on_raw(run):
         assert list(adata.var[f"{run.key}_status"]) == list(run.usual.var[f"{run.key}_status"].iloc[genes])
 
 
-@quick_for_one
+@shared_by_all
 def test_gene_symbols_name_the_genes(run):
     adata = run.data()
     adata.var["symbol"] = [f"S{number}" for number in range(adata.n_vars)]
@@ -399,7 +418,7 @@ def test_gene_symbols_name_the_genes(run):
     assert (adata.var[f"{run.key}_status"] != "not selected").sum() == 2
 
 
-@quick_for_one
+@shared_by_all
 def test_output_scale(run):
     values = np.log1p(normalised(COUNTS))
     values[3] = 0
@@ -415,6 +434,7 @@ def test_a_call_that_fills_nothing_warns(run):
     assert adata.uns[run.key]["n_filled"] == 0
 
 
+@shared_by_all
 @pytest.mark.slow
 @pytest.mark.parametrize("note", [None, {}, {"base": None}, {"base": 10}])
 def test_values_decide_over_the_log1p_note(run, note):
@@ -450,7 +470,7 @@ def bad_inputs():
     }
 
 
-@quick_for_one
+@shared_by_all
 @pytest.mark.parametrize("case", bad_inputs())
 def test_bad_input_gets_a_clear_error_and_changes_nothing(run, case):
     values, options, message = bad_inputs()[case]
@@ -488,8 +508,18 @@ def test_too_little_passes_through(run, values):
 
 @quick_for_two
 @pytest.mark.parametrize("shape", [(5, 120), (12, 120), (25, 120), (150, 4), (150, 22)])
-def test_small_data_give_a_finite_result(run, shape):
-    assert np.isfinite(run.lenient(run.data(COUNTS[: shape[0], : shape[1]]))).all()
+def test_small_data_get_no_wild_values(run, shape):
+    """With so little to learn from, a method may fill nothing. What it does fill must be modest, and be reported."""
+    counts = COUNTS[: shape[0], : shape[1]]
+    result = run.lenient(adata := run.data(counts))
+    if run.keeps_measured:
+        np.testing.assert_array_equal(result[counts > 0], counts[counts > 0])
+    else:
+        assert result.sum() == pytest.approx(counts.sum(), rel=0.1)
+    fills = np.where(counts == 0, result, 0)
+    assert adata.uns[run.key]["n_filled"] == np.count_nonzero(fills)
+    assert (fills >= 0).all()
+    assert (fills <= counts.max(axis=0)).all()
 
 
 @quick_for_two
@@ -509,7 +539,7 @@ def test_a_tiny_group_does_no_harm(run):
     assert result[:-2][COUNTS == 0].sum() == pytest.approx(run.expected[COUNTS == 0].sum(), rel=0.2)
 
 
-@quick_for_one
+@shared_by_all
 def test_duplicate_names(run):
     adata = run.data()
     with warnings.catch_warnings(action="ignore"):
@@ -532,7 +562,7 @@ def test_only_gene_expression_is_used(run):
     assert_same(with_antibodies(0), with_antibodies(1))
 
 
-@quick_for_one
+@shared_by_all
 def test_barcodes_as_genes_warn(run):
     adata = run.data()
     letters = np.random.default_rng(0).choice(list("ACGT"), (adata.n_vars, 16))
