@@ -1,7 +1,7 @@
 """From the arguments that name parts of an AnnData to checked arrays."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -38,9 +38,16 @@ def layer_names(adata: AnnData) -> list[str]:
     return [name for name in adata.layers if name is not None]  # from anndata 0.13, None is X
 
 
+def record_in(adata: AnnData, key: str, makers: Collection[str] | None = None) -> Mapping[str, Any]:
+    """`uns[key]` if it is the record of one of our calls, or of one of these `makers`, and otherwise nothing."""
+    entry = adata.uns.get(key)
+    if not (isinstance(entry, Mapping) and {"format", "method", "version"} <= entry.keys()):
+        return {}
+    return entry if makers is None or entry["method"] in makers else {}
+
+
 def is_imputed(adata: AnnData, layer: str) -> bool:
-    record = adata.uns.get(layer)
-    return isinstance(record, Mapping) and record.get("method") in METHODS
+    return bool(record_in(adata, layer, METHODS))
 
 
 def open_matrix(adata: AnnData, layer: str | None) -> Matrix:

@@ -48,9 +48,11 @@ _OTHERS = r"antibody.*|antigen.*|crispr.*|multiplexing.*|custom|peaks?|proteinex
 def matching(pattern: str, names: Iterable[object]) -> np.ndarray:
     """Per name: does the whole of it match. One search through all names is several times as fast as one for each."""
     text = "\n".join(["", *(str(name).replace("\n", " ") for name in names), ""]).lower().replace(" ", "_")
-    found, row, position = np.zeros(text.count("\n") - 1, bool), 0, 0
+    found = np.zeros(text.count("\n") - 1, bool)
+    row = position = 0
     for match in re.finditer(rf"\n(?:{pattern})(?=\n)", text, re.VERBOSE):
-        row, position = row + text.count("\n", position, match.start()), match.start()
+        row += text.count("\n", position, match.start())
+        position = match.start()
         found[row] = True
     return found
 

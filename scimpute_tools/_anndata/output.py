@@ -19,7 +19,7 @@ from .._numerics.sparse import take_columns
 from .._numerics.workers import serial_libraries
 from .._table import METHODS
 from . import keys
-from .arguments import check_adata, groups_of
+from .arguments import check_adata, groups_of, record_in
 from .batches import check_complete, columns_of, is_auto
 from .options import Options
 from .prepared import Input, prepare
@@ -39,7 +39,7 @@ class Entry(NamedTuple):
 def entries_of(method: str, key: str, params: Mapping[str, Any], n_groups: int) -> set[Entry]:
     """`method` is the function's name, and `params` its arguments as they are recorded."""
     names = {"uns": [key], **_names(method, key, params, range(n_groups))}
-    return {Entry(slot, name) for slot, own in names.items() for name in own}
+    return {Entry(slot, name) for slot, in_slot in names.items() for name in in_slot}
 
 
 def _names(method: str, key: str, params: Mapping[str, Any], groups: range) -> dict[str, list[str]]:
@@ -74,7 +74,8 @@ def _names(method: str, key: str, params: Mapping[str, Any], groups: range) -> d
             choices = [key, *beside(map(str, groups)), *protocols]
             return {"var": choices, "varm": [*map(keys.scores, choices), keys.top_performers(key)]}
         case "dropout_test":
-            layers, var = beside(np.ravel(params.get("per_entry", ()))), by_group(["class", *keys.DROPOUT_TEST_VAR])
+            layers = beside(np.ravel(params.get("per_entry", ())))
+            var = by_group(["class", *keys.DROPOUT_TEST_VAR])
             return {"layers": layers, "obs": beside(["n_zeros"]), "var": var}
         case "dropout_probability" | "normalize_tpm":
             return {"layers": [key]}
@@ -87,12 +88,6 @@ def _names(method: str, key: str, params: Mapping[str, Any], groups: range) -> d
         case "coexpression":
             return {"varp": [key]}
     return {}
-
-
-def record_in(adata: AnnData, key: str) -> Mapping[str, Any]:
-    """`uns[key]` if it is the record of one of our calls, and otherwise nothing."""
-    entry = adata.uns.get(key)
-    return entry if isinstance(entry, Mapping) and {"format", "method", "version"} <= entry.keys() else {}
 
 
 def record(method: str, params: Mapping[str, Any], **details: Any) -> dict[str, Any]:
@@ -170,7 +165,7 @@ class Output:
     def store(self, details: Mapping[str, Any], **slots: Mapping[str, Any]) -> AnnData | None:
         """Replace the earlier result by the `slots` (`layers=`, `var=`, …) and a record with the `details`."""
         slots["uns"] = {self.key: record(self.method, self.params, **details)}
-        written = {Entry(slot, name): value for slot, own in slots.items() for name, value in own.items()}
+        written = {Entry(slot, name): value for slot, entries in slots.items() for name, value in entries.items()}
         assert written.keys() <= self.entries, "entries_of must list all that a call writes"
         adata = self.adata
         if self.copy:
@@ -221,7 +216,8 @@ def reserve(adata: AnnData, method: str, key: str, params: Mapping[str, Any], co
     if (layer := params.get("layer")) is not None and Entry("layers", layer) in entries | earlier:
         raise ValueError(f"key_added={key!r} would overwrite the input layer {layer!r}. Choose another name.")
     if foreign := _present(adata, entries - earlier):
-        is_one, rename = len(foreign) == 1, "" if key in _FIXED_KEYS else "choose another key_added, or "
+        is_one = len(foreign) == 1
+        rename = "" if key in _FIXED_KEYS else "choose another key_added, or "
         raise ValueError(
             f"{', '.join(map(str, foreign))} would be replaced, and {'is' if is_one else 'are'} not a result of "
             f"scimpute-tools by the record in uns[{key!r}]. ad.concat drops such records. To go on, {rename}"

@@ -11,10 +11,9 @@ import scipy.sparse as sp
 from anndata import AnnData
 
 from .._anndata import keys
-from .._anndata.arguments import layer_names
+from .._anndata.arguments import layer_names, record_in
 from .._anndata.batches import as_labels, columns_of
 from .._anndata.network.attached import attached_weights
-from .._anndata.output import record_in
 from .._anndata.prepared import Input
 from .._engine.cells import Cells
 from .._engine.scales.scale import Scale
@@ -65,11 +64,11 @@ def how_to_call(name: str, function: Callable[..., Any]) -> str:
     """The method, in words for its user."""
     if not is_ours(function):
         return name
-    own = _name_of(function)
+    method = _name_of(function)
     if isinstance(function, partial):
-        return f"pp.{own} with the options of {name!r}"
-    stored = f", or tl.fit_factors(adata) and get.{METHODS[own].key}(adata, genes)"
-    return f"pp.{own}(adata){stored if own in DEFAULT_METHODS else ''}"
+        return f"pp.{method} with the options of {name!r}"
+    stored = f", or tl.fit_factors(adata) and get.{METHODS[method].key}(adata, genes)"
+    return f"pp.{method}(adata){stored if method in DEFAULT_METHODS else ''}"
 
 
 def sample_of(data: Input, n_cells: int) -> Cells:
@@ -78,13 +77,16 @@ def sample_of(data: Input, n_cells: int) -> Cells:
     if not len(groups := np.flatnonzero(sizes)):
         raise ValueError("There is nothing to assess a method on: all cells are empty.")
     if len(data.protocols) > 1:  # molecules can be split and reads cannot, so their scores have no common scale
-        names, is_umi = np.array(data.group_names), np.array([reader.scale.umi for reader in data.readers])
+        names = np.array(data.group_names)
+        is_umi = np.array([reader.scale.umi for reader in data.readers])
         raise ValueError(
             f"obs[{data.options.batch_key!r}] joins UMIs ({listing(names[is_umi])}) to reads or TPM "
             f"({listing(names[~is_umi])}), which are tested in different ways. Take the cells of each kind as data of "
             "their own, and assess each."
         )
-    fair, room, rows = _CELLS_PER_SAMPLE if data.options.auto_batches else _CELLS_PER_BATCH, n_cells, []
+    fair = _CELLS_PER_SAMPLE if data.options.auto_batches else _CELLS_PER_BATCH
+    room = n_cells
+    rows = []
     for group in groups[np.random.default_rng(data.seed).permutation(len(groups))]:
         dataset = data.dataset(group)
         size = min(len(dataset), n_cells, max(fair, n_cells * len(dataset) // int(sizes.sum())))
@@ -108,7 +110,8 @@ def as_data(
     data: Input, scale: Scale, values: sp.csr_matrix, rows: np.ndarray, columns: np.ndarray, n_decoys: int = 0
 ) -> AnnData:
     """`values` with the annotation of the user's `rows` and `columns`. The last columns may be decoys."""
-    adata, n_real = data.adata, len(columns) - n_decoys
+    adata = data.adata
+    n_real = len(columns) - n_decoys
     obs, var = adata.obs.iloc[rows].copy(), adata.var.iloc[columns].copy()
     for key in columns_of(data.options.batch_key):
         if obs[key].isna().any():  # which "auto" allows, and a method that is given the column does not
@@ -133,18 +136,18 @@ class MethodResult(NamedTuple):
 
 def run_on_copy(name: str, function: Callable[..., Any], given: AnnData, common: Mapping[str, Any]) -> MethodResult:
     """`common` is from `common_options`."""
-    own = quiet_copy(given)
+    copy = quiet_copy(given)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ImputationWarning)
         try:
-            result = function(own, **options_for(function, common))
+            result = function(copy, **options_for(function, common))
         except Exception as error:
             error.add_note(f"{name!r} was run on a copy without layers, obsm or obsp, in tl.assess with decoy genes.")
             raise
     notes = " ".join(str(warning.message) for warning in caught if isinstance(warning.message, ImputationWarning))
     for other in (warning for warning in caught if not isinstance(warning.message, ImputationWarning)):
         warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
-    result = own if result is None else result
+    result = copy if result is None else result
     answer = _changed_matrix(name, result, given) if isinstance(result, AnnData) else result
     answer = sp.csr_matrix(answer) if sp.issparse(answer) else np.asarray(answer)
     if answer.shape != given.shape:

@@ -56,14 +56,19 @@ def elements(root: Any, slot: str, pick: Pick = list) -> dict[str, Any]:
     if encoding(group) == _NUMBERED_FRAME:
         found = {name: column.array for name, column in ad.io.read_elem(group).items()}
     elif encoding(group) == _NUMBERED_DICT:
-        found = ad.experimental.read_dispatched(group, lambda read, _, own, iospec: read(own) if own is group else own)
+        found = ad.experimental.read_dispatched(
+            group, lambda read, _, entry, iospec: read(entry) if entry is group else entry
+        )
     else:
         return {name: group[name] for name in pick(_names(group))}
     return {name: found[name] for name in pick([*found])}
 
 
 def read_slot(root: Any, slot: str, pick: Pick = list) -> dict[str, Any]:
-    return {name: ad.io.read_elem(own) if _is_stored(own) else own for name, own in elements(root, slot, pick).items()}
+    return {
+        name: ad.io.read_elem(entry) if _is_stored(entry) else entry
+        for name, entry in elements(root, slot, pick).items()
+    }
 
 
 def read_index(frame: Any) -> pd.Index:
@@ -82,7 +87,7 @@ def edit_slot(root: Any, slot: str, new: Mapping[str, Any], removed: Collection[
         ad.io.write_elem(root, slot, frame, compat="0.14")
     elif encoding(group) == _NUMBERED_DICT:  # anndata numbers placeholders, and the entries take their places
         move(group, root, "earlier")
-        entries = {name: own for name, own in elements(root, "earlier").items() if name not in removed} | dict(new)
+        entries = {name: entry for name, entry in elements(root, "earlier").items() if name not in removed} | dict(new)
         ad.io.write_elem(root, slot, dict.fromkeys(entries, 0), compat="0.14")
         for name, placeholder in elements(root, slot).items():
             _put(root[slot], placeholder.name.rpartition("/")[2], entries[name])
@@ -148,7 +153,7 @@ def _plain(value: Any) -> Any:
         return {name: _plain(item) for name, item in value.items()}
     if isinstance(value, pd.DataFrame):
         index, columns = _plain_index(value.index), {name: _plain(column) for name, column in value.items()}
-        return pd.DataFrame({name: pd.Series(own, index, own.dtype) for name, own in columns.items()}, index)
+        return pd.DataFrame({name: pd.Series(column, index, column.dtype) for name, column in columns.items()}, index)
     if not isinstance(value, pd.Series):
         return value
     is_text = value.dtype == object or isinstance(value.dtype, pd.StringDtype)

@@ -119,7 +119,8 @@ def write_blocks(
             end += len(block)
         return
     # Not by anndata's `sparse_dataset.append`, which rewrites the metadata for each block and cannot widen indices.
-    matrix, lengths = SparseWriter(parent, name, dtype, nnz, compression), []
+    matrix = SparseWriter(parent, name, dtype, nnz, compression)
+    lengths = []
     for block in blocks:
         if end + block.nnz > NARROW_ENTRIES and matrix.indices.dtype == np.int32:
             matrix.widen_indices()
@@ -135,7 +136,8 @@ class SparseWriter:
     """A CSR matrix that grows by rows. Its indices and offsets have one type, which scipy's routines rely on."""
 
     def __init__(self, parent: Any, name: str, dtype: Any, nnz: int, compression: str) -> None:
-        self.group, self.compression = parent.create_group(name), compression
+        self.group = parent.create_group(name)
+        self.compression = compression
         is_compressed = isinstance(parent, h5py.Group) and hdf5_options(compression)
         self.chunk = int(np.clip(nnz // 8, 2**10, COMPRESSED_CHUNK if is_compressed else CHUNK))
         self.data = self._create("data", 0, dtype)
@@ -176,7 +178,8 @@ def create_array(
     if isinstance(parent, h5py.Group):
         options = hdf5_options(compression) | ({"maxshape": (None,)} if chunks and len(shape) == 1 else {})
         return parent.create_dataset(name, shape, dtype, chunks=chunks, fill_time="never", **options)
-    level, is_v2 = {"level": 1}, parent.metadata.zarr_format == 2
+    is_v2 = parent.metadata.zarr_format == 2
+    level = {"level": 1}
     codec = {"id": compression, **level} if is_v2 else {"name": compression, "configuration": level}
     compressors = {"auto": "auto", "none": None}.get(compression, [codec])
     return parent.create_array(name, shape=shape, dtype=dtype, chunks=chunks, compressors=compressors)

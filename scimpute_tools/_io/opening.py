@@ -92,9 +92,10 @@ class InputFile:
 
         with reading(self.name):
             # The matrices come first, since they tell whether a plugin of HDF5 is missing.
-            use_raw, layer, raw = bool(options.get("use_raw")), options.get("layer"), None
+            use_raw, layer = bool(options.get("use_raw")), options.get("layer")
             main = matrix(root.get("X"), layer is None and not use_raw)
             layers = {name: matrix(element, name == layer) for name, element in elements(root, "layers").items()}
+            raw = None
             if "raw/X" in root:
                 check_encoding(root["raw"])
                 raw = {"X": matrix(root["raw/X"], use_raw), "var": ad.io.read_elem(root["raw/var"])}
@@ -291,7 +292,8 @@ def _is_current(path: Path) -> bool:
 
 def _convert(source: Path, kind: str, target: Path, compression: str, cells_in_rows: bool | None) -> None:
     with ExitStack() as stack:
-        root, matrix = stack.enter_context(open_unbuffered(target)), None
+        root = stack.enter_context(open_unbuffered(target))
+        matrix = None
         if kind in ("10x", "anndata"):
             file = stack.enter_context(_open_group(source))
             matrix = cell_ranger.matrix_group(file) if kind == "10x" else file.get("X")

@@ -85,11 +85,11 @@ def drafting(path: Path, force: bool) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _check_other_drafts(own: Path, prefix: str, path: Path) -> None:
+def _check_other_drafts(ours: Path, prefix: str, path: Path) -> None:
     """Refuse to work beside another run of this host on the same output, and remove what killed runs have left."""
-    for folder in own.parent.glob(".*.partial"):
+    for folder in ours.parent.glob(".*.partial"):
         number = folder.name.removeprefix(prefix).removesuffix(".partial")
-        if folder == own or not number.isdigit():
+        if folder == ours or not number.isdigit():
             continue
         with suppress(psutil.NoSuchProcess, FileNotFoundError):
             if (process := psutil.Process(int(number))).status() != psutil.STATUS_ZOMBIE:

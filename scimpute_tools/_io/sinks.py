@@ -46,7 +46,8 @@ class FileSink(Sink, ExitStack):
         Sink.__init__(self, draft.parent)
         ExitStack.__init__(self)
         self.source, self.draft, self.compression = source, draft, compression
-        self.is_zarr, self.ended = draft.suffix == ".zarr", threading.Event()
+        self.is_zarr = draft.suffix == ".zarr"
+        self.ended = threading.Event()
         self.converts = not (source.path.is_dir() if self.is_zarr else source.path.is_file())
         files = [source.path, *source.path.rglob("*")]
         self.n_copied = _unpacked_bytes(source.root) if self.converts else sum(file.stat().st_size for file in files)
@@ -65,7 +66,9 @@ class FileSink(Sink, ExitStack):
         root = self.root
         for slot, entries in _snapshot(adata).items():
             earlier = before[slot]
-            new = {name: own for name, own in entries.items() if name not in earlier or _differs(own, earlier[name])}
+            new = {
+                name: entry for name, entry in entries.items() if name not in earlier or _differs(entry, earlier[name])
+            }
             if slot == "layers":
                 for name, layer in new.items():
                     block, nnz = (layer.tocsr(), layer.nnz) if sp.issparse(layer) else (layer, None)
@@ -147,7 +150,7 @@ def require_disk(n_bytes: int, free: int) -> None:
 def _snapshot(adata: AnnData) -> dict[str, dict[str, Any]]:
     """Every entry, uncopied. A function replaces entries whole and never edits one, so identity shows a change."""
     slots = "layers", "obs", "var", "obsm", "varm", "obsp", "varp", "uns"
-    return {slot: {name: own for name, own in getattr(adata, slot).items() if name is not None} for slot in slots}
+    return {slot: {name: entry for name, entry in getattr(adata, slot).items() if name is not None} for slot in slots}
 
 
 def _differs(entry: Any, earlier: Any) -> bool:
@@ -161,7 +164,8 @@ class _FitOnDisk:
 
         joblib.dump((fit.model, fit.layers), path)
         # Copy-on-write maps count as writable arrays, which the kernels are compiled for.
-        self.load, self.genes = partial(joblib.load, path, mmap_mode="c"), fit.model.genes
+        self.load = partial(joblib.load, path, mmap_mode="c")
+        self.genes = fit.model.genes
 
     def predict(self, cells: Cells) -> Estimate:
         return self.load()[0].predict(cells)

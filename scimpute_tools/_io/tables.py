@@ -63,7 +63,8 @@ def convert(
             raise ValueError(
                 f"a row has more fields than the header, or an open quote. Counting from below the header: {error}"
             ) from None
-        rows, matrix = table.rows(), DiskMatrix(file["X"])
+        rows = table.rows()
+        matrix = DiskMatrix(file["X"])
         is_kept = ~matching(ANNOTATIONS, rows.index)
         for at in np.flatnonzero(~is_kept):
             columns[rows.index[at]] = matrix.take(np.array([at])).toarray()[0]
@@ -106,7 +107,8 @@ class _Table:
         # Rows of text next to the header, such as the cells' types. Names differ, and such labels repeat.
         notes = [*takewhile(lambda row: _is_text(row[1:]) and not any(map(NUMBER.fullmatch, row[1:])), below.values())]
         self.header, *self.notes = sorted([header, *notes], key=lambda row: -len(set(row)))
-        body, self.n_lines_above = list(below.values())[len(notes) :], [header_line, *below][len(notes)]
+        self.n_lines_above = [header_line, *below][len(notes)]
+        body = list(below.values())[len(notes) :]
         self.labels = _label_columns(self.header, body)
         self.counts = [at for at in range(width) if at not in self.labels]
         fractions = [row[at] for row in body for at in self.counts if not row[at].isdigit()]

@@ -55,7 +55,8 @@ def files(arguments: Namespace, is_copy: bool = False) -> Iterator[tuple[InputFi
 def editing(arguments: Namespace, options: dict[str, Any], key: str, in_memory: bool = False) -> Iterator[AnnData]:
     """The input as an AnnData. The output is the input with what is changed in it."""
     with files(arguments, is_copy=True) as (file, draft):
-        adata, compression = file.data(options, key, in_memory=in_memory), arguments.compression
+        adata = file.data(options, key, in_memory=in_memory)
+        compression = arguments.compression
         if compression == "auto" and draft.suffix != ".zarr":
             compression = file.compression(options)
         address = getattr(arguments, "scheduler", None)
@@ -108,7 +109,8 @@ def write_table(table: pd.DataFrame, path: Path | None) -> None:
     def inert(text: object) -> str:
         return re.sub(r"^(?=[=+\-@\t\r])", "'", str(text))
 
-    header, table = list(map(inert, table)), table.set_axis(range(table.shape[1]), axis=1)  # names may repeat
+    header = list(map(inert, table))
+    table = table.set_axis(range(table.shape[1]), axis=1)  # names may repeat
     for name, column in table.items():
         if column.dtype.kind not in "biuf":
             table[name] = column.astype("category").map(inert, na_action="ignore").astype(object)

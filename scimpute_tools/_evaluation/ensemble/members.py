@@ -15,14 +15,14 @@ from anndata import AnnData
 
 from ..._anndata import keys
 from ..._anndata.arguments import groups_of
-from ..._anndata.imputation import detector_of, fit_groups
+from ..._anndata.batches import columns_of
+from ..._anndata.imputation import detector_of, run_method
 from ..._anndata.options import Options
 from ..._anndata.output import reserve
 from ..._anndata.prepared import Input, prepare
 from ..._dropouts.detectors import Detector, Dropouts, NeighborDetector, fit_neighbor_detector, is_named
 from ..._dropouts.rule import Calibrate
 from ..._engine.dataset import Dataset
-from ..._engine.fill import Filler
 from ..._engine.model import Method
 from ..._engine.scales.scale import Scale
 from ..._problems import Declined, ImputationWarning, listing, warn
@@ -40,16 +40,17 @@ class Imputer(NamedTuple):
     method: Callable[[Input, Mapping[str, Any]], Method]  # from the input and the function's arguments
 
     def run(self, data: Input, mask_var: np.ndarray, params: Mapping[str, Any]) -> MethodResult:
-        """The data with the zeros of some genes filled. Nothing is stored."""
-        name, protocols = self.function.__name__, [replace(own, wanted=own.wanted & mask_var) for own in data.protocols]
+        """The data with the zeros of some genes filled. The members share `data`, so nothing is stored in it."""
+        name = self.function.__name__
+        protocols = [replace(dataset, wanted=dataset.wanted & mask_var) for dataset in data.protocols]
         data = replace(data, selected=data.selected & mask_var, wanted=data.wanted & mask_var, protocols=protocols)
-        data = data.joined() if name in DEFAULT_METHODS else data
-        fits = fit_groups(data, self.method(data, params))
-        models = [None if isinstance(fit, Declined) else fit.model for fit in fits]
-        dense = is_named(params.get("dropouts", "all"), "all") and bool(data.selected.mean() > 0.5)
-        filler = Filler(data.readers, models, data.group_of, data.usable, data.wanted, True, dense, data.dtype)
-        filled = reserve(data.adata, name, ANSWER, {}, copy=False).write(ANSWER, data, filler, data.dtype, dense)
-        return MethodResult(filled.values, "", next((str(fit) for fit in fits if isinstance(fit, Declined)), None))
+        if name in DEFAULT_METHODS:
+            data = data.joined()
+        with warnings.catch_warnings(action="ignore"):  # about duplicate names
+            result = AnnData(obs=data.adata.obs[columns_of(data.options.batch_key)], var=data.adata.var[[]])
+        output = reserve(result, name, ANSWER, data.options.recorded, copy=False)
+        run_method(data, self.method(data, params), output, fills_all=is_named(params.get("dropouts", "all"), "all"))
+        return MethodResult(result.layers[ANSWER], "", result.uns[ANSWER].get("declined"))
 
 
 #: A method of ours, or a function of the user's, which may be a `partial` of ours.
@@ -85,7 +86,8 @@ class Given:
         # With the user's own seed, a member gives what it would give alone.
         rng = members.data.options.rng
         self.options = common_options(members.data, scale) | ({"rng": rng} if isinstance(rng, Integral) else {})
-        self.adata, self._known = adata, members.neighbors[scale.umi] if is_whole else None
+        self.adata = adata
+        self._known = members.neighbors[scale.umi] if is_whole else None
 
     @cached_property
     def data(self) -> Input:
@@ -187,6 +189,6 @@ def _run_function(name: str, function: Callable[..., Any], given: AnnData, commo
     if is_ours(function) or not group_of.any():
         return run_on_copy(name, function, given, common)
     rows = [np.flatnonzero(group_of == group) for group in range(group_of.max() + 1)]
-    answers, _, declined = zip(*(run_on_copy(name, function, given[own], common) for own in rows), strict=True)
+    answers, _, declined = zip(*(run_on_copy(name, function, given[cells], common) for cells in rows), strict=True)
     stacked = sp.vstack([sp.csr_matrix(answer) for answer in answers], format="csr")
     return MethodResult(stacked[np.argsort(np.concatenate(rows))], "", next(filter(None, declined), None))

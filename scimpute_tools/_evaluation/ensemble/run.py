@@ -13,6 +13,7 @@ import pandas as pd
 from anndata import AnnData
 
 from ..._anndata import keys
+from ..._anndata.arguments import record_in
 from ..._anndata.imputation import fit_each, fit_groups, run_method
 from ..._anndata.output import Output, reserve
 from ..._dropouts.rule import FillRule
@@ -35,7 +36,8 @@ def members_for(
     adata: AnnData, methods: Candidates | None, ours: Mapping[str, Imputer], key: str, published: bool
 ) -> tuple[dict[str, Member], bool]:
     """The members, and whether `var[key]` holds a choice among them."""
-    given, record = members_of(methods, ours, adata, published), _record_of(adata, key)
+    given = members_of(methods, ours, adata, published)
+    record = record_in(adata, key, ["evaluate_methods"])  # a column that the user wrote has none
     # Members may be passed again because they are the user's own, which could not be stored.
     are_same = not record or set(given) in (set(record["params"]["methods"]), set(record["functions"]))
     if key not in adata.var or not (methods is None or are_same):
@@ -48,7 +50,7 @@ def members_for(
     known: dict[str, Member] = {name: imputer for name, imputer in ours.items() if name not in custom}
     known |= {} if methods is None else given
     columns = [key, *(keys.of_protocol(key, umi) for umi in (True, False) if "umi_by_group" in record)]
-    winners = dict.fromkeys(name for own in columns if own in adata.var for name in adata.var[own].dropna())
+    winners = dict.fromkeys(name for column in columns if column in adata.var for name in adata.var[column].dropna())
     if missing := [name for name in winners if name not in known]:
         raise ValueError(
             f"var[{key!r}] gives genes to {listing(missing)}. Your own functions and options are not stored: pass them "
@@ -62,7 +64,8 @@ def run_ensemble(
     members: Members, output: Output, key: str, is_stored: bool, baseline: Imputer | None
 ) -> AnnData | None:
     """`baseline` takes the undecided genes, whether or not it is a member."""
-    data, plan = members.data, Plan(**PUBLISHED_PLAN) if members.published else Plan()
+    data = members.data
+    plan = Plan(**PUBLISHED_PLAN) if members.published else Plan()
     if key == output.key:
         raise ValueError(f"key_added and choice_key must differ, but both are {key!r}.")
     choice_output = None if is_stored else _reserve_choice(output.adata, key, members, plan, copy=False)
@@ -73,22 +76,27 @@ def run_ensemble(
         return evaluate(replace(dataset, wanted=dataset.cells_per_gene > 0), members, plan)
 
     found = [] if is_stored else fit_groups(data, lambda joint: score)
-    scores = {group: own for group, own in enumerate(found) if not isinstance(own, Declined)}
+    scores = {group: table for group, table in enumerate(found) if not isinstance(table, Declined)}
     if is_stored:
-        record = _record_of(data.adata, key)
-        slots, is_mixed = {"var": data.adata.var, "varm": data.adata.varm}, "umi_by_group" in record
+        record = record_in(data.adata, key, ["evaluate_methods"])
+        slots = {"var": data.adata.var, "varm": data.adata.varm}
+        is_mixed = "umi_by_group" in record
         criterion = record.get("params", {}).get("criterion", Plan.criterion)
     else:
-        slots, is_mixed, criterion = _choice_slots(members, key, plan, scores), True, plan.criterion
+        slots = _choice_slots(members, key, plan, scores)
+        is_mixed = len(data.protocols) > 1
+        criterion = plan.criterion
 
     def fit(joint: Dataset) -> Fit:
-        own = [each for each, reader in zip(found, data.readers, strict=False) if reader is joint.reader]
-        if own and all(isinstance(each, Declined) for each in own):
-            raise next(why for why in own if isinstance(why, Declined))
+        outcomes = [each for each, reader in zip(found, data.readers, strict=False) if reader is joint.reader]
+        refusals = [each for each in outcomes if isinstance(each, Declined)]
+        if refusals and len(refusals) == len(outcomes):
+            raise refusals[0]
         # The overall choice for UMIs, or for reads. Groups that each followed their own would differ by their methods.
-        at = of_kind if is_mixed and (of_kind := keys.of_protocol(key, joint.scale.umi)) in slots["var"] else key
-        table = slots["varm"].get(keys.scores(at), pd.DataFrame(index=data.adata.var_names))
-        best = pd.Series(slots["var"][at], dtype=object).to_numpy(na_value=None)
+        protocol_key = keys.of_protocol(key, joint.scale.umi)
+        column = protocol_key if is_mixed and protocol_key in slots["var"] else key
+        table = slots["varm"].get(keys.scores(column), pd.DataFrame(index=data.adata.var_names))
+        best = pd.Series(slots["var"][column], dtype=object).to_numpy(na_value=None)
         return _fit(joint, members, best, table.filter(list(members.by_name)), criterion, baseline)
 
     @cache
@@ -106,8 +114,11 @@ def _fit(
     joint: Dataset, members: Members, best: np.ndarray, scores: pd.DataFrame, criterion: str, baseline: Imputer | None
 ) -> Fit:
     """`best` has each gene's member, or None. The genes of a member that fails go to the next best by the `scores`."""
-    columns, by_name, otherwise = members.columns, dict(members.by_name), "baseline" if baseline else None
+    columns = members.columns
+    by_name = dict(members.by_name)
+    fallback = None  # the member for undecided genes
     if baseline:
+        fallback = "baseline"
         by_name.setdefault("baseline", baseline)
     adata = as_data(members.data, joint.scale, joint.matrix.take(joint.rows)[:, columns], joint.rows, columns)
     given = Given(members, adata, joint.scale, is_whole=adata.shape == members.data.adata.shape)
@@ -115,22 +126,24 @@ def _fit(
     status = np.where(pd.isna(best), "undecided", "member failed").astype(object)
     parts: list[Model] = []
     while True:
-        due = np.where(pd.isna(best), np.array(otherwise, object), best)
-        due[~joint.wanted | pd.notna(source)] = None
-        if (name := next((name for name in by_name if (due == name).any()), None)) is None:
+        assigned = np.where(pd.isna(best), np.array(fallback, object), best)
+        assigned[~joint.wanted | pd.notna(source)] = None
+        if (name := next((name for name in by_name if (assigned == name).any()), None)) is None:
             return Fit(Joined(parts), status, var={"method": source})
-        genes = np.flatnonzero(due == name)
-        own = np.searchsorted(columns, genes)
-        if (values := members.answer(name, by_name[name], given, own)) is None:
-            scores, otherwise = scores.drop(columns=name, errors="ignore"), None if otherwise == name else otherwise
+        genes = np.flatnonzero(assigned == name)
+        places = np.searchsorted(columns, genes)
+        if (values := members.answer(name, by_name[name], given, places)) is None:
+            scores = scores.drop(columns=name, errors="ignore")
+            fallback = None if fallback == name else fallback
             next_best = best_of(scores.to_numpy(), criterion) if scores.shape[1] else -1
             best = np.where(best == name, np.array([*scores.columns, None], object)[next_best], best)
             continue
-        values = values[:, own]
-        n_filled = (values > 0).sum(axis=0) - (adata.X[:, own] > 0).multiply(values > 0).sum(axis=0)
+        values = values[:, places]
+        n_filled = (values > 0).sum(axis=0) - (adata.X[:, places] > 0).multiply(values > 0).sum(axis=0)
         answer = Answer(genes, joint.rows, values, np.ravel(n_filled) > 0)
         fit = FillRule(members.detector_for(by_name[name], joint.scale.umi)).fit(answer.fit, joint)(joint)
-        source[genes], status[genes] = name, fit.status[genes]
+        source[genes] = name
+        status[genes] = fit.status[genes]
         parts.append(fit.model)
 
 
@@ -154,7 +167,8 @@ class Joined:
     """Models of different genes, as one."""
 
     def __init__(self, parts: Sequence[Model]) -> None:
-        self.parts, self.genes = parts, np.sort(np.concatenate([np.empty(0, np.int64), *(own.genes for own in parts)]))
+        self.parts = parts
+        self.genes = np.sort(np.concatenate([np.empty(0, np.int64), *(part.genes for part in parts)]))
 
     def predict(self, cells: Cells) -> Estimate:
         values = np.empty((len(cells), len(self.genes)), np.float32)
@@ -165,10 +179,11 @@ class Joined:
 
 def run_evaluation(adata: AnnData, key: str, members: Members, plan: Plan, copy: bool) -> AnnData | None:
     """Score the members, and store the choice."""
-    data, output = members.data, _reserve_choice(adata, key, members, plan, copy)
+    data = members.data
+    output = _reserve_choice(adata, key, members, plan, copy)
     scores = fit_each(data, output.method, partial(evaluate, members=members, plan=plan))
     details = _choice_details(members) | {"problems": members.report(output.method)}
-    if scores and all(np.isnan(own[:, :-1]).all() for own in scores.values()):
+    if scores and all(np.isnan(table[:, :-1]).all() for table in scores.values()):
         warn(
             "evaluate_methods decided no gene, since no member filled enough of the hidden values. "
             "Try more n_rounds, a lower min_entries, or dropouts='all'."
@@ -176,14 +191,9 @@ def run_evaluation(adata: AnnData, key: str, members: Members, plan: Plan, copy:
     return output.store(details, **data.narrowed(_choice_slots(members, key, plan, scores)))
 
 
-def _record_of(adata: AnnData, key: str) -> Mapping[str, Any]:
-    """The evaluation's entry in `uns`. A column that the user wrote has none."""
-    record = adata.uns.get(key)
-    return record if isinstance(record, Mapping) and record.get("method") == "evaluate_methods" else {}
-
-
 def _reserve_choice(adata: AnnData, key: str, members: Members, plan: Plan, copy: bool) -> Output:
-    data, masking = members.data, plan.masking_for(members.data.scale)
+    data = members.data
+    masking = plan.masking_for(data.scale)
     names = "layer", "use_raw", "scale", "umi", "batch_key", "auto_batches", "rng"
     params = {name: getattr(data.options, name) for name in names}
     params |= asdict(plan) | {"masking": masking.kind, "share": masking.share, "methods": list(members.by_name)}
@@ -193,7 +203,7 @@ def _reserve_choice(adata: AnnData, key: str, members: Members, plan: Plan, copy
 
 def _choice_details(members: Members) -> dict[str, Any]:
     data = members.data
-    ours = {name: own.function.__name__ for name, own in members.by_name.items() if isinstance(own, Imputer)}
+    ours = {name: member.function.__name__ for name, member in members.by_name.items() if isinstance(member, Imputer)}
     return {
         "scale": data.scale.kind,
         "umi": data.scale.umi,
@@ -205,17 +215,24 @@ def _choice_details(members: Members) -> dict[str, Any]:
 
 def _choice_slots(members: Members, key: str, plan: Plan, scores: Mapping[int, np.ndarray]) -> dict[str, Any]:
     """`var` and `varm` entries, from the scores of each group that was evaluated."""
-    data, names, tables = members.data, list(members.by_name), {}
+    data = members.data
+    names = list(members.by_name)
+    tables = {}
     for umi in {reader.scale.umi for reader in data.readers}:  # the scores of UMIs and of reads have different units
         overall = np.full((data.adata.n_vars, len(names) + 1), np.nan, np.float32)
         if groups := [group for group in scores if data.readers[group].scale.umi == umi]:
-            overall[:] = _mean_of_groups(np.array([scores[own] for own in groups]), np.bincount(data.group_of)[groups])
+            sizes = np.bincount(data.group_of)[groups]
+            overall[:] = _mean_of_groups(np.array([scores[group] for group in groups]), sizes)
         tables[key if umi == data.scale.umi else keys.of_protocol(key, umi)] = overall
     if data.is_grouped:
-        tables |= {keys.of(key, str(group)): own for group, own in scores.items()}
-    var = {at: pd.Categorical.from_codes(best_of(own[:, :-1], plan.criterion), names) for at, own in tables.items()}
-    genes, top = data.adata.var_names, top_performers(tables[key][:, :-1], plan.criterion)
-    varm = {keys.scores(at): pd.DataFrame(own, genes, [*names, keys.CONTROL]) for at, own in tables.items()}
+        tables |= {keys.of(key, str(group)): table for group, table in scores.items()}
+    var = {
+        column: pd.Categorical.from_codes(best_of(table[:, :-1], plan.criterion), names)
+        for column, table in tables.items()
+    }
+    genes = data.adata.var_names
+    top = top_performers(tables[key][:, :-1], plan.criterion)
+    varm = {keys.scores(column): pd.DataFrame(table, genes, [*names, keys.CONTROL]) for column, table in tables.items()}
     return {"var": var, "varm": varm | {keys.top_performers(key): pd.DataFrame(top, genes, names)}}
 
 
@@ -223,7 +240,7 @@ def _mean_of_groups(scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Of groups × genes × members, weighted by size. A member counts only if it is scored wherever another is."""
     decided = ~np.isnan(scores[..., :-1]).all(axis=2)
     counted = np.where(decided.any(axis=0), decided, ~np.isnan(scores[..., -1]))
-    weights = (counted * sizes[:, None])[..., None]
+    weights = np.where(counted, sizes[:, None], 0)[..., None]
     with np.errstate(invalid="ignore"):
         complete = np.where(weights > 0, scores * weights, 0).sum(axis=0) / weights.sum(axis=0)
     incomplete = np.ma.filled(np.ma.average(np.ma.masked_invalid(scores), axis=0, weights=sizes), np.nan)

@@ -68,21 +68,26 @@ def evaluate(dataset: Dataset, members: Members, plan: Plan) -> np.ndarray:
     n_cells = plan.n_cells
     if members.published:
         n_cells = min(n_cells, max(MIN_CELLS, int(PUBLISHED_CELLS * len(dataset))))
-    cells, rng, scale = dataset.sample(n_cells), np.random.default_rng([dataset.seed, 2]), dataset.scale
+    cells = dataset.sample(n_cells)
+    scale = dataset.scale
+    rng = np.random.default_rng([dataset.seed, 2])
     detections = cells.counts.getnnz(axis=0)
     genes = np.flatnonzero((dataset.wanted & (detections >= plan.min_entries))[members.columns])
     scores = np.full((len(detections), len(members.by_name) + 1), np.nan, np.float32)
     if len(genes) == 0:
         return scores
 
-    part_of, one_batch = rng.permutation(len(cells)) % N_PARTS, np.zeros(len(cells), np.int32)
+    part_of = rng.permutation(len(cells)) % N_PARTS
+    one_batch = np.zeros(len(cells), np.int32)
     kind = RecoveryScorer if plan.criterion == "recovery" else ErrorScorer
     sums: dict[str, np.ndarray] = {}
-    names, control = list(members.by_name), np.zeros(1)
+    names = list(members.by_name)
+    control = np.zeros(1)
     for _ in range(plan.n_rounds):
         trial = Trial(Split(cells, one_batch, plan.masking_for(scale), rng, members.columns))
         scorer = kind(trial, genes, part_of[np.searchsorted(cells.rows, trial.rows)], dataset.workers)
-        given, control = Given(members, trial_data(members.data, trial), scale), control + scorer.control()
+        control = control + scorer.control()
+        given = Given(members, trial_data(members.data, trial), scale)
         for name in list(names):
             if (answer := members.answer(name, members.by_name[name], given, genes)) is None:
                 names.remove(name)
@@ -91,7 +96,8 @@ def evaluate(dataset: Dataset, members: Members, plan: Plan) -> np.ndarray:
             del answer
 
     stacked = np.stack([*(sums[name] for name in names), control], axis=-1)
-    rows, ran = members.columns[genes], np.array([*(name in names for name in members.by_name), True])
+    rows = members.columns[genes]
+    ran = np.array([*(name in names for name in members.by_name), True])
     # Hiding values costs some genes their evidence, so that the members fill them in the real data alone.
     real = members.neighbors[scale.umi]() if plan.shrink and members.dropouts in (None, "neighbors") else None
     fillable = real.has_evidence[rows] if isinstance(real, NeighborDetector) else np.zeros(len(rows), bool)
@@ -107,7 +113,8 @@ class RecoveryScorer:
     """`tl.assess`'s recovery, gene by gene. The further sums are the gain, and that of a perfect answer."""
 
     def __init__(self, trial: Trial, genes: np.ndarray, part_of: np.ndarray, workers: Workers) -> None:
-        self.hidden, self.genes = HiddenValues(trial, workers), genes
+        self.genes = genes
+        self.hidden = HiddenValues(trial, workers)
         self.place = part_of[self.hidden.cell] * trial.n_real + self.hidden.gene
         self.n_hidden = self._by_part(None)
         # Every zero is compared, whether or not something is hidden there.
@@ -125,7 +132,7 @@ class RecoveryScorer:
             gain = self._likelihood_gain(*self.hidden.prediction(fills, bias))
         else:
             gain = self._by_part(self.hidden.pattern_gains(fills))
-        n_filled = self.n_zeros * (fills.by_gene[self.genes] > 0)
+        n_filled = np.where(fills.by_gene[self.genes] > 0, self.n_zeros, 0)
         return np.array([self.n_hidden, self.n_zeros, n_filled, gain, self.possible])
 
     def control(self) -> np.ndarray:
@@ -151,34 +158,38 @@ class ErrorScorer:
     def __init__(self, trial: Trial, genes: np.ndarray, part_of: np.ndarray, workers: Workers) -> None:
         self.trial, self.genes, self.workers = trial, genes, workers
         self.parts = [np.flatnonzero(part_of == part) for part in range(N_PARTS)]
-        self.seen, hidden = trial.seen[:, genes], trial.hidden[:, genes]
-        self.hidden = hidden - hidden.multiply(self.seen > 0)
+        self.observed = trial.seen[:, genes]
+        hidden = trial.hidden[:, genes]
+        self.hidden = hidden - hidden.multiply(self.observed > 0)
 
     def answer(self, values: Values) -> np.ndarray:
         return self._sums(lambda cells: self.trial.signal(values[cells][:, self.genes], cells))
 
     def control(self) -> np.ndarray:
         """The gene's mean plus the cell's offset, in logarithms. For molecules, that is mean times depth."""
-        seen, depth = self.trial.seen, self.trial.depth
-        totals = column_sums(seen)
+        observed, depth = self.trial.seen, self.trial.depth
+        totals = column_sums(observed)
         if self.trial.molecules:
             rates = (totals[self.genes] / depth.sum(dtype=np.float64)).astype(np.float32)
             return self._sums(lambda cells: np.outer(depth[cells], rates))
-        means = totals / seen.getnnz(axis=0).clip(1)
-        offsets = row_sums(with_data(seen, seen.data - means[seen.indices])) / seen.getnnz(axis=1).clip(1)
+        means = totals / observed.getnnz(axis=0).clip(1)
+        offsets = row_sums(with_data(observed, observed.data - means[observed.indices])) / observed.getnnz(axis=1).clip(
+            1
+        )
         return self._sums(lambda cells: np.maximum(offsets[cells, None] + means[self.genes], 0))
 
     def _sums(self, predict: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         def of_part(cells: np.ndarray) -> np.ndarray:
-            guess, hidden = predict(cells), self.hidden[cells].tocoo()
+            guess = predict(cells)
+            hidden = self.hidden[cells].tocoo()
             x, y = guess[hidden.row, hidden.col].astype(np.float64), hidden.data.astype(np.float64)
             terms = np.ones_like(y), x > 0, x, x * x, y, y * y, x * y
             n_hidden, *sums = (np.bincount(hidden.col, term, len(self.genes)) for term in terms)
             n_compared = n_hidden
             if self.trial.molecules:
-                seen = self.seen[cells]
-                guess[seen.nonzero()] = 0
-                n_compared = len(cells) - seen.getnnz(axis=0)
+                observed = self.observed[cells]
+                guess[observed.nonzero()] = 0
+                n_compared = len(cells) - observed.getnnz(axis=0)
                 sums[:3] = (term.sum(axis=0, dtype=np.float64) for term in (guess > 0, guess, guess * guess))
             return np.array([n_hidden, n_compared, *sums])
 
@@ -206,13 +217,17 @@ def scores_of(
     n_bands = np.clip(decided.sum() // BAND_GENES, 1, N_BANDS)
     band_of = np.searchsorted(np.quantile(level[decided], np.arange(1, n_bands) / n_bands), level)
     for band in np.unique(band_of[decided]):
-        own = decided & (band_of == band)
-        leader = (merits[own, :-1] / unit[own, None]).sum(axis=0).argmax()
-        gaps = (merits[own] - merits[own, leader, None]) / unit[own, None]
-        noise = (N_PARTS - 1) * (left_out[:, own] - left_out[:, own, leader, None]).var(axis=0) / unit[own, None] ** 2
-        paired, sure = (flags[own] & flags[own, leader, None] for flags in (scored, scored & trusted))
-        merits[own] += unit[own, None] * _shifts(gaps, noise, total[0, own], paired, sure, shrink)
-        if 2 * scored[own, leader].sum() > own.sum():  # unlike a member that has its own few genes
+        in_band = decided & (band_of == band)
+        leader = (merits[in_band, :-1] / unit[in_band, None]).sum(axis=0).argmax()
+        gaps = (merits[in_band] - merits[in_band, leader, None]) / unit[in_band, None]
+        noise = (
+            (N_PARTS - 1)
+            * (left_out[:, in_band] - left_out[:, in_band, leader, None]).var(axis=0)
+            / unit[in_band, None] ** 2
+        )
+        paired, sure = (flags[in_band] & flags[in_band, leader, None] for flags in (scored, scored & trusted))
+        merits[in_band] += unit[in_band, None] * _shifts(gaps, noise, total[0, in_band], paired, sure, shrink)
+        if 2 * scored[in_band, leader].sum() > in_band.sum():  # unlike a member that has its own few genes
             scored[fillable & (band_of == band) & ~decided & (total[1, :, leader] > 0), leader] = True
     if criterion == "recovery":
         merits[:, -1] = 0  # by definition, so there is no noise to shrink
@@ -259,11 +274,12 @@ def _shifts(
     """
 
     def mean(values: np.ndarray, among: np.ndarray) -> np.ndarray:
-        return (values * among).sum(axis=0) / among.sum(axis=0).clip(1)
+        return np.where(among, values, 0).sum(axis=0) / among.sum(axis=0).clip(1)
 
     to_usual = mean(gaps, paired) - gaps
     # Counts have long tails: a few genes would inflate a mean, and most have not met the outlier that shows noise.
     spread = np.ma.median(np.ma.array(to_usual**2 - noise, mask=~sure), axis=0).filled(0).clip(0)
     noise = np.maximum(noise, mean(noise * n_hidden, sure) / n_hidden.clip(1))
     limit = np.where(sure, most * np.sqrt(noise), np.inf)
-    return np.clip(to_usual * (1 - spread / np.maximum(spread + noise, 1e-30)), -limit, limit) * paired
+    shrinkage = 1 - spread / np.maximum(spread + noise, 1e-30)
+    return np.where(paired, np.clip(to_usual * shrinkage, -limit, limit), 0)
