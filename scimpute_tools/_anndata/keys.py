@@ -1,7 +1,7 @@
 """Names under which results are stored. Users' files depend on them."""
 
 #: The layout of what is stored, as docs/format.md describes it.
-FORMAT = 3
+FORMAT = 4
 
 #: The gene network: its weights in `varp` and its record in `uns`, and what accompanies it in `varp` and `var`.
 NETWORK = "gene_network"
@@ -14,9 +14,12 @@ NETWORK_COPY_NUMBER = "gene_network_copy_number"
 FACTORS = "factors"
 CELL_FACTORS = "X_factors"
 #: The model's further entries, each under `of(FACTORS, name)`.
-FACTOR_OBS = ("model", "size", "group", "unexplained")
-FACTOR_VAR = ("level", "ceiling", "dispersion", "off_below", "evidence", "reliability")
-FACTOR_VARM = ("levels", "encoder", "local", "local_encoder", "effects")
+FACTOR_OBS = ("model", "size", "group", "unexplained", "run", "ambient", "usual_ambient")
+FACTOR_VAR = (
+    *("level", "ceiling", "dispersion", "off_below", "evidence", "reliability"),
+    *("usual_count", "linear_factor", "ambient_below"),
+)
+FACTOR_VARM = ("levels", "encoder", "soup", "local", "local_encoder", "effects")
 #: The cells' places in the compartments, in `obsm`.
 CELL_LOCAL = "factors_local"
 #: Names the model that cells and genes belong to, in `obs` and `var`.
@@ -24,6 +27,8 @@ FACTOR_MODEL = "factors_model"
 #: What shows that the values have changed since the fit, in `obs` and in `var`.
 FACTOR_N_GENES = "factors_n_genes"
 FACTOR_CHECKSUM = "factors_checksum"
+#: Accompanies the result of `pp.remove_ambient` in `obs`, and names what a record says of ambient RNA.
+AMBIENT = "ambient"
 #: Accompanies a result from a reference, in `obs`.
 UNEXPLAINED = "unexplained"
 

@@ -14,6 +14,7 @@ from .._jit import kernel
 from .._numerics.products import product
 from .._numerics.sparse import column_sums, membership
 from .._numerics.workers import Workers, slices
+from .ambient.model import Ambient
 from .compartments import LOCAL_ERRORS, has_residual_structure, may_be_divided, refine_compartments
 from .encoder import Profiles, Projection, Resolution, encode, fit_map, fit_profiles
 from .folds import Folds, fold_evidence, fold_maps
@@ -69,6 +70,7 @@ def fit_factor_model(
         profiles=profiles,
         overlaps=projection.axes.T @ projection.axes,
         refinement=replace(Refinement.none(*missed.shape), effects=-missed),
+        ambient=Ambient.none(len(share), len(groups.of_cell)),
         common_size=common_size(sample.cells),
         group_of=groups.of_cell,
         group_names=[str(number) for number in range(missed.shape[1])],
@@ -208,4 +210,16 @@ def _fit_loadings(
             highest = (metacells.centres @ loadings[genes[part]].T).max(axis=0)
             ceiling[genes[part]] = highest + HEADROOM * sample.signal.umi
     share, known = share.astype(np.float32), dataset.reader.is_expression
-    return GeneModel(loadings, blank, ceiling, blank, blank, evidence, blank, variance, share, known), freedom
+    summary = dict.fromkeys(["level", "dispersion", "usual_count", "off_below", "reliability"], blank)
+    unscaled = np.ones(len(evidence), np.float32)
+    found = GeneModel(
+        loadings=loadings,
+        ceiling=ceiling,
+        linear_factor=unscaled,
+        evidence=evidence,
+        prior_variance=variance,
+        share=share,
+        is_known=known,
+        **summary,
+    )
+    return found, freedom

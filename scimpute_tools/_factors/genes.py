@@ -19,6 +19,8 @@ class GeneModel:
     level: np.ndarray  # common to all groups; zero for a gene that is too rare to be modelled
     ceiling: np.ndarray  # of factors · loadings, so that an odd cell is not extrapolated to
     dispersion: np.ndarray  # φ: a count's variance is (1 + φ) × its mean, and a logarithm's φ × its mean
+    usual_count: np.ndarray  # the expected count at which φ holds; zero if it holds at any
+    linear_factor: np.ndarray  # for logarithms: by which unlogged denoised values keep the gene's total
     off_below: np.ndarray  # the rate under which a zero is a true one
     evidence: np.ndarray
     reliability: np.ndarray

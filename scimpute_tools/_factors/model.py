@@ -12,8 +12,10 @@ from .._numerics.products import product
 from .._numerics.sparse import add_rows, take_rows
 from .._numerics.strips import from_strips
 from .._numerics.workers import slices
+from .ambient.model import Ambient
 from .encoder import Profiles, Projection, encode
 from .genes import GeneModel, scale_rates, to_rates
+from .molecules import Noise, Parts, parts_of
 from .refinement import LOCAL_WIDTH, ROOT, Placement, Refinement
 from .sample import Signal, exposure_of, features_of, sizes_of
 
@@ -28,6 +30,7 @@ class FactorModel:
     profiles: Profiles
     overlaps: np.ndarray  # axes.T @ axes of the projection, over the genes of the fit
     refinement: Refinement
+    ambient: Ambient
     common_size: float | None  # as `sample.common_size`
     group_of: np.ndarray  # per cell of the matrix
     group_names: list[str]
@@ -44,14 +47,26 @@ class FactorModel:
             parts.append(self._encode(cells if new.all() else cells[new]))
         return Placement.joined(parts)
 
-    def _encode(self, cells: Cells) -> Placement:
-        size = sizes_of(cells, self.common_size) * self.size_factor
-        signal, everyone = Signal.of(cells, size, self.umi), np.arange(len(cells))
+    def global_factors(self, cells: Cells) -> np.ndarray:
+        """Those of `place`, without the cost of the compartments."""
+        places = places_in(self.known.rows, cells.rows) if len(self.known) else np.full(len(cells), -1)
+        factors = np.empty((len(cells), self.known.factors.shape[1]), np.float32)
+        factors[places >= 0] = self.known.factors[places[places >= 0]]
+        if (new := places < 0).any():
+            factors[new] = self._encode_globally(cells if new.all() else cells[new])[1]
+        return factors
+
+    def _encode_globally(self, cells: Cells) -> tuple[Signal, np.ndarray]:
+        signal = Signal.of(cells, sizes_of(cells, self.common_size) * self.size_factor, self.umi)
         projected = self.projection(features_of(signal, self.projection.scale))
-        factors = encode(projected, cells.embedding, self.profiles, self.umi)
+        return signal, encode(projected, cells.embedding, self.profiles, self.umi)
+
+    def _encode(self, cells: Cells) -> Placement:
+        signal, factors = self._encode_globally(cells)
+        everyone = np.arange(len(cells))
         strips = self.refinement.descend(signal, ROOT, everyone, np.c_[np.ones(len(cells), np.float32), factors])
         local = from_strips(strips, LOCAL_WIDTH, (len(cells), len(self.refinement.compartments)))
-        return Placement(cells.rows, size, self.group_of[cells.rows], factors, local)
+        return Placement(cells.rows, signal.size, self.group_of[cells.rows], factors, local)
 
     def with_cells(self, dataset: Dataset) -> FactorModel:
         """The model with all the dataset's cells among the known ones."""
@@ -84,8 +99,25 @@ class FactorModel:
         return rates
 
     def expected(self, placed: Placement) -> np.ndarray:
-        """Cells × genes: the expected counts, or for reads the expected log2(CPM + 1)."""
+        """Cells × genes: the expected counts, ambient ones included; or for reads the expected log2(CPM + 1)."""
         return self.rates(placed, exposure_of(placed.size, self.umi))
+
+    def parts(self, placed: Placement) -> Parts:
+        """The expected counts of UMIs, as each cell's own molecules and its ambient ones."""
+        return parts_of(self.expected(placed), self.noise(placed))
+
+    def noise(self, placed: Placement) -> Noise:
+        genes, ambient = self.genes, self.ambient
+        depth = (placed.size / self.size_factor).astype(np.float32)
+        return Noise(
+            dispersion=genes.dispersion,
+            usual_count=genes.usual_count,
+            only_below=ambient.only_below,
+            soup=ambient.by_run,
+            run=ambient.run[placed.rows],
+            dose=ambient.share[placed.rows] * depth,
+            usual_dose=ambient.usual_share[placed.rows] * depth,
+        )
 
     def totals(self, placed: Placement, exposure: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Labels × genes: what is expected of each label's cells together, given their `exposure`."""
@@ -98,7 +130,8 @@ class FactorModel:
         """The model over other genes, each with its place among the model's own, or -1 to be left out of it."""
         genes = GeneModel(*(take_rows(getattr(self.genes, field.name), places) for field in fields(GeneModel)))
         projection = Projection(*(take_rows(getattr(self.projection, own.name), places) for own in fields(Projection)))
-        return replace(self, genes=genes, projection=projection, refinement=self.refinement[places])
+        ambient = self.ambient.with_genes(places)
+        return replace(self, genes=genes, projection=projection, refinement=self.refinement[places], ambient=ambient)
 
     def with_groups(self, places: np.ndarray, group_of: np.ndarray) -> FactorModel:
         """The model for other groups, each with its place among the model's own, or -1 for the common rates."""

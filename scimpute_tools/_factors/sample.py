@@ -158,10 +158,13 @@ class Sample:
         return np.diff(self.by_gene.indptr) >= MIN_DETECTIONS
 
 
+def sample_size(dataset: Dataset) -> int:
+    return int(np.clip(SAMPLE_ENTRIES / dataset.genes_per_cell.mean(), 2000, SAMPLE_CELLS))
+
+
 def draw_sample(dataset: Dataset) -> Sample:
     dataset.require(MIN_CELLS, MIN_GENES)
-    size = int(np.clip(SAMPLE_ENTRIES / dataset.genes_per_cell.mean(), 2000, SAMPLE_CELLS))
-    cells = _distinct(replace(dataset, samples=dict(dataset.samples)).sample(size))  # too large to be kept
+    cells = _distinct(replace(dataset, samples=dict(dataset.samples)).sample(sample_size(dataset)))  # too large to keep
     signal = Signal.of(cells, sizes_of(cells, common_size(cells)), cells.scale.umi)
     return Sample.of(cells, dataset.groups.of_cell[cells.rows], signal, dataset.workers)
 

@@ -46,7 +46,7 @@ class Statistics:
 
     @classmethod
     def empty(cls, n_genes: int) -> Statistics:
-        return cls(np.zeros((n_genes, 5)), np.zeros((n_genes, len(DISPERSIONS)), np.float32))
+        return cls(np.zeros((n_genes, 6)), np.zeros((n_genes, len(DISPERSIONS)), np.float32))
 
     def update(self, sample: Sample, genes: np.ndarray, shapes_of: Shapes, workers: Workers) -> None:
         """Measures these `genes`, a mask, in place."""
@@ -67,7 +67,7 @@ def summarize(sample: Sample, genes: GeneModel, statistics: Statistics, freedom:
     For logarithms the dispersion is the residual variance over the mean.
     """
     umi, slopes = sample.signal.umi, statistics.slopes[sample.tested]
-    level, limit, gained, possible, residual = statistics.found.T
+    level, limit, gained, possible, residual, usual_count = statistics.found.T
     if umi:
         dispersion = np.zeros(len(level))
         # The trapezoid rule integrates the slopes to log-likelihoods.
@@ -83,6 +83,7 @@ def summarize(sample: Sample, genes: GeneModel, statistics: Statistics, freedom:
         genes,
         level=level.astype(np.float32),
         dispersion=dispersion.astype(np.float32),
+        usual_count=usual_count.astype(np.float32),
         off_below=np.where(genes.evidence, limit, 0).astype(np.float32),
         reliability=(np.clip(reliability, 0, 1) * genes.evidence).astype(np.float32),
     )
@@ -102,7 +103,8 @@ def _summarize(
     slopes: np.ndarray,
 ) -> None:
     """`shapes` has each gene's multiples in all cells, or one row for all genes. Writes into `slopes`, and into
-    `found`: level, off threshold, half the deviance explained, half of all the deviance, and the squared residuals.
+    `found`: level, off threshold, half the deviance explained, half of all the deviance, the squared residuals, and
+    the geometric mean over the molecules of their cells' expected counts.
     """
     scratch = np.empty((2, len(exposure)), np.float32)
     at_values, rates = scratch[0], scratch[1]
@@ -129,6 +131,7 @@ def _summarize(
             found[gene, 1] = level * _above_ambient(cut, values, at, shape, exposure, typical, all_exposure)
             for entry in range(len(values)):
                 at[entry] *= np.float32(level) * exposure[cells[entry]]
+            found[gene, 5] = np.exp(_weighted_logs(values, at) / total)
             dispersion_slopes(values, at, terms, slopes[gene])
         else:
             squares = _dot(shape, shape)

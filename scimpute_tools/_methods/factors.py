@@ -3,56 +3,78 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import numpy as np
 
 from .._engine.cells import Cells, unlogged
-from .._engine.fill import add_columns
 from .._engine.model import IMPUTED, Estimate, Fit
+from .._factors.logarithms import denoised_reads
 from .._factors.model import FactorModel
-from .._factors.sample import Sample, Signal, exposure_of
+from .._factors.molecules import behind_zeros, denoised
+from .._factors.refinement import Placement
+from .._factors.sample import Sample
+from .._numerics.sparse import select_columns
 from .._numerics.workers import Workers, spaced
 from .subspaces import find_subspaces
 
 N_TRAINING_GENES = 500
-#: The weight of a measured logarithm in its denoised value. Reads cannot tell how much of it is the cell's own signal.
-OWN_LOGARITHM = 1 / 3
+
+
+class View(Enum):
+    """What is estimated."""
+
+    FILLS = auto()  # the zeros where a gene is on
+    ZEROS = auto()  # all zeros, for another detector to choose from
+    OWN = auto()  # every entry, as the cell's own molecules
+    COUNTED = auto()  # every entry, as a sequencer would count it
+
+    @classmethod
+    def denoised(cls, keep_ambient: bool) -> View:
+        return cls.COUNTED if keep_ambient else cls.OWN
+
+    @property
+    def denoises(self) -> bool:
+        return self in (View.OWN, View.COUNTED)
 
 
 @dataclass(frozen=True)
 class FactorView:
-    """Given its count y and the expected μ, a cell's true mean is expected to be (μ + φy) / (1 + φ)."""
-
     model: FactorModel
     genes: np.ndarray
-    own: FactorModel  # over `genes`
-    denoise: bool
-    keep_off: bool
+    chosen: FactorModel  # over `genes`
+    view: View
 
     def predict(self, cells: Cells) -> Estimate:
-        placed, umi = self.model.place(cells), self.model.umi
-        trust = 1 / (1 + self.own.genes.dispersion * umi)
-        values = self.own.rates(placed, exposure_of(placed.size, umi), trust, self.keep_off)
-        if self.denoise:
-            weights, kept = (1 - trust, 1.0) if umi else (OWN_LOGARITHM * trust, 1 - OWN_LOGARITHM)
-            add_columns(values, Signal.of(cells, placed.size, umi).values, self.genes, weights, kept)
-        if not umi:
-            values = unlogged(values, 1e6 / placed.size)
+        placed = self.model.place(cells)
+        values = self._molecules(cells, placed) if self.model.umi else self._reads(cells, placed)
         return Estimate(values, depth=placed.size / self.model.size_factor)
 
+    def _molecules(self, cells: Cells, placed: Placement) -> np.ndarray:
+        expected = self.chosen.rates(placed, placed.size.astype(np.float32), keep_off=self.view is View.FILLS)
+        noise = self.chosen.noise(placed)
+        if not self.view.denoises:
+            return behind_zeros(expected, noise)
+        counts = select_columns(cells.counts, np.arange(len(cells)), self.genes)
+        return denoised(expected, counts, noise, keep_ambient=self.view is View.COUNTED)
 
-def view_of(model: FactorModel, wanted: np.ndarray, denoise: bool, keep_off: bool) -> Fit:
-    """With `denoise`, estimate every entry. With `keep_off`, estimate zero where a gene is off."""
+    def _reads(self, cells: Cells, placed: Placement) -> np.ndarray:
+        if self.view.denoises:
+            return denoised_reads(self.chosen, self.genes, cells, placed)
+        return unlogged(self.chosen.rates(placed, keep_off=self.view is View.FILLS), 1e6 / placed.size)
+
+
+def view_of(model: FactorModel, wanted: np.ndarray, view: View) -> Fit:
     modelled = model.genes.level > 0
     # Molecules have a known noise that can be taken out of any gene. In logarithms it cannot be told from signal.
-    genes = np.flatnonzero(wanted & modelled & (model.genes.evidence | (denoise and model.umi)))
+    genes = np.flatnonzero(wanted & modelled & (model.genes.evidence | (view.denoises and model.umi)))
     status = np.select(
         [~model.genes.is_known, ~modelled, model.genes.evidence],
         ["not in the model", "too rare", IMPUTED],
         "no evidence",
     )
-    view = FactorView(model, genes, model.with_genes(genes), denoise, keep_off)
-    return Fit(view, status.astype(object), scores={"reliability": model.genes.reliability})
+    estimator = FactorView(model, genes, model.with_genes(genes), view)
+    return Fit(estimator, status.astype(object), scores={"reliability": model.genes.reliability})
 
 
 def subspace_axes(sample: Sample, rng: np.random.Generator) -> np.ndarray:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from anndata import AnnData
 
@@ -44,7 +45,7 @@ def imputed(
     says whether each gene was imputed, or why not.
     """
     columns = columns_of(adata, gene_list(genes), layer, use_raw, gene_symbols, n_jobs)
-    return _estimated(adata, columns, denoise=False, output_scale=output_scale)
+    return _as_data(adata, columns, *columns.estimated(False, output_scale))
 
 
 @documented
@@ -56,6 +57,7 @@ def denoised(
     use_raw: bool | None = None,
     gene_symbols: str | None = None,
     output_scale: str = "input",
+    keep_ambient: bool = False,
     n_jobs: int | None = None,
 ) -> AnnData:
     """Get some genes with every value estimated, for scatter plots and trends.
@@ -64,18 +66,17 @@ def denoised(
 
     Parameters
     ----------
-    {fitted: adata, genes, fitted: layer, fitted: use_raw, gene_symbols, output_scale, n_jobs}
+    {fitted: adata, genes, fitted: layer, fitted: use_raw, gene_symbols, output_scale, keep_ambient, n_jobs}
 
     Returns
     -------
     An AnnData of these genes, as from :func:`imputed`.
     """
     columns = columns_of(adata, gene_list(genes), layer, use_raw, gene_symbols, n_jobs)
-    return _estimated(adata, columns, denoise=True, output_scale=output_scale)
+    return _as_data(adata, columns, *columns.estimated(True, output_scale, keep_ambient))
 
 
-def _estimated(adata: AnnData, columns: Columns, denoise: bool, output_scale: str) -> AnnData:
-    values, status = columns.estimated(denoise, output_scale)
+def _as_data(adata: AnnData, columns: Columns, values: np.ndarray, status: np.ndarray) -> AnnData:
     return AnnData(values, var=columns.var.assign(status=pd.Categorical(status)), **for_plots(adata))
 
 

@@ -19,6 +19,7 @@ from .._anndata.arguments import (
     starts_non_negative,
 )
 from .._anndata.options import Options
+from .._anndata.output import record_in
 from .._anndata.prepared import prepare
 from .._anndata.raw import raw_data
 from .._engine.cells import Reader
@@ -41,12 +42,16 @@ def shown_values(
     scale: str,
     gene_symbols: str | None,
     per_depth: bool = False,
+    keep_ambient: bool = False,
 ) -> tuple[np.ndarray, str]:
     """Results × cells × genes, the measured first, and what the values are. `per_depth` always gives UNIT."""
     check_adata(adata)
     layers, has_genes = layer_names(adata), set(genes) <= set(gene_names(adata, gene_symbols))
     has_model = keys.FACTORS in adata.uns
-    from_model = [name for name in results if has_model and name in _VIEWS and not (name in layers and has_genes)]
+    # A denoised layer stands in for the model only if it treats ambient RNA as this plot is to.
+    is_alike = record_in(adata, "denoised").get("params", {}).get("keep_ambient", keep_ambient) == keep_ambient
+    fitting = [name for name in layers if has_genes and (is_alike or name != "denoised")]
+    from_model = [name for name in results if has_model and name in _VIEWS and name not in fitting]
     for name in results:
         if name in _VIEWS and name not in [*layers, *from_model]:
             raise ValueError(f"There is no layer {name!r}, and no model to take it from. Run tl.fit_factors first.")
@@ -54,7 +59,7 @@ def shown_values(
     shown, distinct = {}, list(dict.fromkeys(genes))
     if from_model:
         columns = columns_of(adata, distinct, layer, use_raw, gene_symbols, None)
-        shown = {name: columns.estimated(_VIEWS.get(name), "log1p")[0] for name in ["", *from_model]}
+        shown = {name: columns.estimated(_VIEWS.get(name), "log1p", keep_ambient)[0] for name in ["", *from_model]}
     unit = UNIT
     stored = [name for name in results if name not in from_model]
     if stored or not from_model:

@@ -5,13 +5,14 @@ from anndata import AnnData
 from .._anndata import keys
 from .._anndata.batches import BatchKey
 from .._anndata.factors.placing import with_reference_defaults
-from .._anndata.factors.views import run_view, view_method
+from .._anndata.factors.views import filling, run_view, view_method
 from .._anndata.options import GeneMask, Seed, split_arguments
 from .._anndata.output import start
 from .._anndata.prepared import Input
 from .._docs import documented
 from .._dropouts.detectors import Dropouts
 from .._engine.model import IMPUTED, Method
+from .._methods.factors import View
 from .._problems import warn
 from ._shared import Params
 
@@ -42,8 +43,9 @@ def impute(
 ) -> AnnData | None:
     """Fill the zeros for which the data give evidence, and keep every measured value.
 
-    A zero gets the count that the factor model expects there. It stays zero where the gene is off, and in every gene
-    that does not vary with the other genes. For a few genes, :func:`~scimpute_tools.get.imputed` needs no layer.
+    A zero gets the count that the factor model expects there. It stays zero where the gene is off or only ambient,
+    and in every gene that does not vary with the other genes. For a few genes, :func:`~scimpute_tools.get.imputed`
+    needs no layer.
 
     {imputing}
     {reference, use_rep, subspaces, dropouts}
@@ -57,7 +59,7 @@ def impute(
     options, params = split_arguments(locals())
     options = with_reference_defaults(adata, options, reference, subspaces)
     data, output = start(adata, "impute", options, params)
-    result = run_view(data, output, reference, subspaces, dropouts)
+    result = run_view(data, output, reference, subspaces, dropouts, filling(dropouts))
     stored = adata if result is None else result
     n_imputed, n_without = ((stored.var[keys.status(output.key)] == own).sum() for own in (IMPUTED, "no evidence"))
     if 0 < n_imputed <= min(_BY_CHANCE, n_without / 100) and stored.uns[output.key]["n_filled"] != 0:
@@ -87,13 +89,14 @@ def denoise(
     reference: AnnData | None = None,
     use_rep: str | None = None,
     subspaces: bool = False,
+    keep_ambient: bool = False,
 ) -> AnnData | None:
     """Estimate every entry, measured ones too, with the model of :func:`impute`.
 
     A gene that other genes cannot predict only loses its counting noise. In reads or TPM, it stays as it was measured.
 
     {imputing}
-    {reference, use_rep, subspaces}
+    {reference, use_rep, subspaces, keep_ambient}
 
     Returns
     -------
@@ -102,12 +105,12 @@ def denoise(
     options, params = split_arguments(locals())
     options = with_reference_defaults(adata, options, reference, subspaces)
     data, output = start(adata, "denoise", options, params)
-    return run_view(data, output, reference, subspaces, dropouts="all", denoise=True)
+    return run_view(data, output, reference, subspaces, "all", View.denoised(keep_ambient))
 
 
 def impute_method(data: Input, params: Params) -> Method:
-    return view_method(data, params["dropouts"], denoise=False, subspaces=False, given=None)
+    return view_method(data, params["dropouts"], filling(params["dropouts"]))
 
 
 def denoise_method(data: Input, params: Params) -> Method:
-    return view_method(data, "all", denoise=True, subspaces=False, given=None)
+    return view_method(data, "all", View.denoised(params["keep_ambient"]))

@@ -11,8 +11,10 @@ from anndata import AnnData
 
 from ..._engine.cells import Cells
 from ..._engine.dataset import Dataset
+from ..._factors.ambient.fit import Runs, with_ambient
 from ..._factors.fit import fit_factor_model
 from ..._factors.groups import refine_groups
+from ..._factors.logarithms import with_linear_totals
 from ..._factors.model import FactorModel
 from ..._factors.refinement import Placement
 from ..._factors.sample import MIN_CELLS, MIN_GENES, Signal
@@ -35,7 +37,7 @@ MIN_MAP_SHARE = 0.25
 PROBE_CELLS = 1000
 
 
-def in_new_model(data: Input, subspaces: bool) -> FactorModel:
+def in_new_model(data: Input, subspaces: bool, runs: Runs) -> FactorModel:
     dataset = one_kind(data)
     with serial_libraries():
         try:
@@ -44,7 +46,7 @@ def in_new_model(data: Input, subspaces: bool) -> FactorModel:
             raise ValueError(
                 f"No model can be fitted: {declined} It takes {MIN_CELLS} cells and {MIN_GENES} genes."
             ) from None
-        return with_all_cells(model, data)
+        return with_ambient(with_linear_totals(with_all_cells(model, data), dataset), dataset, runs)
 
 
 def one_kind(data: Input) -> Dataset:
@@ -101,7 +103,7 @@ def _fitted_otherwise(argument: str, fitted: object) -> ValueError:
     )
 
 
-def in_reference(data: Input, reference: AnnData, key: str) -> FactorModel:
+def in_reference(data: Input, reference: AnnData, key: str, runs: Runs) -> FactorModel:
     record, dataset = model_record(reference, "The reference"), one_kind(data)
     if not len(dataset):
         raise ValueError("There is nothing to place in the reference: all cells are empty.")
@@ -119,6 +121,7 @@ def in_reference(data: Input, reference: AnnData, key: str) -> FactorModel:
             usable[own.rows] = ~unexplained(model, own, own_levels=are_new)
         if len(explained := _part(dataset, usable & is_new[data.group_of])):
             model = refine_groups(model, explained, among_themselves=False)
+        model = with_ambient(model, _part(dataset, usable), runs)
     _warn_of_unexplained(data, usable, key)
     undetected = (dataset.cells_per_gene == 0) & (model.genes.level > 0)
     return replace(model, refinement=model.refinement.switched_off(undetected), usable=usable)

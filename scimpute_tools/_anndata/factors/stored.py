@@ -13,6 +13,7 @@ import scipy.sparse as sp
 from anndata import AnnData
 
 from ..._engine.scales.scale import Scale
+from ..._factors.ambient.model import Ambient
 from ..._factors.encoder import Profiles, Projection
 from ..._factors.genes import GeneModel
 from ..._factors.model import FactorModel
@@ -22,10 +23,16 @@ from .. import keys
 from ..arguments import check_adata, places_by_name
 from ..output import Output
 from ..prepared import Input
+from .ambient import ambient_record
 from .fingerprint import fingerprint
 
-_ID, _SIZE, _GROUP, _UNEXPLAINED = (keys.of(keys.FACTORS, name) for name in keys.FACTOR_OBS)
-_LEVELS, _ENCODER, *_REFINEMENT = (keys.of(keys.FACTORS, name) for name in keys.FACTOR_VARM)
+_ID, _SIZE, _GROUP, _UNEXPLAINED, _RUN, _AMBIENT, _USUAL = (keys.of(keys.FACTORS, name) for name in keys.FACTOR_OBS)
+_LEVELS, _ENCODER, _SOUP, *_REFINEMENT = (keys.of(keys.FACTORS, name) for name in keys.FACTOR_VARM)
+_AMBIENT_BELOW = keys.of(keys.FACTORS, "ambient_below")
+#: The fields of a `GeneModel` that every format keeps in `var`.
+_GENE_FIELDS = ("level", "ceiling", "dispersion", "off_below", "evidence", "reliability")
+#: Those that format 4 added, each with the value that leaves it without effect.
+_NEUTRAL = {"usual_count": 0.0, "linear_factor": 1.0}
 
 
 def store_model(data: Input, model: FactorModel, output: Output) -> AnnData | None:
@@ -43,6 +50,8 @@ def store_model(data: Input, model: FactorModel, output: Output) -> AnnData | No
         _GROUP: known.group,
         _UNEXPLAINED: ~model.usable,
     }
+    if model.ambient.is_found:
+        obs |= {_RUN: model.ambient.run, _AMBIENT: model.ambient.share, _USUAL: model.ambient.usual_share}
     record = {
         "model": name,
         "groups": model.group_names,
@@ -52,6 +61,7 @@ def store_model(data: Input, model: FactorModel, output: Output) -> AnnData | No
         "whole_counts": np.mean(probe.counts.data % 1 == 0) > 0.95,
         "normalised_to": float(np.median(totals)) if np.ptp(totals) < 1e-3 * totals.max() else 0.0,
         "n_genes": data.adata.n_vars,
+        keys.AMBIENT: ambient_record(model, data.adata.var_names),
         "encoder": encoder_record(model.profiles, model.overlaps),
     }
     obsm = {keys.CELL_FACTORS: known.factors}
@@ -69,12 +79,25 @@ def _entries_by_gene(model: FactorModel) -> tuple[dict[str, Any], dict[str, Any]
     encoder = np.c_[
         genes.is_known, genes.share, genes.prior_variance, projection.scale, projection.mean, projection.axes
     ]
-    var = {keys.of(keys.FACTORS, name): getattr(genes, name) for name in keys.FACTOR_VAR}
+    var = {keys.of(keys.FACTORS, name): getattr(genes, name) for name in _gene_fields(model.umi, keys.FORMAT)}
     varm = {keys.FACTORS: genes.loadings, _ENCODER: encoder.astype(np.float32)}
+    if model.ambient.is_found:
+        var[_AMBIENT_BELOW] = model.ambient.only_below
+        varm[_SOUP] = model.ambient.soup
     if not refinement.compartments:
         return var, varm | {_LEVELS: genes.level[:, None] * np.maximum(1 + refinement.effects.toarray(), 0)}
     tables = refinement.loadings, refinement.projections, refinement.effects
     return var, varm | dict(zip(_REFINEMENT, tables, strict=True))
+
+
+def _gene_fields(umi: bool, stored_format: int) -> tuple[str, ...]:
+    if stored_format < 4:
+        return _GENE_FIELDS
+    return *_GENE_FIELDS, "usual_count" if umi else "linear_factor"
+
+
+def _has_ambient(record: Mapping[str, Any]) -> bool:
+    return "runs" in record.get(keys.AMBIENT, {})
 
 
 def _refinement(record: Mapping[str, Any], varm: Mapping[str, Any], level: np.ndarray) -> Refinement:
@@ -109,8 +132,11 @@ def gene_tables(adata: AnnData) -> tuple[pd.DataFrame, Mapping[str, Any]]:
     record = model_record(adata)
     tables = [(part.var, part.varm) for part in (adata, adata.raw) if part is not None]
     tables += [(record["raw"]["var"], record["raw"]["varm"])] if "raw" in record else []
-    columns = {_ID, *(keys.of(keys.FACTORS, name) for name in keys.FACTOR_VAR)}
+    columns = {_ID, *(keys.of(keys.FACTORS, name) for name in _gene_fields(record["umi"], record["format"]))}
     names = {keys.FACTORS, _ENCODER, *(_REFINEMENT if "compartments" in record else [_LEVELS])}
+    if _has_ambient(record):
+        columns.add(_AMBIENT_BELOW)
+        names.add(_SOUP)
     whole = [
         (var, varm) for var, varm in tables if columns <= set(var) and names <= set(varm) and _belongs(var, record)
     ]
@@ -123,7 +149,9 @@ def load_reference(adata: AnnData) -> FactorModel:
     """The stored model without its cells, over the genes of `gene_tables`."""
     record, (var, varm) = model_record(adata), gene_tables(adata)
     arrays = {name: np.array(varm[name], np.float32, order="C") for name in (keys.FACTORS, _ENCODER)}
-    columns: dict[str, Any] = {name: np.array(var[keys.of(keys.FACTORS, name)], np.float32) for name in keys.FACTOR_VAR}
+    columns: dict[str, Any] = {name: np.full(len(var), value, np.float32) for name, value in _NEUTRAL.items()}
+    for name in _gene_fields(record["umi"], record["format"]):
+        columns[name] = np.array(var[keys.of(keys.FACTORS, name)], np.float32)
     columns["evidence"] = columns["evidence"] > 0
     is_known, share, variance, scale, mean = arrays[_ENCODER][:, :5].T
     loadings = arrays[keys.FACTORS]
@@ -138,6 +166,7 @@ def load_reference(adata: AnnData) -> FactorModel:
         profiles=profiles,
         overlaps=overlaps,
         refinement=refinement,
+        ambient=Ambient.none(len(var), 0),
         common_size=float(record["common_size"]) or None,
         group_of=nobody,
         group_names=[str(name) for name in record["groups"]],
@@ -154,14 +183,13 @@ def load_model(adata: AnnData, genes: pd.Index | None = None) -> FactorModel:
     `values.source_of` does that.
     """
     obs, record = adata.obs, model_record(adata)
-    if not (
-        {_ID, _SIZE, _GROUP, _UNEXPLAINED} <= set(obs) and keys.CELL_FACTORS in adata.obsm and _belongs(obs, record)
-    ):
+    columns = {_ID, _SIZE, _GROUP, _UNEXPLAINED, *([_RUN, _AMBIENT, _USUAL] if _has_ambient(record) else [])}
+    if not (columns <= set(obs) and keys.CELL_FACTORS in adata.obsm and _belongs(obs, record)):
         raise ValueError(
             "Some cells are not in the stored factor model, as after ad.concat. Run tl.fit_factors again; with "
             "reference=, it places them in an earlier model."
         )
-    model = load_reference(adata)
+    model = replace(load_reference(adata), ambient=_ambient(adata))
     if genes is not None:
         model = model.with_genes(places_by_name(genes, gene_tables(adata)[0].index))
     factors, group = np.asarray(adata.obsm[keys.CELL_FACTORS], np.float32), np.array(obs[_GROUP], np.int32)
@@ -174,6 +202,24 @@ def load_model(adata: AnnData, genes: pd.Index | None = None) -> FactorModel:
         )
     known = Placement(np.arange(len(obs)), np.array(obs[_SIZE], np.float64), group, factors, local)
     return replace(model, group_of=group, known=known, usable=~np.array(obs[_UNEXPLAINED], bool))
+
+
+def _ambient(adata: AnnData) -> Ambient:
+    obs, record = adata.obs, model_record(adata)
+    var, varm = gene_tables(adata)
+    if not _has_ambient(record):
+        return Ambient.none(len(var), len(obs))
+    soup, run = np.array(varm[_SOUP], np.float32), np.array(obs[_RUN], np.int32)
+    if not np.isin(run, range(soup.shape[1])).all():
+        raise ValueError(f"obs[{_RUN!r}] has been changed since the model was fitted. Run tl.fit_factors again.")
+    return Ambient(
+        soup=soup,
+        only_below=np.array(var[_AMBIENT_BELOW], np.float32),
+        run=run,
+        share=np.array(obs[_AMBIENT], np.float32),
+        usual_share=np.array(obs[_USUAL], np.float32),
+        run_names=[str(name) for name in record[keys.AMBIENT]["runs"]["run"]],
+    )
 
 
 def _belongs(table: pd.DataFrame, record: Mapping[str, Any]) -> bool:

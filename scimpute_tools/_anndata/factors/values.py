@@ -14,7 +14,7 @@ from ..._engine.fill import OUTPUT_SCALES, Filler, check_output_scale
 from ..._engine.matrix import Matrix, read_columns
 from ..._engine.memory import require_memory
 from ..._factors.model import FactorModel
-from ..._methods.factors import view_of
+from ..._methods.factors import View, view_of
 from ..._numerics.workers import Workers, slices
 from ..._problems import check_choice
 from ..arguments import gene_columns, gene_names, layer_names, open_matrix, starts_non_negative
@@ -92,12 +92,14 @@ class Columns:
         var = source.data.var.iloc[columns].drop(columns=gene_symbols or []).set_axis(pd.Index(genes, dtype=object))
         return cls(measured, var, reader, source.model.with_genes(columns), source)
 
-    def estimated(self, denoise: bool | None, output_scale: str) -> tuple[np.ndarray, np.ndarray]:
+    def estimated(
+        self, denoise: bool | None, output_scale: str, keep_ambient: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Cells × genes, and each gene's status. With `denoise` None, the measured values on that scale."""
         check_choice("output_scale", output_scale, OUTPUT_SCALES)
         check_output_scale(output_scale, fitted_scale(model_record(self.source.data)))
         usable, wanted = self.model.usable, self.reader.is_expression
-        fit = view_of(self.model, wanted, bool(denoise), keep_off=not denoise)
+        fit = view_of(self.model, wanted, View.denoised(keep_ambient) if denoise else View.FILLS)
         one_group, dtype = np.zeros(len(usable), np.int32), self.measured.dtype
         model = None if denoise is None else fit.model
         filler = Filler([self.reader], [model], one_group, usable, wanted[None], not denoise, True, dtype, output_scale)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from anndata import AnnData
@@ -10,16 +12,19 @@ from anndata import AnnData
 from ..._dropouts.detectors import Dropouts, NeighborDetector, uses_neighbors
 from ..._dropouts.rule import FillRule
 from ..._engine.dataset import Dataset
-from ..._engine.fill import check_output_scale
-from ..._engine.model import Fit, Method
+from ..._engine.fill import Reads, check_output_scale
+from ..._engine.model import Estimator, Fit, Method
+from ..._factors.ambient.fit import with_ambient
 from ..._factors.fit import fit_factor_model
+from ..._factors.logarithms import with_linear_totals
 from ..._factors.model import FactorModel
-from ..._methods.factors import subspace_axes, view_of
+from ..._methods.factors import View, subspace_axes, view_of
 from .. import keys
 from ..imputation import detector_of, run_method
 from ..network.attached import attached_weights
 from ..output import Output
 from ..prepared import Input
+from .ambient import ambient_record, runs_of
 from .placing import in_reference
 from .stored import fitted_scale, load_model, model_record
 from .units import known_units
@@ -30,42 +35,67 @@ _ADVICE = (
 )
 
 
+class GivenModel(NamedTuple):
+    """A model that the call need not fit."""
+
+    model: FactorModel
+    data: Input  # joined, with the cells and genes that the model answers for
+    reader: Reads | None  # if the input's own would not give the fitted counts back
+
+
+def given_model(data: Input, output: Output, reference: AnnData) -> GivenModel:
+    joined = data.joined()
+    if reference is not output.adata:
+        model = in_reference(data, reference, output.key, runs_of(data))
+        return GivenModel(model, replace(joined, usable=model.usable), None)
+    model = load_model(reference, data.adata.var_names)
+    # As in `get`: a subset of the genes or the cells changes neither a depth nor which genes are filled.
+    reader = known_units(reference, model, data.adata, data.options.layer, data.matrix, lambda: data)
+    check_output_scale(data.options.layer_scale, fitted_scale(model_record(reference)))
+    wanted = data.selected & (model.genes.level > 0)
+    return GivenModel(model, replace(joined, wanted=wanted[None], usable=model.usable), reader)
+
+
 def run_view(
-    data: Input, output: Output, reference: AnnData | None, subspaces: bool, dropouts: Dropouts, denoise: bool = False
+    data: Input, output: Output, reference: AnnData | None, subspaces: bool, dropouts: Dropouts, view: View
 ) -> AnnData | None:
-    """With `denoise`, measured values are estimated too."""
-    joined, obs, reader, placed = data.joined(), {}, None, None
-    if reference is output.adata:
-        placed = load_model(reference, data.adata.var_names)
-        # As in `get`: a subset of the genes or the cells changes neither a depth nor which genes are filled.
-        reader = known_units(reference, placed, data.adata, data.options.layer, data.matrix, lambda: data)
-        joined = replace(joined, wanted=(data.selected & (placed.genes.level > 0))[None])
-        check_output_scale(data.options.layer_scale, fitted_scale(model_record(reference)))
-    elif reference is not None:
-        placed = in_reference(data, reference, output.key)
-    if placed is not None:
-        joined, obs = replace(joined, usable=placed.usable), {keys.of(output.key, keys.UNEXPLAINED): ~placed.usable}
-    method = view_method(data, dropouts, denoise, subspaces, None if placed is None else (placed, joined.wanted[0]))
-    return run_method(joined, method, output, keep_measured=not denoise, obs=obs, reader=reader, advice=_ADVICE)
+    run = partial(run_method, output=output, keep_measured=not view.denoises, advice=_ADVICE)
+    if reference is None:
+        return run(data.joined(), view_method(data, dropouts, view, subspaces))
+    given = given_model(data, output, reference)
+    method = _ruled(data, dropouts, view, lambda dataset: _fit_of(data, given.model, given.data.wanted[0], view))
+    obs = {keys.of(output.key, keys.UNEXPLAINED): ~given.model.usable}
+    return run(given.data, method, obs=obs, reader=given.reader)
 
 
-def view_method(
-    data: Input, dropouts: Dropouts, denoise: bool, subspaces: bool, given: tuple[FactorModel, np.ndarray] | None
-) -> Method:
-    """`given` is a model and the genes that are wanted of it. Without it, a model is fitted."""
-    keep_off = uses_neighbors(dropouts)  # the model itself knows where a gene is off
-    network = None if given else attached_weights(data.adata)
+def filling(dropouts: Dropouts) -> View:
+    """The model itself knows where a gene is off, so it needs no detector of that kind."""
+    return View.FILLS if uses_neighbors(dropouts) else View.ZEROS
+
+
+def view_method(data: Input, dropouts: Dropouts, view: View, subspaces: bool = False) -> Method:
+    """The method that fits a model of its own."""
+    network, runs = attached_weights(data.adata), runs_of(data)
 
     def estimator(dataset: Dataset) -> Fit:
-        if given:
-            return view_of(*given, denoise, keep_off)
         if isinstance(dropouts, NeighborDetector) and network is None and not subspaces:
             model = dropouts.model
         else:
             model = fit_factor_model(dataset, network, subspace_axes if subspaces else None)
-        chosen = {"n_cells_fitted": model.n_sampled, "n_factors": model.known.factors.shape[1]}
-        return replace(view_of(model, dataset.wanted, denoise, keep_off), chosen=chosen)
+        if view.denoises:
+            model = with_linear_totals(model, dataset)
+        fit = _fit_of(data, with_ambient(model, dataset, runs), dataset.wanted, view)
+        sizes = {"n_cells_fitted": model.n_sampled, "n_factors": model.known.factors.shape[1]}
+        return replace(fit, chosen=fit.chosen | sizes)
 
-    if denoise or keep_off:
-        return lambda joint: estimator
-    return FillRule(detector_of(data, dropouts)).around(estimator)
+    return _ruled(data, dropouts, view, estimator)
+
+
+def _fit_of(data: Input, model: FactorModel, wanted: np.ndarray, view: View) -> Fit:
+    return replace(view_of(model, wanted, view), chosen={keys.AMBIENT: ambient_record(model, data.adata.var_names)})
+
+
+def _ruled(data: Input, dropouts: Dropouts, view: View, estimator: Estimator) -> Method:
+    if view is View.ZEROS:
+        return FillRule(detector_of(data, dropouts)).around(estimator)
+    return lambda joint: estimator

@@ -1,0 +1,185 @@
+"""Each run's soup, from the summed counts of a sample of cells."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.cluster import hierarchy
+
+from ..._numerics.products import sparse_product
+from ..._numerics.sparse import csr_of, take_rows
+from .floors import GENE_ERROR, Floors, deepest_floors, purity, slope_of_floors, sum_where
+from .spill import FloorCounts, Spill, fit_spill
+
+#: The states are joined into so many kinds, each of which may burst more or less readily than the others.
+N_KINDS = 24
+#: Only a gene with this many molecules can show a floor. It takes so many such markers, and each kind gives its best.
+MIN_MOLECULES, MIN_MARKERS, MARKERS_PER_KIND = 200, 5, 10
+#: Floors are not soup if their `slope_of_floors` reaches this.
+SLOPED = 1.8
+#: The cells' account of a run's soup counts as much as this many molecules of empty droplets.
+PRIOR_MOLECULES = 10_000
+#: A gene that is this many times as frequent in the empty droplets as in the cells is a marker of cells that are gone.
+FOREIGN = 5
+
+
+@dataclass(frozen=True)
+class Strata:
+    """The sampled cells, each with its run, its state, and the half in which chance put it."""
+
+    by_gene: sp.csr_matrix  # genes × cells
+    exposure: np.ndarray  # per cell: what its dose is proportional to
+    run: np.ndarray
+    state: np.ndarray
+    half: np.ndarray
+    centres: np.ndarray  # states × factors
+    n_runs: int
+
+    def sums(self, labels: np.ndarray, n_labels: int, genes: np.ndarray | None = None) -> np.ndarray:
+        """Labels × genes."""
+        return self.weighted_sums(np.ones(len(labels)), labels, n_labels, genes)
+
+    def weighted_sums(
+        self, weights: np.ndarray, labels: np.ndarray, n_labels: int, genes: np.ndarray | None = None
+    ) -> np.ndarray:
+        shape = len(labels), n_labels
+        members = csr_of(weights.astype(np.float32), labels.astype(np.int32), np.arange(len(labels) + 1), shape)
+        counts = self.by_gene if genes is None else take_rows(self.by_gene, genes)
+        return np.ascontiguousarray(sparse_product(counts, members).T)
+
+    @property
+    def stratum(self) -> np.ndarray:
+        """Per cell, its place in an array of the `shape`."""
+        return np.ravel_multi_index((self.half, self.run, self.state), self.shape)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return 2, self.n_runs, len(self.centres)
+
+    @property
+    def exposures(self) -> np.ndarray:
+        """Halves × runs × states."""
+        return np.bincount(self.stratum, self.exposure, np.prod(self.shape)).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Soup:
+    molecules: np.ndarray  # runs × genes: the ambient ones in the sampled cells
+    dose_rates: np.ndarray  # runs × states: a cell's dose over its exposure
+    is_ambient: np.ndarray  # states × genes: where a marker has nothing but soup, so that it shows a cell's dose
+    totals: np.ndarray  # states × genes: the counts
+
+
+@dataclass(frozen=True)
+class _Sources:
+    """What the soup is made of: each kind of cell, and last the empty droplets. Each run has its own."""
+
+    kind: np.ndarray  # per state
+    trust: np.ndarray  # per run: the cells' weight beside the empty droplets
+    cells: np.ndarray  # runs × genes: the molecules of all kinds
+    droplets: np.ndarray  # runs × genes: the droplets' profile, scaled to the cells' molecules, times its weight
+
+    @classmethod
+    def of(cls, strata: Strata, droplets: np.ndarray) -> _Sources:
+        kind = hierarchy.fcluster(hierarchy.ward(strata.centres), N_KINDS, "maxclust") - 1
+        cells = strata.sums(strata.run, strata.n_runs)
+        evidence = droplets.sum(axis=1) + PRIOR_MOLECULES
+        scaled = droplets * (cells.sum(axis=1) / evidence)[:, None]
+        return cls(kind, PRIOR_MOLECULES / evidence, cells, scaled.astype(np.float32))
+
+    @property
+    def n_kinds(self) -> int:
+        return int(self.kind.max()) + 1
+
+    @property
+    def together(self) -> np.ndarray:
+        """Runs × genes."""
+        return self.trust[:, None] * self.cells + self.droplets
+
+    def apart(self, strata: Strata, genes: np.ndarray) -> np.ndarray:
+        """Runs × sources × genes."""
+        labels = strata.run * self.n_kinds + self.kind[strata.state]
+        kinds = strata.weighted_sums(self.trust[strata.run], labels, strata.n_runs * self.n_kinds, genes)
+        return np.hstack([kinds.reshape(strata.n_runs, self.n_kinds, -1), self.droplets[:, None, genes]])
+
+    def mixed(self, strata: Strata, weights: np.ndarray) -> np.ndarray:
+        """Runs × genes, from the `weights` of runs × sources."""
+        of_cell = weights[strata.run, self.kind[strata.state]] * self.trust[strata.run]
+        return strata.weighted_sums(of_cell, strata.run, strata.n_runs) + weights[:, -1:] * self.droplets
+
+
+def fit_soup(strata: Strata, droplets: np.ndarray) -> Soup | None:
+    """None if the cells show no floors. `droplets` is runs × genes: the summed empty ones, or zeros."""
+    sources = _Sources.of(strata, droplets)
+    n_states = len(strata.centres)
+    halves = strata.sums(strata.half * n_states + strata.state, 2 * n_states).reshape(2, n_states, -1)
+    totals = halves.sum(axis=0)
+    genes = np.flatnonzero(totals.sum(axis=0) >= MIN_MOLECULES)
+    is_foreign = sources.droplets.sum(axis=0) > FOREIGN * sources.cells.sum(axis=0)
+    spill = None
+    for _ in range(2):  # the second time, the floors are chosen with the doses that the first has found
+        spill = _spill(strata, sources, halves[..., genes], genes, is_foreign[genes], spill)
+        if spill is None:
+            return None
+    molecules = sources.mixed(strata, spill.weights)
+    doses = spill.doses(strata.exposures).sum(axis=0)
+
+    # Where a marker's floor is soup alone, it is a better measure of that gene in the soup than the mixture is.
+    scale = (doses.T @ molecules[:, genes]).astype(np.float32) + np.float32(1e-9)
+    floors = Floors.of(totals[:, genes], scale, _share_of_cells(strata))
+    observed, expected = (sum_where(own, floors.on_floor) for own in (totals[:, genes], scale))
+    is_pure = purity(observed, expected) * (floors.is_wide & (floors.is_sharp | is_foreign[genes]))
+    molecules[:, genes] *= 1 + is_pure * (observed - expected) / (expected + GENE_ERROR**-2)
+    is_ambient = np.zeros(totals.shape, bool)
+    is_ambient[:, genes] = floors.on_floor & (is_pure > 0.5)
+
+    exposure = strata.exposures.sum(axis=0) @ spill.of_state
+    dose_rates = np.outer(molecules.sum(axis=1) / (exposure + 1e-9), spill.of_state)
+    return Soup(molecules, dose_rates, is_ambient, totals)
+
+
+def _share_of_cells(strata: Strata) -> np.ndarray:
+    return strata.exposures.sum(axis=(0, 1)) / strata.exposure.sum()
+
+
+def _spill(
+    strata: Strata,
+    sources: _Sources,
+    halves: np.ndarray,
+    genes: np.ndarray,
+    is_foreign: np.ndarray,
+    start: Spill | None,
+) -> Spill | None:
+    """`halves` is halves × states × `genes`."""
+    spill = start or Spill.even(1, strata.n_runs, sources.n_kinds + 1, len(strata.centres))
+    profiles = spill.of_run[:, None] * sources.together[:, genes]
+    scale = (spill.doses(strata.exposures).swapaxes(1, 2) @ profiles).astype(np.float32) + np.float32(1e-9)
+    floors = Floors.of(halves.sum(axis=0), scale.sum(axis=0), _share_of_cells(strata))
+    markers = np.flatnonzero(floors.is_wide & (floors.is_sharp | is_foreign))
+    if len(markers) < MIN_MARKERS and not is_foreign[markers].any():
+        return None
+    halves, scale = halves[..., markers], scale[..., markers]
+    source = (np.eye(sources.n_kinds, dtype=np.float32)[:, sources.kind] @ halves.sum(axis=0)).argmax(axis=0)
+    source[is_foreign[markers]] = sources.n_kinds
+    # Floors that are chosen for being low are too low, unless other cells measure them.
+    on_floor = np.array([deepest_floors(halves[other], scale[other], source, MARKERS_PER_KIND) for other in (1, 0)])
+    chosen = np.flatnonzero(on_floor.any(axis=(0, 1)))
+    halves, scale, on_floor = halves[..., chosen], scale[..., chosen], on_floor[..., chosen]
+    counts = _floor_counts(strata, sources, genes[markers[chosen]], on_floor)
+    if start is not None:
+        return fit_spill(counts, start)[0]
+    levels = (counts.by_state.sum(axis=0) + 0.5) / (scale * on_floor).sum(axis=(0, 1))
+    spill, gene_weights = fit_spill(counts, Spill.even(np.quantile(levels, 0.25), *spill.of_pair.shape, len(halves[0])))
+    distances = ((strata.centres[:, None] - strata.centres) ** 2).sum(axis=2)
+    widest = floors.on_floor[:, markers[chosen]]
+    slope = slope_of_floors(halves.sum(axis=0), scale.sum(axis=0), widest, distances, gene_weights)
+    return spill if slope < SLOPED else None
+
+
+def _floor_counts(strata: Strata, sources: _Sources, genes: np.ndarray, on_floor: np.ndarray) -> FloorCounts:
+    counts = strata.sums(strata.stratum, int(np.prod(strata.shape)), genes).reshape(*strata.shape, -1)
+    counts *= on_floor[:, None]
+    by_run, by_state = counts.sum(axis=(0, 2)), counts.sum(axis=(0, 1))
+    return FloorCounts(on_floor.astype(float), by_run, by_state, strata.exposures, sources.apart(strata, genes))
