@@ -40,10 +40,11 @@ def runs_of(data: Input, empty_droplets: AnnData | None = None) -> Runs:
         rows = np.flatnonzero(~data.usable & (data.survey.stats.total > 0))
         droplets = _summed(data, data.matrix, rows, partial(_counts, data.reader), runs.codes, len(runs.names))
     else:
-        return Runs(runs.codes, runs.names)
+        return Runs(runs.codes, runs.names, sp.csr_matrix((len(runs.names), data.adata.n_vars), dtype=np.float32))
     # Droplets that no run's cells claim are those of a pool, which all the runs share.
     is_claimed = np.bincount(runs.codes[data.usable], minlength=len(droplets)) > 0
-    return Runs(runs.codes, runs.names, droplets[: len(runs.names)] + droplets[~is_claimed].sum(axis=0))
+    shared = droplets[~is_claimed].sum(axis=0) / max(np.count_nonzero(is_claimed), 1)
+    return Runs(runs.codes, runs.names, sp.csr_matrix(droplets[: len(runs.names)] + shared))
 
 
 def _given_droplets(data: Input, runs: Groups, droplets: AnnData) -> np.ndarray:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+import scipy.sparse as sp
 from scipy import special
 
 from ..._engine.cells import Cells
@@ -13,7 +14,7 @@ from ..._engine.dataset import Dataset
 from ..._jit import kernel
 from ..._numerics.kmeans import nearest_centre
 from ..._numerics.products import rows_of
-from ..._numerics.sparse import transposed
+from ..._numerics.sparse import membership, transposed
 from ..._numerics.workers import Workers, slices, spaced
 from ..landmarks import evenly, fit_landmarks
 from ..model import FactorModel
@@ -44,7 +45,7 @@ class Runs:
 
     of_cell: np.ndarray  # per cell of the matrix
     names: list[str]
-    droplets: np.ndarray | None = None  # runs × genes: the summed counts of empty droplets
+    droplets: sp.csr_matrix  # runs × genes: the summed counts of empty droplets, where there are any
 
 
 def with_ambient(model: FactorModel, dataset: Dataset, runs: Runs) -> FactorModel:
@@ -55,9 +56,9 @@ def with_ambient(model: FactorModel, dataset: Dataset, runs: Runs) -> FactorMode
     rng = dataset.rng()
     cells = dataset.take(np.sort(rng.permutation(dataset.rows)[: sample_size(dataset)]))
     placed = model.place(cells)
-    runs = _with_small_runs_joined(runs, cells.rows, cells.counts.shape[1])
+    runs = _with_small_runs_joined(runs, cells.rows)
     strata = _strata(cells, placed, runs, rng, dataset.workers)
-    soup = fit_soup(strata, runs.droplets) if len(strata.centres) > 1 else None
+    soup = fit_soup(strata, runs.droplets.toarray()) if len(strata.centres) > 1 else None
     if soup is None or soup.molecules.sum() < NEGLIGIBLE * cells.depth.sum():
         return model
     profiles = (soup.molecules / (soup.molecules.sum(axis=1, keepdims=True) + 1e-9)).astype(np.float32)
@@ -68,7 +69,7 @@ def with_ambient(model: FactorModel, dataset: Dataset, runs: Runs) -> FactorMode
     return replace(model, ambient=ambient)
 
 
-def _with_small_runs_joined(runs: Runs, sampled_rows: np.ndarray, n_genes: int) -> Runs:
+def _with_small_runs_joined(runs: Runs, sampled_rows: np.ndarray) -> Runs:
     n_cells = np.bincount(runs.of_cell[sampled_rows], minlength=len(runs.names))
     largest = np.argsort(-n_cells, kind="stable")[:MAX_RUNS]
     kept = np.sort(largest[n_cells[largest] >= RUN_CELLS])
@@ -76,10 +77,7 @@ def _with_small_runs_joined(runs: Runs, sampled_rows: np.ndarray, n_genes: int) 
     places[kept] = np.arange(len(kept))
     rest = [name for name, place in zip(runs.names, places, strict=True) if place == len(kept)]
     names = [runs.names[run] for run in kept] + (rest if len(rest) < 2 else [OTHER_RUNS])
-    droplets = np.zeros((len(names), n_genes), np.float32)
-    if runs.droplets is not None:
-        np.add.at(droplets, places, runs.droplets)
-    return Runs(places[runs.of_cell], names, droplets)
+    return Runs(places[runs.of_cell], names, membership(places) @ runs.droplets)
 
 
 def _exposure(cells: Cells) -> np.ndarray:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import scipy.sparse as sp
@@ -118,11 +119,10 @@ def fit_soup(strata: Strata, droplets: np.ndarray) -> Soup | None:
     totals = halves.sum(axis=0)
     genes = np.flatnonzero(totals.sum(axis=0) >= MIN_MOLECULES)
     is_foreign = sources.droplets.sum(axis=0) > FOREIGN * sources.cells.sum(axis=0)
-    spill = None
-    for _ in range(2):  # the second time, the floors are chosen with the doses that the first has found
-        spill = _spill(strata, sources, halves[..., genes], genes, is_foreign[genes], spill)
-        if spill is None:
-            return None
+    refit = partial(_spill, strata, sources, halves[..., genes], genes, is_foreign[genes])
+    # The second time, the floors are chosen with the doses that the first has found.
+    if (first := refit(None)) is None or (spill := refit(first)) is None:
+        return None
     molecules = sources.mixed(strata, spill.weights)
     doses = spill.doses(strata.exposures).sum(axis=0)
 
@@ -153,7 +153,7 @@ def _spill(
     start: Spill | None,
 ) -> Spill | None:
     """`halves` is halves × states × `genes`."""
-    spill = start or Spill.even(1, strata.n_runs, sources.n_kinds + 1, len(strata.centres))
+    spill = start or Spill.even(strata.n_runs, sources.n_kinds + 1, len(strata.centres))
     profiles = spill.of_run[:, None] * sources.together[:, genes]
     scale = (spill.doses(strata.exposures).swapaxes(1, 2) @ profiles).astype(np.float32) + np.float32(1e-9)
     floors = Floors.of(halves.sum(axis=0), scale.sum(axis=0), _share_of_cells(strata))
@@ -171,7 +171,7 @@ def _spill(
     if start is not None:
         return fit_spill(counts, start)[0]
     levels = (counts.by_state.sum(axis=0) + 0.5) / (scale * on_floor).sum(axis=(0, 1))
-    spill, gene_weights = fit_spill(counts, Spill.even(np.quantile(levels, 0.25), *spill.of_pair.shape, len(halves[0])))
+    spill, gene_weights = fit_spill(counts, replace(spill, common=np.quantile(levels, 0.25)))
     distances = ((strata.centres[:, None] - strata.centres) ** 2).sum(axis=2)
     widest = floors.on_floor[:, markers[chosen]]
     slope = slope_of_floors(halves.sum(axis=0), scale.sum(axis=0), widest, distances, gene_weights)

@@ -42,8 +42,8 @@ class Spill:
     of_state: np.ndarray  # a state's dose over the usual one for its cells' sizes
 
     @classmethod
-    def even(cls, common: float, n_runs: int, n_sources: int, n_states: int) -> Spill:
-        return cls(common, np.ones(n_sources), np.ones(n_runs), np.ones((n_runs, n_sources)), np.ones(n_states))
+    def even(cls, n_runs: int, n_sources: int, n_states: int) -> Spill:
+        return cls(1.0, np.ones(n_sources), np.ones(n_runs), np.ones((n_runs, n_sources)), np.ones(n_states))
 
     @property
     def weights(self) -> np.ndarray:
