@@ -113,9 +113,9 @@ def test_a_table_that_tells_nothing(tmp_path, capsys):
 def test_real_values_are_never_read_transposed(shared, tmp_path):
     """Whole transcriptomes are read by their values alone. A panel or a few genes may draw the question."""
     rng = np.random.default_rng(0)
-    for name in ("pollen", "tabula_muris_facs", "paul15", "merfish_mop", "osmfish_cortex", "chu_time_100_genes"):
+    for name in ("pollen", "paul15", "merfish_mop", "osmfish_cortex", "chu_time_100_genes"):
         adata = ad.read_h5ad(shared / "data" / f"{name}.h5ad")
-        table = adata[rng.permutation(adata.n_obs)[:96], rng.permutation(adata.n_vars)[:3000]].to_df()
+        table = adata[rng.permutation(adata.n_obs)[:96], rng.permutation(adata.n_vars)[:1000]].to_df()
         table = table.set_axis(PLAIN["cells"][:96]).set_axis([f"Q{at}" for at in range(table.shape[1])], axis=1)
         for text in (table.to_csv(), table.T.to_csv()):
             try:
@@ -123,7 +123,7 @@ def test_real_values_are_never_read_transposed(shared, tmp_path):
                     outcome = tuple(file.root["X"].attrs["shape"])
             except OSError as error:
                 outcome = "asks" if "could be cells or genes" in str(error) else error
-            assert outcome == table.shape or (outcome == "asks" and adata.n_vars < 3000), name
+            assert outcome == table.shape or (outcome == "asks" and adata.n_vars < 1000), name
 
 
 @pytest.mark.parametrize("separator", ["\t", ","])

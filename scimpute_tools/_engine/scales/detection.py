@@ -176,11 +176,19 @@ def _disagree(values: CellSubset, hints: Hints, verdict: Verdict, cells: Lattice
         theirs = infer_transform(values[doubted].probe(), replace(hints, noted=verdict.transform or hints.noted))
     except ValueError:
         return odd | doubted
+    if theirs.rule == "shape" and not is_proven and _are_the_low_end(stats.highest, doubted):
+        return odd  # low values look logged, which is no news of cells that were chosen for them
     if theirs.rule in ("peaks", "shape"):  # which say little of few genes; the shape nothing of the shallowest UMIs
         doubted &= is_informative & (is_proven or not is_umi or theirs.rule == "peaks")
     # Without a factor per cell to divide out, logarithms at two levels cannot be brought to one.
     is_apart = (distance > 1) & (is_log and verdict.rule == "totals" and has_target and not is_umi)
     return odd | (doubted & (is_apart | (abs(theirs.transform - verdict.transform) > 0.01)))
+
+
+def _are_the_low_end(highest: np.ndarray, chosen: np.ndarray) -> bool:
+    """Whether the chosen cells shade into the rest. Those on another scale leave a gap."""
+    just_above = ~chosen & (highest < 2 * highest[chosen].max())
+    return bool(just_above.sum() >= chosen.sum() / 2)
 
 
 def _counts(values: CellSubset, hints: Hints) -> tuple[Scale, np.ndarray]:
