@@ -1,6 +1,6 @@
 """`get.detection` and `get.shares`: from some of the molecules, foretell the shares of cells in all of them.
 
-Also how often the intervals of shares and the bands of `pl.trends` cover a truth that was planted among donors.
+Also how often the intervals of shares and the bands of `pl.trends` cover a truth planted among donors or soup.
 """
 
 from __future__ import annotations
@@ -120,6 +120,38 @@ def foretold(folder: Folder) -> None:
     write_table("answers_shares", rows)
 
 
+def own_scores(soup: float, seed: int = 0) -> dict[str, float]:
+    """Six simulated types with 40 markers each, among ambient molecules. The model sees a third of all molecules.
+
+    A marker is off in four types, and at a fifth of its top level in one. The truth counts own molecules alone.
+    """
+    rng, label, markers = np.random.default_rng(seed), np.arange(2400) % 6, np.arange(240)
+    profiles = rng.lognormal(0, 1, 1000) * rng.lognormal(0, 0.3, (6, 1000))
+    role = (np.arange(6)[:, None] - markers) % 6
+    profiles[:, markers] = np.array([5, 1, 0, 0, 0, 0])[role] * rng.lognormal(0, 1, len(markers))
+    size = rng.lognormal(0.7, 0.3, (len(label), 1))
+    own = rng.poisson((1 - soup) * size * profiles[label] * rng.gamma(4, 0.25, (len(label), 1000)))
+    ambient = rng.poisson(soup * size * rng.gamma(8, 1 / 8, size.shape) * profiles.mean(axis=0))
+    adata = ad.AnnData(sp.csr_matrix(own + ambient), {"label": label})
+    fitted = _fitted(_thinned(adata.X, 3, rng), adata, 3)
+    truth = (_means_of_types(adata)[0] @ (own[:, markers] > 0)).ravel()
+    table, kept = (
+        sit.get.shares(fitted, markers.astype(str), "label", "depth", keep_ambient=keep) for keep in (False, True)
+    )
+    is_off = role.ravel() > 1
+    return {
+        "off_with_ambient": kept["estimated"][is_off].mean(),
+        "off": table["estimated"][is_off].mean(),
+        "error_where_on": np.abs(table["estimated"] - truth)[~is_off].mean(),
+        "covered_off": _covered(table[is_off], truth[is_off]),
+        "covered_on": _covered(table[~is_off], truth[~is_off]),
+    }
+
+
+def among_ambient(folder: Folder) -> None:
+    write_table("answers_shares_ambient", [{"soup": soup, **own_scores(soup)} for soup in (0, 0.05, 0.2)])
+
+
 def planted_cohort(n_cells: list[int], seed: int = 0, n_genes: int = 300) -> ad.AnnData:
     """Cells along a pseudotime, in two halves. Each donor has a factor of its own on each gene, and on its slope."""
     rng = np.random.default_rng(seed)
@@ -210,7 +242,7 @@ def _upper_mode(values: pd.Series) -> np.ndarray:
 
 
 def main(folder: Folder) -> None:
-    run_steps([foretold, among_donors, against_antibodies], folder)
+    run_steps([foretold, among_ambient, among_donors, against_antibodies], folder)
 
 
 if __name__ == "__main__":

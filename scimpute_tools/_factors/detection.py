@@ -19,6 +19,7 @@ from scipy import special
 
 from .._jit import kernel
 from .donors import TAILS, Z
+from .molecules import AMBIENT_ERROR
 from .shrinkage import posterior
 
 #: The options for a gene's spread: each scale of the distribution, as a multiple of the model's, with each weight of
@@ -30,8 +31,6 @@ SCALE_RATIOS, SWITCHING = (
 UNUSUAL = 0.1
 #: Options for the variance of the factor by which the model is off in some cells, all equally likely.
 FACTOR_VARIANCES = np.geomspace(0.004, 4, 6)
-#: The relative error of the ambient molecules that the model expects of a gene, in a cell or in a group.
-AMBIENT_ERROR = 0.3
 
 
 class Spread(NamedTuple):
@@ -138,7 +137,7 @@ class Block:
         cls, counts: np.ndarray, expected: np.ndarray, ambient: np.ndarray, dispersion: np.ndarray, depth: np.ndarray
     ) -> Block:
         whole = np.maximum(np.rint(counts), counts > 0)
-        scale = np.broadcast_to(np.maximum(dispersion / (1 + dispersion), 1e-3), counts.shape)
+        scale = np.maximum(dispersion / (1 + dispersion), 1e-3)
         return cls(whole, expected / (1 + dispersion), scale, ambient, depth)
 
     def terms(self) -> list[np.ndarray]:

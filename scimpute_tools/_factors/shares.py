@@ -72,6 +72,7 @@ class Calibration:
     shrinkage: np.ndarray  # strata × genes: from that estimate to the factor that the stratum's counts alone give
     spread: Spread
     spread_limits: Spread
+    correlation: np.ndarray  # groups × genes: of the errors from the factor and the scale, which both rest on the ones
 
     @classmethod
     def of(cls, tally: Tally, strata: Strata, usual_prior: np.ndarray) -> Calibration:
@@ -83,12 +84,16 @@ class Calibration:
         calibrated = strata.merged(tally.calibrated(factor))
         spread = estimated_spread(calibrated, usual_prior)
         shrinkage = tally.ones / (tally.m + 1e-20) - factor
-        return cls(strata, np.array([factor, *limits]), shrinkage, spread, spread_limits(calibrated))
+        ones, twos = calibrated.ones.clip(0), calibrated.twos.clip(0)
+        correlation = np.sqrt(twos / (ones + twos + 1e-30))
+        return cls(strata, np.array([factor, *limits]), shrinkage, spread, spread_limits(calibrated), correlation)
 
-    def options(self, cells: slice) -> list[tuple[np.ndarray, Spread]]:
+    def options(self, cells: slice, counts: np.ndarray) -> list[tuple[np.ndarray, Spread]]:
         """The factor and spread of these cells: as estimated, and then with each limit in turn."""
         stratum = self.strata.of_cell[cells]
         factors = self.factors[:, stratum]
+        # A lack of ones does not make higher counts ambient: a gene that is high in every cell has no ones either.
+        factors[1] = np.where(counts > 1, factors[0], factors[1])
         ratios, switching = (limits[:, self.strata.group[stratum]] for limits in self.spread_limits)
         return [
             *((factor, self.spread) for factor in factors),
@@ -120,6 +125,7 @@ def share_intervals(sums: np.ndarray, calibration: Calibration, together: bool) 
     shifts = np.array([strata.summed(weights * (at_limit - of_donors)) for at_limit in at_limits])
     squares = np.array([shifts.clip(None, 0), shifts.clip(0)]) ** 2
     from_factor, from_spread = squares[:, :2].sum(axis=1), squares[:, 2:].sum(axis=1)
+    from_spread += 2 * calibration.correlation * np.sqrt(from_factor * squares[:, 2:4].sum(axis=1))
     # Donors look more alike than they are when each leans on the group, so that is undone to first order.
     slope = (at_limits[1] - at_limits[0]) / np.maximum(factors[2] - factors[1], 1e-30)
     undone = slope * calibration.shrinkage

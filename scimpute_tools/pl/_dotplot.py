@@ -77,7 +77,7 @@ def dotplot(
     grouping = Grouping.of(adata, Detection.of(columns, depth, keep_ambient), groupby, sample_key)
     table, rows = grouping.table(distinct, together=False), grouping.detection.counts.rows
     measured = averaging(grouping.group) @ columns.estimated(None, "log1p")[0][rows]
-    denoised = grouping.strata.averaging() @ columns.estimated(True, "log1p")[0][rows]
+    denoised = grouping.strata.averaging() @ columns.estimated(True, "log1p", keep_ambient)[0][rows]
     places = [distinct.index(gene) for gene in names]
     means = np.array([measured, denoised])[..., places]
     shares = table[["measured", "estimated"]].to_numpy().T.reshape(2, len(measured), -1)[..., places]

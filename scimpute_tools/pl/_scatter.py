@@ -19,6 +19,7 @@ def scatter(
     *,
     color: str | None = None,
     key: str = "denoised",
+    keep_ambient: bool = False,
     layer: str | None = None,
     use_raw: bool | None = None,
     gene_symbols: str | None = None,
@@ -39,9 +40,11 @@ def scatter(
         The gene along the horizontal axis.
     y
         The gene along the vertical axis.
-    {color, estimate: key, fitted: layer, fitted: use_raw, gene_symbols, palette, size, ax, show}
+    {color, estimate: key, keep_ambient, fitted: layer, fitted: use_raw, gene_symbols, palette, size, ax, show}
     """
-    values = shown_values(adata, [x, y], [key], layer, use_raw, "auto", gene_symbols, per_depth=True)[0]
+    values, _ = shown_values(
+        adata, [x, y], [key], layer, use_raw, "auto", gene_symbols, per_depth=True, keep_ambient=keep_ambient
+    )
     order = drawing_order(adata)
     look, legend = coloring(adata, color, palette, order)
     axes = panels(ax, (1, 2), (8.2 + 1.4 * (color is not None), 4), sharex=True, sharey=True)[0]

@@ -35,6 +35,7 @@ def trends(
     key: str = "denoised",
     width: float = 0.1,
     sample_key: str | None = "auto",
+    keep_ambient: bool = False,
     layer: str | None = None,
     use_raw: bool | None = None,
     gene_symbols: str | None = None,
@@ -62,13 +63,16 @@ def trends(
     {estimate: key}
     width
         The share of a branch's cells that the running mean spans.
-    {donors: sample_key, fitted: layer, fitted: use_raw, gene_symbols, palette, size, ax, show}
+    {donors: sample_key, keep_ambient, fitted: layer, fitted: use_raw, gene_symbols, palette, size, ax, show}
     """
     check_adata(adata)
     check_number("width", width, positive=True, most=1)
     names, study = gene_list(genes), Study.of(adata.obs, sample_key)
     time, order = _timed_cells(adata, along)
-    values = shown_values(adata, names, [key], layer, use_raw, "auto", gene_symbols, per_depth=True)[0][:, order]
+    values, _ = shown_values(
+        adata, names, [key], layer, use_raw, "auto", gene_symbols, per_depth=True, keep_ambient=keep_ambient
+    )
+    values = values[:, order]
     donor = study.units.codes[order]
     branch_key = _branch_column(adata, color) if branch_key == "auto" else branch_key
     lines = {

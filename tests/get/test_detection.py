@@ -1,5 +1,7 @@
 """Chances of detection and shares of cells, against molecules that the model did not see."""
 
+from functools import partial
+
 import anndata as ad
 import dask.array as da
 import matplotlib.pyplot as plt
@@ -15,6 +17,9 @@ from scipy import stats
 import scimpute_tools as sit
 
 GENES = [f"gene{number}" for number in range(150)]
+# The hidden molecules are what a sequencer would count.
+shares_counted = partial(sit.get.shares, keep_ambient=True)
+chances_counted = partial(sit.get.detection, keep_ambient=True)
 
 
 @pytest.fixture(scope="module")
@@ -36,9 +41,9 @@ def true_shares(adata, shown):
 
 def test_deeper_sequencing_is_foretold(fitted):
     truth = true_shares(fitted, fitted.layers["all"][:, :150] > 0)
-    found = sit.get.shares(fitted, GENES, "label", depth="full")
+    found = shares_counted(fitted, GENES, "label", depth="full")
     np.testing.assert_allclose(found["measured"], true_shares(fitted, dense(fitted.X)[:, :150] > 0), rtol=1e-6)
-    for estimate in (found["estimated"], true_shares(fitted, sit.get.detection(fitted, GENES, depth="full").X)):
+    for estimate in (found["estimated"], true_shares(fitted, chances_counted(fitted, GENES, depth="full").X)):
         assert np.abs(estimate - truth).mean() < np.abs(found["measured"] - truth).mean() / 6
         assert abs((estimate - truth).mean()) < 0.015
     assert 0.9 < ((found["low"] <= truth) & (truth <= found["high"])).mean() < 0.99
@@ -46,7 +51,7 @@ def test_deeper_sequencing_is_foretold(fitted):
 
 def test_pairs_are_foretold(fitted):
     shown = fitted.layers["all"] > 0
-    tables = [sit.get.shares(fitted, GENES[at : at + 2], "label", "full", together=True) for at in range(1, 13, 2)]
+    tables = [shares_counted(fitted, GENES[at : at + 2], "label", "full", together=True) for at in range(1, 13, 2)]
     truth = np.concatenate([true_shares(fitted, shown[:, at] & shown[:, at + 1]) for at in range(1, 13, 2)])
     found = pd.concat(tables)
     assert found.index[0] == ("$c$", "gene1 & gene2")
@@ -58,12 +63,12 @@ def test_deeper_cells_are_thinned_exactly(fitted):
     counts = dense(fitted.X).astype(int)
     own = counts.sum(axis=1)
     expected = stats.hypergeom.sf(0, own[:30, None], counts[:30, :20], 50)
-    np.testing.assert_allclose(sit.get.detection(fitted, GENES[:20], 50).X[:30], expected, atol=1e-6)
-    np.testing.assert_allclose(sit.get.detection(fitted, GENES, own).X, counts[:, :150] > 0, atol=1e-6)
+    np.testing.assert_allclose(chances_counted(fitted, GENES[:20], 50).X[:30], expected, atol=1e-6)
+    np.testing.assert_allclose(chances_counted(fitted, GENES, own).X, counts[:, :150] > 0, atol=1e-6)
 
 
 def test_a_group_borrows_no_gene_that_it_lacks(fitted):
-    found = sit.get.shares(fitted, "gene0", ["knocked_out", "label"], depth="full")
+    found = shares_counted(fitted, "gene0", ["knocked_out", "label"], depth="full")
     truth = (fitted.layers["all"][::2, 0] > 0).mean()
     assert found.loc["True", "estimated"].mean() < 0.1 * truth
     assert found.loc["True", "low"].max() < 0.01

@@ -14,6 +14,7 @@ from anndata import AnnData
 from ..._factors.detection import Block, Tally, estimated_spread
 from ..._factors.landmarks import fit_landmarks, nearest_landmark
 from ..._factors.model import FactorModel
+from ..._factors.molecules import LEAST_OWN
 from ..._factors.shrinkage import learned_prior
 from ..._numerics.sparse import column_sums, membership
 from ..._numerics.workers import Workers, serial_libraries, slices, spaced
@@ -47,17 +48,20 @@ class Counts:
         model, cells = self.model, self.model.known[self.rows]
         # A gene that is too rare for the model is flat. No other is ever ruled out, so that its counts can overrule.
         flat = (column_sums(self.values) + 1e-6) / cells.size.sum() * np.where(model.genes.level > 0, 1e-3, 1)
-
-        mean_size = cells.size.mean()
+        flat, mean_size = flat.astype(np.float32), np.float32(cells.size.mean())
 
         def of_block(part: slice) -> Result:
-            expected = model.expected(cells[part])
-            ambient, dispersion = np.zeros_like(expected), model.genes.dispersion
-            # A cell with twice the molecules has twice the rate, so that rate's variance over its mean doubles too.
-            dispersion = dispersion * (cells.size[part, None] / mean_size).astype(np.float32)
-            expected = np.maximum(expected, np.outer(cells.size[part], flat).astype(np.float32))
-            own_depth = cells.size[part] / model.size_factor
-            return function(Block.of(self.values[part].toarray(), expected, ambient, dispersion, own_depth), part)
+            counts, size = self.values[part].toarray(), cells.size[part, None].astype(np.float32)
+            expected, ambient, dispersion = model.parts(cells[part])
+            if self.keep_ambient:
+                dispersion = dispersion * expected / (expected + ambient + 1e-20)
+                expected, ambient = expected + ambient, np.zeros_like(ambient)
+            expected = np.maximum(expected, np.maximum(size * flat, LEAST_OWN * ambient))
+            # A rate's variance over its mean grows in step with the cell's size, and the model's only with its root.
+            dispersion = dispersion * np.sqrt(size / mean_size)
+            # Where the model expects next to nothing, a high count must still be possible as the cell's own.
+            dispersion = np.where(counts > 1, np.maximum(dispersion, model.genes.dispersion), dispersion)
+            return function(Block.of(counts, expected, ambient, dispersion, cells.size[part] / model.size_factor), part)
 
         return self.workers.stream(of_block, slices(len(cells), max(2**16 // len(flat), 256)), "Estimating")
 

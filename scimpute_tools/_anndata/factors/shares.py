@@ -71,7 +71,8 @@ class Grouping:
         detection, stratum = self.detection, self.strata.of_cell
 
         def terms(block: Block, part: slice) -> list[np.ndarray]:
-            chances = [block.chances(detection.depth[part], *option) for option in calibration.options(part)]
+            options = calibration.options(part, block.counts)
+            chances = [block.chances(detection.depth[part], *option) for option in options]
             return share_terms(chances, together)
 
         with serial_libraries():
