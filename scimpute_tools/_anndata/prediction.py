@@ -24,6 +24,7 @@ from .features import GeneMatch, match_genes
 from .options import Options
 from .prepared import Input, prepare
 from .raw import raw_data
+from .study import Study
 
 REFERENCE_CELLS, ANCHOR_CELLS = 20_000, 5000
 MIN_CELLS, MIN_GENES = 50, 10
@@ -64,7 +65,8 @@ class Matched:
         if len(dataset) < MIN_CELLS:
             raise ValueError(f"The reference has {len(dataset)} cells with counts, and {MIN_CELLS} are needed.")
         cells = dataset.sample(REFERENCE_CELLS)
-        described = Reference.of(cells.counts, cells.depth, dataset.rng(), panel.workers)
+        donor = Study.of(known.adata.obs).units.codes[cells.rows]
+        described = Reference.of(cells.counts, cells.depth, donor, dataset.rng(), panel.workers)
         detections = np.where(panel.is_expression, panel.survey.cells_per_gene.sum(axis=0), -1)
         abundance, var = row_sums(described.rates), known.adata.var
         genes = match_genes(panel.adata.var, var, detections, abundance, options.gene_symbols)
@@ -105,9 +107,10 @@ class Prediction:
         panel, rows = matched.panel, targets.to_numpy()
         slides = _fit_slides(matched, rows)
         is_refused = _check_fit(slides, panel.group_names if panel.is_grouped else None)
-        by_slide = np.array([slide.scores.reliability(slide.strength) for slide in slides]).T * ~is_refused
+        on_panel = np.isin(rows, matched.genes.places)
+        by_slide = np.array([slide.scores.reliability(slide.strength, on_panel) for slide in slides]).T * ~is_refused
         reliability = np.average(by_slide, axis=1, weights=np.bincount(panel.group_of)).astype(np.float32)
-        columns = {keys.RELIABILITY: reliability, "on_panel": np.isin(rows, matched.genes.places)}
+        columns = {keys.RELIABILITY: reliability, "on_panel": on_panel}
         var = pd.DataFrame(columns, pd.Index(targets.index, dtype=object))
         varm = {"reliability_by_slide": by_slide.astype(np.float32)} if panel.is_grouped else {}
         held_out = _held_out_table(slides, matched.genes.names, panel.group_names)
@@ -235,7 +238,7 @@ def _held_out_table(slides: list[Slide], genes: pd.Index, names: list[str]) -> p
                 "r": slide.scores.r,
                 "r_chance": slide.scores.r_chance,
                 "r_own": slide.scores.r_own,
-                "reliability": slide.scores.reliability(slide.scores.strength),
+                "reliability": slide.scores.reliability(slide.scores.strength, on_panel=True),
             }
         )
         for slide, name in zip(slides, names, strict=True)

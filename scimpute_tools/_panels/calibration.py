@@ -16,6 +16,8 @@ BLENDS = np.array([shares for shares in product(range(1, 9), repeat=3) if sum(sh
 
 #: Shuffled references transfer up to half of this share. Below it, no gene is called reliable.
 MIN_TRANSFERRED = 0.2
+#: The most of the panel's mean correlation that is put down to its choice. Imprecise strengths give an intercept too.
+MAX_OF_CHOICE = 1 / 3
 
 
 class Scores(NamedTuple):
@@ -37,11 +39,31 @@ class Scores(NamedTuple):
         """The share of what can be predicted on this slide that the reference does predict."""
         return float(np.clip(self.earned.mean() / max(self.r_own.mean(), 1e-9), 0, 1))
 
-    def reliability(self, strength: np.ndarray) -> np.ndarray:
-        """The correlation to expect of genes of this `strength`, by a parabola that rises from the origin."""
+    @property
+    def of_choice(self) -> float:
+        """The part of the panel's correlations that is due to its genes having been chosen for this slide.
+
+        A gene of no strength should reach nothing. Genes that were picked because they vary here do, and that
+        intercept does not carry over to other genes. It is shrunk by its error, as by James and Stein.
+        """
+        design = np.c_[np.ones(len(self.r)), self.strength]
+        inverse = np.linalg.pinv(design)
+        fitted = inverse @ self.earned
+        variance = np.var(self.earned - design @ fitted, ddof=2) * np.sum(inverse[0] ** 2)
+        if fitted[0] <= np.sqrt(variance):
+            return 0.0
+        return float(min(fitted[0] - variance / fitted[0], MAX_OF_CHOICE * self.earned.mean()))
+
+    def reliability(self, strength: np.ndarray, on_panel: np.ndarray | bool) -> np.ndarray:
+        """The correlation to expect of genes of this `strength`."""
         if self.transferred < MIN_TRANSFERRED:
             return np.zeros_like(strength)
-        slope, curve = nnls(np.c_[self.strength, self.strength**2].astype(float), self.earned.astype(float))[0]
+        of_others = self._curve(self.earned - self.of_choice, strength)
+        return np.where(on_panel, self._curve(self.earned, strength), of_others)
+
+    def _curve(self, reached: np.ndarray, strength: np.ndarray) -> np.ndarray:
+        """A parabola that rises from the origin, fitted to what the held-out genes `reached`."""
+        slope, curve = nnls(np.c_[self.strength, self.strength**2].astype(float), reached.astype(float))[0]
         return np.clip(slope * strength + curve * strength**2, 0, self.earned.max())
 
 

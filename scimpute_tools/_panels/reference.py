@@ -17,12 +17,15 @@ from .._numerics.neighbors import nearest, neighbor_graph
 from .._numerics.products import product
 from .._numerics.sparse import averaging, column_sums, scale_rows, transposed, with_data
 from .._numerics.workers import Workers, spaced
+from .donors import DonorEffects
 from .encoder import N_COMPONENTS, Denoiser, as_shares, similarity
 
 N_VARIABLE_GENES = 2000
 #: The cells that are pooled into a state, or with each cell.
 POOL = 10
 MAX_STATES = 256
+#: Donors are compared within so many kinds of cells, as the slide's axes tell them apart.
+N_KINDS = 16
 
 N_ROUNDS, ROUND_CELLS = 4, 1000
 #: The share of a cell's molecules that may be its neighbours' or the background's.
@@ -40,15 +43,24 @@ class Reference:
     precision: np.ndarray  # per cell: the genes that it detects, which serves for UMIs, reads and TPM alike
     similar: sp.csr_matrix  # cells × cells; a product with it averages each cell's nearest
     states: np.ndarray  # per cell, its small cluster
+    donor: np.ndarray  # per cell
 
     @classmethod
-    def of(cls, counts: sp.csr_matrix, depth: np.ndarray, rng: np.random.Generator, workers: Workers) -> Reference:
+    def of(
+        cls, counts: sp.csr_matrix, depth: np.ndarray, donor: np.ndarray, rng: np.random.Generator, workers: Workers
+    ) -> Reference:
         n_cells, rates = len(depth), scale_rows(counts, LOG1P_TOTAL / depth)
         points = principal_components(_variable_genes(counts, depth), N_COMPONENTS, rng, workers=workers)[1]
         similar = neighbor_graph(nearest(points, points, POOL, workers=workers)[0], n_cells) / np.float32(POOL)
         labels = kmeans(unit_rows(points), min(n_cells // POOL, MAX_STATES), rng, n_starts=1)[0]
         states = np.unique(labels, return_inverse=True)[1]
-        return cls(transposed(rates, workers), np.diff(counts.indptr).astype(np.float32), similar, states)
+        return cls(
+            transposed(rates, workers),
+            np.diff(counts.indptr).astype(np.float32),
+            similar,
+            states,
+            np.unique(donor, return_inverse=True)[1],
+        )
 
     def smoothed_roots(self, genes: np.ndarray) -> np.ndarray:
         """Cells × genes: square roots of the rates, half a cell's own and half those of its nearest."""
@@ -99,6 +111,7 @@ class Coefficients(NamedTuple):
     centre: np.ndarray
     spread: np.ndarray
     evidence: np.ndarray  # the share of the explained variance that is not overfitting
+    consistency: np.ndarray  # among the reference's donors
     level: np.ndarray  # the mean rate of a tissue that is composed like the slide
 
 
@@ -108,10 +121,11 @@ class Regression:
     landmarks: np.ndarray  # states × components
     abundance: np.ndarray  # per cell of the reference: the share of the slide that it stands for
     weights: np.ndarray  # per cell, adding up to one
-    design: np.ndarray  # cells × (genes, then states), centred and multiplied by the weights
+    design: np.ndarray  # cells × (genes, then states), centred, multiplied by the weights, and blind to the donors
     gram: np.ndarray  # of the genes, with the penalty
     kernel_inverse: np.ndarray  # of the states' Gram matrix, with the penalty
     leverage: np.ndarray  # per cell, in the kernel regression
+    donors: DonorEffects
 
     @classmethod
     def of(cls, reference: Reference, roots: np.ndarray, state_shares: np.ndarray, denoiser: Denoiser) -> Regression:
@@ -126,13 +140,15 @@ class Regression:
         landmarks = unit_rows(averaging(reference.states) @ directions)
         similar = similarity(directions, landmarks)
         similar -= weights @ similar
+        kinds = kmeans(landmarks, min(N_KINDS, len(landmarks)), np.random.default_rng(0), n_starts=1)[0]
+        donors = DonorEffects.of(reference.donor, kinds[reference.states], weights)
+        values, similar = donors.removed(values), donors.removed(similar)
         kernel_inverse = np.linalg.inv(_penalised_gram(similar, weights, KERNEL_PENALTY)).astype(np.float32)
         leverage = weights * np.einsum("ij,ij->i", similar @ kernel_inverse, similar)
         gram = _penalised_gram(values, weights, LINEAR_PENALTY)
-        design = np.hstack([values, similar])
-        design *= weights[:, None]
+        design = donors.blind(np.hstack([values, similar]) * weights[:, None])
         centroids = averaging(reference.states) @ values
-        return cls(centroids, landmarks, abundance, weights, design, gram, kernel_inverse, leverage)
+        return cls(centroids, landmarks, abundance, weights, design, gram, kernel_inverse, leverage, donors)
 
     def __call__(self, rates: sp.csr_matrix) -> Coefficients:
         """For these genes × cells of the reference."""
@@ -141,12 +157,14 @@ class Regression:
         centre, by_state = roots @ self.weights, product(with_states, self.kernel_inverse)
         explained, own = np.sum(by_state * with_states, axis=1), self.weights * self.leverage
         overfitted = rates @ own - 2 * centre * (roots @ own) + centre**2 * own.sum()
+        mean_square = rates @ self.weights
         return Coefficients(
             linear=nonnegative_ridge(self.gram, np.ascontiguousarray(with_genes)).T,
             kernel=by_state.T,
             centre=centre,
-            spread=np.sqrt(np.maximum(rates @ self.weights - centre**2, 0)),
+            spread=np.sqrt(np.maximum(mean_square - centre**2, 0)),
             evidence=np.clip((explained - overfitted) * reciprocal(explained), 0, 1),
+            consistency=self.donors.consistency(roots, mean_square * reciprocal(centre)),
             level=rates @ self.abundance,
         )
 

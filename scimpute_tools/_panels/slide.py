@@ -29,7 +29,7 @@ class Blended(NamedTuple):
     weights: np.ndarray  # (panel genes, then states) × genes
     centre: np.ndarray
     gain: np.ndarray  # brings the slide's mean to the reference's
-    strength: np.ndarray  # the predictions' spread over that of the gene in the reference, less overfitting
+    strength: np.ndarray  # the predictions' spread over the gene's in the reference, less what may not carry over
 
 
 def estimates(features: Features, coefficients: Coefficients) -> tuple[np.ndarray, np.ndarray]:
@@ -45,6 +45,7 @@ def blended(anchors: Features, coefficients: Coefficients, blend: np.ndarray) ->
     pattern = np.tensordot(blend, parts, 1)
     mean = np.mean(np.maximum(pattern + coefficients.centre, 0) ** 2, axis=0)
     strength = pattern.std(axis=0) * reciprocal(coefficients.spread) * np.sqrt(coefficients.evidence)
+    strength *= coefficients.consistency
     weights = np.vstack([coefficients.linear, coefficients.kernel * factor])
     return Blended(weights, coefficients.centre, coefficients.level / np.maximum(mean, 1e-20), strength)
 
