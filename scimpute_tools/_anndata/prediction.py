@@ -10,16 +10,20 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from .._engine.cells import Cells
 from .._engine.dataset import Dataset
 from .._engine.matrix import block_rows
-from .._numerics.sparse import row_sums
+from .._methods.cleaning import Cleaner
+from .._numerics.sparse import row_sums, with_data
 from .._numerics.workers import slices
 from .._panels.calibration import MIN_TRANSFERRED
 from .._panels.reference import Reference
 from .._panels.slide import Slide, fit_slide
-from .._problems import listing, warn
+from .._problems import Declined, listing, warn
 from . import arguments, keys
 from .batches import check_complete, columns_of, is_auto, sample_columns
+from .factors.ambient import runs_of
+from .factors.cleaning import fit_ambient
 from .features import GeneMatch, match_genes
 from .options import Options
 from .prepared import Input, prepare
@@ -64,7 +68,7 @@ class Matched:
         dataset = max(known.protocols, key=len)
         if len(dataset) < MIN_CELLS:
             raise ValueError(f"The reference has {len(dataset)} cells with counts, and {MIN_CELLS} are needed.")
-        cells = dataset.sample(REFERENCE_CELLS)
+        cells = _own_molecules(known, dataset, dataset.sample(REFERENCE_CELLS))
         donor = Study.of(known.adata.obs).units.codes[cells.rows]
         described = Reference.of(cells.counts, cells.depth, donor, dataset.rng(), panel.workers)
         detections = np.where(panel.is_expression, panel.survey.cells_per_gene.sum(axis=0), -1)
@@ -171,6 +175,28 @@ def _reference_options(reference: AnnData, layer: str | None, options: Options) 
         use_raw = reference.raw is not None and (reference.raw.n_vars > reference.n_vars or not is_usable)
         layer = "counts" if not (use_raw or is_usable) and "counts" in reference.layers else None
     return Options(layer, use_raw, batch_key="auto", n_jobs=options.n_jobs, rng=options.rng)
+
+
+def _own_molecules(data: Input, dataset: Dataset, cells: Cells) -> Cells:
+    """These cells of a reference without their ambient RNA, which would be painted over the whole slide."""
+    sampled = replace(
+        dataset,
+        rows=cells.rows,
+        genes_per_cell=cells.counts.getnnz(axis=1),
+        cells_per_gene=cells.counts.getnnz(axis=0),
+        samples={len(cells): cells},
+    )
+    try:
+        model = fit_ambient(sampled, runs_of(data))
+    except Declined:
+        return cells
+    if not model.ambient.is_found:
+        return cells
+    cleaner = Cleaner.of(model, pd.util.hash_array(data.adata.var_names.to_numpy(object)))
+    left = dataset.workers.map(lambda part: cleaner(cells[part]), slices(len(cells), 256), "Ambient RNA")
+    counts = with_data(cells.counts, np.concatenate(left)).copy()
+    counts.eliminate_zeros()
+    return replace(cells, counts=counts)
 
 
 def _fit_slides(matched: Matched, targets: np.ndarray) -> list[Slide]:

@@ -26,6 +26,8 @@ POOL = 10
 MAX_STATES = 256
 #: Donors are compared within so many kinds of cells, as the slide's axes tell them apart.
 N_KINDS = 16
+#: In a typical cell, for each gene that it detects. Unlike its total, this also serves for reads and TPM.
+MOLECULES_PER_GENE = 2
 
 N_ROUNDS, ROUND_CELLS = 4, 1000
 #: The share of a cell's molecules that may be its neighbours' or the background's.
@@ -113,6 +115,7 @@ class Coefficients(NamedTuple):
     evidence: np.ndarray  # the share of the explained variance that is not overfitting
     consistency: np.ndarray  # among the reference's donors
     level: np.ndarray  # the mean rate of a tissue that is composed like the slide
+    extent: np.ndarray  # the share of that tissue's cells that would hold the gene, if it were either on or off
 
 
 @dataclass(frozen=True)
@@ -126,6 +129,7 @@ class Regression:
     kernel_inverse: np.ndarray  # of the states' Gram matrix, with the penalty
     leverage: np.ndarray  # per cell, in the kernel regression
     donors: DonorEffects
+    least_rate: float  # of about one molecule. Zeros below it are due to counting, and do not show that a gene is off
 
     @classmethod
     def of(cls, reference: Reference, roots: np.ndarray, state_shares: np.ndarray, denoiser: Denoiser) -> Regression:
@@ -148,7 +152,8 @@ class Regression:
         gram = _penalised_gram(values, weights, LINEAR_PENALTY)
         design = donors.blind(np.hstack([values, similar]) * weights[:, None])
         centroids = averaging(reference.states) @ values
-        return cls(centroids, landmarks, abundance, weights, design, gram, kernel_inverse, leverage, donors)
+        least_rate = LOG1P_TOTAL / (MOLECULES_PER_GENE * float(np.median(reference.precision)))
+        return cls(centroids, landmarks, abundance, weights, design, gram, kernel_inverse, leverage, donors, least_rate)
 
     def __call__(self, rates: sp.csr_matrix) -> Coefficients:
         """For these genes × cells of the reference."""
@@ -157,7 +162,7 @@ class Regression:
         centre, by_state = roots @ self.weights, product(with_states, self.kernel_inverse)
         explained, own = np.sum(by_state * with_states, axis=1), self.weights * self.leverage
         overfitted = rates @ own - 2 * centre * (roots @ own) + centre**2 * own.sum()
-        mean_square = rates @ self.weights
+        mean_square, level = rates @ self.weights, rates @ self.abundance
         return Coefficients(
             linear=nonnegative_ridge(self.gram, np.ascontiguousarray(with_genes)).T,
             kernel=by_state.T,
@@ -165,7 +170,8 @@ class Regression:
             spread=np.sqrt(np.maximum(mean_square - centre**2, 0)),
             evidence=np.clip((explained - overfitted) * reciprocal(explained), 0, 1),
             consistency=self.donors.consistency(roots, mean_square * reciprocal(centre)),
-            level=rates @ self.abundance,
+            level=level,
+            extent=((roots @ self.abundance) ** 2 + self.least_rate) / (level + self.least_rate),
         )
 
 

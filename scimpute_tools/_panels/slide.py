@@ -21,6 +21,8 @@ N_FOLDS, FOLD_CELLS = 5, 2500
 #: Of a larger panel, those genes are used that have most in common with the others.
 MAX_PREDICTORS = 2000
 GENES_AT_ONCE = 512
+#: A gene is on in at most this many times the share of cells that the reference leads one to expect.
+MAX_EXTENTS = 2
 
 
 class Blended(NamedTuple):
@@ -43,11 +45,23 @@ def estimates(features: Features, coefficients: Coefficients) -> tuple[np.ndarra
 def blended(anchors: Features, coefficients: Coefficients, blend: np.ndarray) -> Blended:
     parts, factor = estimates(anchors, coefficients)
     pattern = np.tensordot(blend, parts, 1)
-    mean = np.mean(np.maximum(pattern + coefficients.centre, 0) ** 2, axis=0)
+    centre = np.minimum(coefficients.centre, -_background(pattern, coefficients.extent))
+    mean = np.mean(np.maximum(pattern + centre, 0) ** 2, axis=0)
     strength = pattern.std(axis=0) * reciprocal(coefficients.spread) * np.sqrt(coefficients.evidence)
     strength *= coefficients.consistency
     weights = np.vstack([coefficients.linear, coefficients.kernel * factor])
-    return Blended(weights, coefficients.centre, coefficients.level / np.maximum(mean, 1e-20), strength)
+    return Blended(weights, centre, coefficients.level / np.maximum(mean, 1e-20), strength)
+
+
+def _background(pattern: np.ndarray, extent: np.ndarray) -> np.ndarray:
+    """Per gene, the value of the pattern up to which it is off.
+
+    A regression gives every cell a little of a gene. Of insulin, a little is enough to colour a whole slide.
+    """
+    background = np.full(len(extent), -np.inf, pattern.dtype)
+    for gene in np.flatnonzero(MAX_EXTENTS * extent < 1):
+        background[gene] = np.quantile(pattern[:, gene], 1 - MAX_EXTENTS * extent[gene])
+    return background
 
 
 def rates_of(features: Features, genes: Blended, blend: np.ndarray) -> np.ndarray:
