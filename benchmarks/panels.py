@@ -43,14 +43,18 @@ def paired(panel: ad.AnnData, reference: ad.AnnData, n_cells: int, least: int) -
     genes = panel.var_names.intersection(reference.var_names)
     if len(genes) > 1000:
         genes = genes[panel[:, genes].X.getnnz(axis=0) >= 0.01 * panel.n_obs]
-        logged, labels = np.log1p(_rates(reference, genes)), reference.obs["label"]
-        means = np.array([logged[labels == name].mean(axis=0) for name, n in labels.value_counts().items() if n >= 20])
-        genes = genes[np.argsort(np.median(means, axis=0) - means.max(axis=0))[:250]]
+        genes = _markers(reference, genes)
     panel = panel[:, genes]
     panel = panel[np.asarray(panel.X.sum(axis=1)).ravel() >= least]
     place = np.asarray(panel.obsm["spatial"])[:, 0] if "spatial" in panel.obsm else np.arange(panel.n_obs)
     panel = panel[np.sort(np.argsort(np.abs(place - np.median(place)), kind="stable")[:n_cells])]
     return ad.AnnData(pd.DataFrame(_dense(panel), panel.obs_names, panel.var_names)), reference
+
+
+def _markers(data: ad.AnnData, genes: pd.Index) -> pd.Index:
+    logged, labels = np.log1p(_rates(data, genes)), data.obs["label"]
+    means = np.array([logged[labels == name].mean(axis=0) for name, n in labels.value_counts().items() if n >= 20])
+    return genes[np.argsort(np.median(means, axis=0) - means.max(axis=0))[:250]]
 
 
 def split(panel: ad.AnnData, fold: int, least: int) -> tuple[ad.AnnData, pd.DataFrame]:
@@ -157,6 +161,37 @@ def levels(folder: Folder) -> None:
     write_table("panels_levels", rows)
 
 
+def reliability(folder: Folder) -> None:
+    """Whole transcriptomes, cut to their own best markers. The other genes then test the stated reliability."""
+    blood, sorted_blood, pancreas = map(folder.read, ("pbmc3k", "zheng_sorted", "baron_human"))
+    cultured = folder.read("kang_donors")
+    cultured, is_third = cultured[cultured.obs["condition"] == "CTRL"][::2], pancreas.obs["donor"] == "human3"
+    cases = {
+        ("pbmc3k", "kang_donors, controls"): (blood, cultured),
+        ("pbmc3k", "zheng_sorted"): (blood, sorted_blood),
+        ("kang_donors, controls", "pbmc3k"): (cultured, blood),
+        ("zheng_sorted", "kang_donors, controls"): (sorted_blood, cultured),
+        ("one donor of baron_human", "the other three"): (pancreas[is_third], pancreas[~is_third]),
+    }
+    rows = [
+        {"slide": name, "reference": other, **_stated_and_reached(slide.copy(), reference.copy())}
+        for (name, other), (slide, reference) in cases.items()
+    ]
+    write_table("panels_reliability", rows)
+
+
+def _stated_and_reached(slide: ad.AnnData, reference: ad.AnnData) -> dict[str, float]:
+    genes = slide.var_names[slide.X.getnnz(axis=0) >= 0.01 * slide.n_obs]
+    genes = genes.intersection(reference.var_names[reference.X.getnnz(axis=0) >= 10])
+    given = ad.AnnData(slide[:, _markers(slide, genes)].to_df())
+    others = list(genes.difference(given.var_names)[::3])
+    predicted, stated = product(given, reference, others)
+    reached = correlations(given, predicted, slide[:, others].to_df() / given.X.sum(axis=1, keepdims=True).clip(1))[0]
+    top = stated >= np.quantile(stated, 0.9)
+    scores = {"reliability": stated.mean(), "r": reached.mean()}
+    return scores | {"reliability, top tenth": stated[top].mean(), "their r": reached[top].mean()}
+
+
 def _write(adata: ad.AnnData, path: Path) -> None:
     with ad.settings.override(allow_write_nullable_strings=True):
         adata.write_h5ad(path)
@@ -235,7 +270,7 @@ def large(folder: Folder, n_cells: int = 1_000_000, n_reference: int = 50_000) -
 
 
 def quality(folder: Folder) -> None:
-    run_steps([accuracy, levels], folder)
+    run_steps([accuracy, reliability, levels], folder)
 
 
 if __name__ == "__main__":

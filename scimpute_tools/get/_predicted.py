@@ -48,7 +48,8 @@ def predicted(
         One gene of the reference or several. By default, all that it detects. A gene of the panel is predicted
         without itself.
     reference
-        An AnnData or a file with counts, reads or their logarithms. It needs no labels and no model.
+        An AnnData or a file with counts, reads or their logarithms. It needs no labels and no model. Its ambient
+        RNA and the differences between its donors are left out.
     reference_layer
         The reference's layer to read. By default `X`; or `raw`, if that has more genes or `X` has been scaled.
     {layer}

@@ -9,6 +9,8 @@ from panel_helpers import ASKED, N_PANEL, panel_of, tissue
 from scipy.optimize import nnls
 
 import scimpute_tools as sit
+from scimpute_tools._panels.calibration import Scores
+from scimpute_tools._panels.donors import DonorEffects
 from scimpute_tools._panels.reference import nonnegative_ridge
 from scimpute_tools.cli import main
 
@@ -84,6 +86,57 @@ def test_a_type_that_the_slide_lacks_is_not_painted_in(reference):
     in_own_type = reference.to_df("truth")[ASKED[:4]].max()
     assert (rates(found)[ASKED[1:4]].max() < 0.1 * in_own_type[1:]).all()
     assert found.obs["unlike_reference"].mean() < 0.1
+
+
+def with_donors(reference, donor):
+    """The noise gene is now one that only the first of three donors has."""
+    counts = reference.to_df()
+    counts[ASKED[5]] *= 3 * (donor == 0)
+    return ad.AnnData(counts.astype(np.float32), obs=pd.DataFrame({"donor": donor}, reference.obs_names))
+
+
+def test_a_gene_that_follows_the_donors_is_not_reliable(panel, reference, result):
+    """The donors hold the types in unlike shares, so the gene looks like a marker."""
+    rng = np.random.default_rng(0)
+    donor = np.where(rng.random(400) < np.where(reference.obs["type"] == "0", 0.8, 0.1), 0, rng.integers(1, 3, 400))
+    named = with_donors(reference, donor)
+    found = sit.get.predicted(panel, ASKED, reference=named).var["reliability"]
+    unaware = sit.get.predicted(panel, ASKED, reference=ad.AnnData(named.to_df())).var["reliability"]
+    assert found[ASKED[5]] < 0.08 < 0.3 < unaware[ASKED[5]]
+    np.testing.assert_allclose(found[:5], result.var["reliability"][:5], atol=0.1)
+
+
+def test_samples_that_are_sorted_types_keep_their_markers(panel, reference, result):
+    by_type = reference.copy()
+    by_type.obs["sample"] = by_type.obs["type"]
+    found = sit.get.predicted(panel, GENES, reference=by_type)
+    assert (rates(found).corrwith(rates(result))[:5] > 0.97).all()
+    np.testing.assert_allclose(found.var["reliability"], result.var["reliability"], atol=0.05)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_blind_design_sees_no_donors(seed):
+    rng = np.random.default_rng(seed)
+    donor, kind, weights = rng.integers(5, size=600), rng.integers(4, size=600), rng.dirichlet(np.full(600, 5))
+    of_kinds, design = rng.normal(size=(4, 3))[kind], rng.normal(size=(600, 7))
+    values = of_kinds + rng.normal(size=(5, 3))[donor]
+    effects = DonorEffects.of(donor, kind, weights.astype(np.float32))
+    np.testing.assert_allclose(effects.removed(of_kinds), of_kinds, atol=1e-4)
+    assert (effects.removed(values) - of_kinds).std(axis=0).max() < 0.1
+    np.testing.assert_allclose(values.T @ effects.blind(design), effects.removed(values).T @ design, atol=1e-3)
+
+
+def test_genes_that_were_chosen_for_the_slide_promise_no_more_for_others():
+    rng = np.random.default_rng(0)
+    strength = rng.beta(1, 5, 5000)
+    r = 0.7 * strength + rng.normal(0, 0.1, 5000)
+
+    def stated(panel):
+        scores = Scores(r[panel], np.zeros(250), r[panel], strength[panel], np.ones(250))
+        return scores.reliability(strength, on_panel=False).mean() / r.mean()
+
+    assert 0.8 < stated(np.argsort(-r)[:250]) < 1.15
+    assert 0.85 < stated(np.arange(250)) < 1.15
 
 
 def test_a_type_that_the_reference_lacks_is_flagged(panel):
@@ -164,3 +217,24 @@ def test_real_slides(shared):
     assert np.corrcoef(np.sqrt(rates(found)["CFTR"]), measured)[0, 1] > 0.5
     with pytest.raises(ValueError, match="another tissue"):
         sit.get.predicted(slide, "CD3E", reference=blood)
+
+
+def test_insulin_is_in_the_islets_and_sex_is_unknown(shared):
+    slide, pancreas = (ad.read_h5ad(shared / "data" / f"{name}.h5ad") for name in ("xenium_pancreas", "baron_human"))
+    found = sit.get.predicted(slide, ["INS", "GCG", "XIST", "RPS4Y1", "DDX3Y"], reference=pancreas)
+    for hormone in ("INS", "GCG"):
+        detected = (slide.to_df()[hormone] > 0).groupby(slide.obs["label"], observed=True).transform("mean")
+        values = found.to_df()[hormone]
+        assert values[detected < 0.03].quantile(0.7) < values[detected > 0.3].median() / 4
+    assert found.var["reliability"][2:].max() < 0.08
+
+
+def test_a_reference_lends_no_ambient_molecules(shared):
+    """In pbmc3k half of the naive T cells detect LYZ, from the monocytes around them."""
+    blood = ad.read_h5ad(shared / "data" / "pbmc3k.h5ad")
+    slide, reference = blood[::2], blood[1::2].copy()
+    genes = slide.var_names[np.argsort(-slide.X.getnnz(axis=0))[:600]].drop("LYZ")
+    is_naive = slide.obs["label"].str.contains("aive").to_numpy()
+    found = rates(sit.get.predicted(slide[:, genes].copy(), "LYZ", reference=reference))["LYZ"]
+    measured = 1e4 * slide[is_naive, "LYZ"].X.sum() / slide[is_naive].X.sum()
+    assert found[is_naive].mean() < measured / 2
