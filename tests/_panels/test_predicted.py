@@ -230,11 +230,10 @@ def test_insulin_is_in_the_islets_and_sex_is_unknown(shared):
 
 
 def test_a_reference_lends_no_ambient_molecules(shared):
-    """In pbmc3k half of the naive T cells detect LYZ, from the monocytes around them."""
+    """In pbmc3k half of the naive T cells detect LYZ, from the monocytes around them. This slide has none."""
     blood = ad.read_h5ad(shared / "data" / "pbmc3k.h5ad")
     slide, reference = blood[::2], blood[1::2].copy()
-    genes = slide.var_names[np.argsort(-slide.X.getnnz(axis=0))[:600]].drop("LYZ")
-    is_naive = slide.obs["label"].str.contains("aive").to_numpy()
+    slide = slide[~slide.obs["label"].str.contains("mono|DC|dendr|platelet", case=False)]
+    genes = slide.var_names[np.argsort(-slide.X.getnnz(axis=0))[:600]].drop("LYZ", errors="ignore")
     found = rates(sit.get.predicted(slide[:, genes].copy(), "LYZ", reference=reference))["LYZ"]
-    measured = 1e4 * slide[is_naive, "LYZ"].X.sum() / slide[is_naive].X.sum()
-    assert found[is_naive].mean() < measured / 2
+    assert found.mean() < 1e4 * slide[:, "LYZ"].X.sum() / slide.X.sum() / 2
