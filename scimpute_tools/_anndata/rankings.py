@@ -19,6 +19,16 @@ from .arguments import is_imputed, layer_names
 from .sinks import sink_of
 from .study import is_blank
 
+#: The stored tables of markers and responses, and their headers in a long table.
+_HEADERS = {
+    "names": "gene",
+    "scores": "score",
+    "logfoldchanges": "log2_fold_change",
+    "standard_errors": "standard_error",
+    "pvals": "p_value",
+    "pvals_adj": "adjusted_p_value",
+}
+
 
 def labels_of(adata: AnnData, column: str, argument: str) -> pd.Categorical:
     """A column of `obs` as text, in the order of its categories or else in natural order.
@@ -89,8 +99,17 @@ def grouping_for_scanpy(adata: AnnData, column: str, key: str) -> tuple[str, dic
     return keys.of(key, keys.GROUPS), {keys.of(key, keys.GROUPS): labels_of(adata, column, "groupby")}
 
 
-def ranking(found: Changes, tested: np.ndarray, names: pd.Index, is_gene: np.ndarray) -> dict[str, np.ndarray]:
-    """One group's columns, by falling score. `found` holds the `tested` genes, among which p-values are adjusted."""
+def ranking(
+    found: Changes,
+    tested: np.ndarray,
+    names: pd.Index,
+    is_gene: np.ndarray,
+    further: Mapping[str, np.ndarray] | None = None,
+) -> dict[str, np.ndarray]:
+    """One group's columns, by falling score. `found` holds the `tested` genes, among which p-values are adjusted.
+
+    The `further` columns hold all genes.
+    """
     from scipy import stats  # slow to import
 
     rank, place = np.zeros(len(names)), np.where(tested, np.cumsum(tested) - 1, -1)
@@ -108,6 +127,7 @@ def ranking(found: Changes, tested: np.ndarray, names: pd.Index, is_gene: np.nda
         "standard_errors": (error / np.log(2)).astype(np.float32),
         "pvals": pvalue,
         "pvals_adj": adjusted,
+        **{name: column[order] for name, column in (further or {}).items()},
     }
 
 
@@ -119,3 +139,36 @@ def scanpy_tables(rankings: Mapping[str, Mapping[str, np.ndarray]]) -> dict[str,
         )
         for column, first in next(iter(rankings.values())).items()
     }
+
+
+def scanpy_shares(shares: np.ndarray, groups: list[str], names: pd.Index) -> dict[str, pd.DataFrame]:
+    """From groups × 2 × genes, scanpy's `pts` and `pts_rest`; or nothing, if a group's name cannot head a column.
+
+    A file keeps a column's name as part of a path, and scanpy adds a column "names" of its own.
+    """
+    if any(name in (".", "..", "_index", "names") or "/" in name or "\\" in name for name in groups):
+        return {}
+    genes, columns = pd.Index(names, dtype=object).rename(None), pd.Index(groups, dtype=object)
+    return {key: pd.DataFrame(shares[:, side].T, genes, columns) for side, key in enumerate(["pts", "pts_rest"])}
+
+
+def symbols_of(adata: AnnData, use_raw: bool, gene_symbols: str | None) -> pd.Index:
+    """The names of the genes that were tested. One without a symbol keeps its identifier."""
+    var = adata.raw.var if use_raw and adata.raw is not None else adata.var
+    if gene_symbols is None:
+        return var.index
+    check_choice("var column for gene_symbols", gene_symbols, var.columns)
+    return pd.Index(np.where(is_blank(var[gene_symbols]), var.index, var[gene_symbols].astype(str)))
+
+
+def long_table(
+    adata: AnnData, record: Mapping[str, Any], gene_symbols: str | None, further: Mapping[str, str] | None = None
+) -> pd.DataFrame:
+    """A row for each group and gene of a stored result. `further` names more of its tables, with their headers."""
+    groups, headers = record["names"].dtype.names, {**_HEADERS, **(further or {})}
+    columns = {header: np.concatenate([record[name][group] for group in groups]) for name, header in headers.items()}
+    table = pd.DataFrame({"group": np.repeat(np.array(groups, object), len(record["names"]))} | columns)
+    if gene_symbols is not None:
+        identifiers, symbols = (symbols_of(adata, record["params"]["use_raw"], name) for name in (None, gene_symbols))
+        table["gene"] = table["gene"].map(dict(zip(identifiers, symbols, strict=True))).fillna(table["gene"])
+    return table

@@ -66,7 +66,7 @@ class Study:
     @cached_property
     def donor_key(self) -> str | None:
         """The column of people or animals. It is None if there is only one, or if only samples are named."""
-        if self.sample_key is None or _stem(self.sample_key) in DONORS:
+        if self.sample_key is None or stem_of(self.sample_key) in DONORS:
             return self.sample_key
         if self.sample_key == AUTO:
             return next(iter(self._parting(DONORS)), None)
@@ -121,7 +121,7 @@ class Study:
     def covariates(self) -> list[str]:
         """The usual columns that may move all cells of a sample together, other than the units themselves."""
         columns = [name for name in self._distinct if _is_covariate(name)]
-        return [name for name in columns if name not in self.units.columns and self.obs[name].astype(str).nunique() > 1]
+        return [name for name in columns if name not in self.units.columns and len(self.groups([name]).names) > 1]
 
     @property
     def record(self) -> dict[str, Any]:
@@ -152,7 +152,7 @@ class Study:
         return self.obs.columns.drop_duplicates(keep=False)
 
     def _named(self, stems: Iterable[str]) -> list[str]:
-        return [name for stem in stems for name in self._distinct if _stem(name) == stem]
+        return [name for stem in stems for name in self._distinct if stem_of(name) == stem]
 
     def _parting(self, stems: Iterable[str]) -> list[str]:
         """The columns of these names that part the cells into groups of a sample's size."""
@@ -184,6 +184,8 @@ def describe(record: Mapping[str, Any]) -> str:
         sentences.append(f"Of these, {record['n_paired']} are in several conditions and were paired.")
     if len(record.get("covariates", ())):
         sentences.append(f"The test allows for {listing(record['covariates'])}.")
+    if record.get("ambient"):
+        sentences.append("Ambient RNA was judged from the other cell types.")
     if len(record.get("confounded", ())):
         sentences.append(f"What is compared cannot be told from {listing(record['confounded'])}.")
     return " ".join(sentences)
@@ -191,7 +193,7 @@ def describe(record: Mapping[str, Any]) -> str:
 
 def is_study_column(name: Any) -> bool:
     """Whether a `Study` may read a column of this name."""
-    return _stem(name) in DONORS + SAMPLES or _is_covariate(name)
+    return stem_of(name) in DONORS + SAMPLES or _is_covariate(name)
 
 
 def is_nested(inner: np.ndarray, outer: np.ndarray) -> bool:
@@ -235,10 +237,13 @@ def _crossed(codes: np.ndarray, column: pd.Series) -> np.ndarray:
     return pd.factorize(codes * (values.max(initial=0) + 1) + values)[0]
 
 
-def _stem(column: Any) -> str:
+def stem_of(column: Any) -> str:
     return re.sub(r"[._ ]?id$", "", str(column).lower()).replace("_", ".")
 
 
+def words_of(column: Any) -> set[str]:
+    return set(re.findall(r"[a-z]+", str(column).lower()))
+
+
 def _is_covariate(column: Any) -> bool:
-    stem = _stem(column)
-    return stem in LIBRARIES + CONDITIONS or not COVARIATE_WORDS.isdisjoint(re.split(r"[^a-z]+", stem))
+    return stem_of(column) in LIBRARIES + CONDITIONS or bool(COVARIATE_WORDS & words_of(column))

@@ -42,7 +42,7 @@ _ADVICE = {
 }
 _SMALL_SLOTS = ("obs", "obsm", "varm", "varp", "uns")
 #: Per slot: arguments that must name one of its entries, as those that end in `_key` do of `obs`.
-_NAMED_BY = {"obs": ("groupby",), "obsm": ("use_rep", "copy_number")}
+_NAMED_BY = {"obs": ("groupby", "condition", "interaction"), "obsm": ("use_rep", "copy_number")}
 #: Embeddings to draw cells on, the best first.
 _BASES = ("umap", "tsne", "draw_graph_fa", "draw_graph_fr", "spatial", "pca")
 
@@ -184,6 +184,7 @@ def _wanted(slot: str, options: Mapping[str, Any], results: list[str], available
     required = [options[name] for name in names if name != "batch_key" and isinstance(options.get(name), str)]
     if slot == "obs":
         required += [*columns_of(options.get("batch_key")), *filter(is_study_column, available)]
+        required += [name for name in columns_of(options.get("covariates")) if name != "auto"]
     if not set(required) <= set(available):
         return available  # so that the error can list them
     lists = [value if isinstance(value, list | tuple) else [value] for value in options.values()]

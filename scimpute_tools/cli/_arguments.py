@@ -83,16 +83,22 @@ def build_parser() -> argparse.ArgumentParser:
     markers.add_argument("--output", "-o", metavar="CSV", type=_path, help="write here (default: print the table)")
     _add_common(markers)
 
-    summary = "find what changes between two conditions in each cell type, and write it as CSV"
+    summary = "find what changes between conditions in each cell type, and write it as CSV"
     responses = command("responses", summary, (".csv",))
     responses.add_argument("--condition", metavar="COLUMN", required=True, help="a column of obs with the conditions")
-    responses.add_argument("--reference", metavar="NAME", required=True, help="the condition to compare with")
-    responses.add_argument("--group", metavar="NAME", help="the condition to test, if there are more than two")
+    summary = "the condition to compare with; leave it out for a trend along numbers, such as doses"
+    responses.add_argument("--reference", metavar="NAME", help=summary)
+    summary = "a condition to test; may be repeated (default: all the others)"
+    responses.add_argument("--group", action="append", metavar="NAME", help=summary)
     replicates = responses.add_mutually_exclusive_group(required=True)
     summary = "a column of obs with the donors; those in both conditions are paired"
     replicates.add_argument("--sample-key", metavar="COLUMN", help=summary)
     replicates.add_argument("--no-replicates", action="store_true", help="compare the cells themselves, as in a screen")
     responses.add_argument("--groupby", metavar="COLUMN", help="a column of obs with cell types (default: one type)")
+    summary = "columns of obs to allow for, as in auto,bmi; or none (default: auto, such as batch, sex and age)"
+    responses.add_argument("--covariates", action="extend", type=_columns, metavar="COLUMNS", help=summary)
+    summary = "a column of obs: test whether the response at each of its levels differs from that at its first"
+    responses.add_argument("--interaction", metavar="COLUMN", help=summary)
     responses.add_argument("--output", "-o", metavar="CSV", type=_path, help="write here (default: print the table)")
     _add_common(responses)
 

@@ -1,51 +1,46 @@
 """The commands that test genes, and write a table."""
 
+import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from .. import tl
+from .. import get, tl
 from .._anndata import keys
-from .._anndata.arguments import gene_names
+from .._anndata.rankings import long_table
+from .._anndata.study import describe
+from .._table import METHODS
 from ._files import files, write_table
 from ._options import options_of
 
-#: The headers of a table of markers or responses.
-_HEADERS = {
-    "names": "gene",
-    "scores": "score",
-    "logfoldchanges": "log2_fold_change",
-    "standard_errors": "standard_error",
-    "pvals": "p_value",
-    "pvals_adj": "adjusted_p_value",
-}
-
 
 def markers(arguments: Namespace) -> None:
-    _write_ranking(arguments, tl.markers, options_of(arguments, tl.markers), keys.MARKERS, keys.FACTORS)
+    options = options_of(arguments, tl.markers)
+    with files(arguments) as (file, draft):
+        adata = file.data(options, keys.FACTORS, *METHODS)
+        tl.markers(adata, **options)
+        record = adata.uns[options.get("key_added", keys.MARKERS)]
+        _write(long_table(adata, record, arguments.gene_symbols), record, draft)
 
 
 def responses(arguments: Namespace) -> None:
-    _write_ranking(arguments, tl.responses, {"sample_key": None} | options_of(arguments, tl.responses), keys.RESPONSES)
-
-
-def _write_ranking(
-    arguments: Namespace, function: Callable[..., Any], options: dict[str, Any], key: str, *results: str
-) -> None:
-    """A row for each group and gene."""
+    options: dict[str, Any] = {"sample_key": None, "interaction": arguments.interaction}
+    if arguments.covariates:
+        options["covariates"] = None if arguments.covariates == ["none"] else arguments.covariates
+    options |= options_of(arguments, tl.responses)
     with files(arguments) as (file, draft):
-        function(adata := file.data(options, *results), **options)
-        record = adata.uns[options.get("key_added", key)]
-        table = pd.concat(
-            pd.DataFrame({"group": group} | {header: record[name][group] for name, header in _HEADERS.items()})
-            for group in record["names"].dtype.names
-        )
-        if arguments.gene_symbols:
-            genes = adata.raw if record["params"]["use_raw"] else adata
-            symbols = gene_names(genes, arguments.gene_symbols).to_series(index=genes.var_names)
-            table["gene"] = table["gene"].map(symbols[~symbols.index.duplicated()])
-        decimals = table.select_dtypes("float32").columns
-        table[decimals] = table[decimals].astype(float).round(5)
-        write_table(table, draft)
+        adata = file.data(options, *METHODS)  # their records tell whether X holds estimates
+        tl.responses(adata, **options)
+        key = options.get("key_added", keys.RESPONSES)
+        _write(get.responses(adata, key=key, gene_symbols=arguments.gene_symbols), adata.uns[key], draft)
+
+
+def _write(table: pd.DataFrame, record: Mapping[str, Any], path: Path | None) -> None:
+    if study := describe(record["study"]):
+        print(study, file=sys.stderr, flush=True)
+    decimals = table.select_dtypes("float32").columns
+    table[decimals] = table[decimals].astype(float).round(5)
+    write_table(table, path)

@@ -2,6 +2,7 @@
 
 from ._dotplot import dotplot
 from ._genes import genes
+from ._responses import responses
 from ._results import assessment, dropout_test, methods_compared, network, subspace_stability
 from ._scatter import scatter
 from ._trends import trends
@@ -13,6 +14,7 @@ __all__ = [
     "genes",
     "methods_compared",
     "network",
+    "responses",
     "scatter",
     "subspace_stability",
     "trends",

@@ -119,8 +119,6 @@ def test_a_screen_compares_cells_only_if_asked():
         sit.tl.responses(adata, "arm", reference="control")
     with pytest.raises(ValueError, match="sample_key=None"):
         sit.tl.responses(adata, **DESIGN, group="treated")
-    with pytest.raises(ValueError, match=r"as group.*'other', 'treated'"):
-        sit.tl.responses(adata, "arm", reference="control", sample_key=None)
     sit.tl.responses(adata, "arm", reference="control", sample_key=None, group="treated", groupby="type")
     assert (table(adata, "T/NK")["pvals_adj"][:60] < 0.05).mean() > 0.8
 
@@ -155,7 +153,7 @@ def test_every_kind_of_input_gives_the_same_table(cohort, tmp_path, small_blocks
 )
 def test_bad_arguments_change_nothing(cohort, options, message):
     adata = cohort.copy()
-    adata.layers["denoised"], adata.uns["denoised"] = adata.X, {"method": "denoise"}
+    adata.layers["denoised"], adata.uns["denoised"] = adata.X, {"method": "denoise", "format": 3, "version": "0.3.0"}
     with pytest.raises(ValueError, match=message):
         sit.tl.responses(adata, **DESIGN | options)
     assert list(adata.uns) == ["denoised"]

@@ -1,0 +1,1 @@
+"""From an AnnData to the tables of `tl.responses`."""
