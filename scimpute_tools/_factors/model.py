@@ -109,14 +109,17 @@ class FactorModel:
     def noise(self, placed: Placement) -> Noise:
         genes, ambient = self.genes, self.ambient
         depth = (placed.size / self.size_factor).astype(np.float32)
+        run = ambient.run[placed.rows]
         return Noise(
             dispersion=genes.dispersion,
             usual_count=genes.usual_count,
+            evidence=genes.evidence,
             only_below=ambient.only_below,
             soup=ambient.by_run,
-            run=ambient.run[placed.rows],
+            run=run,
             dose=ambient.share[placed.rows] * depth,
             usual_dose=ambient.usual_share[placed.rows] * depth,
+            even_dose=ambient.run_share[run].astype(np.float32) * depth,
         )
 
     def totals(self, placed: Placement, exposure: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -29,11 +29,13 @@ class Noise(NamedTuple):
 
     dispersion: np.ndarray  # per gene
     usual_count: np.ndarray  # per gene; zero where φ is the same in all cells
+    evidence: np.ndarray  # per gene
     only_below: np.ndarray  # per gene
     soup: np.ndarray  # runs × genes
     run: np.ndarray  # per cell
-    dose: np.ndarray
-    usual_dose: np.ndarray
+    dose: np.ndarray  # per cell: its ambient molecules
+    usual_dose: np.ndarray  # per cell: those of similar cells of its size
+    even_dose: np.ndarray  # per cell: those of its run's cells, at its size
 
 
 class Parts(NamedTuple):
@@ -46,25 +48,25 @@ class Parts(NamedTuple):
 
 def parts_of(expected: np.ndarray, noise: Noise) -> Parts:
     parts = Parts(*np.empty((3, *expected.shape), np.float32))
-    _parts(expected, *noise, *parts)
+    _parts(expected, noise, *parts)
     return parts
 
 
 def behind_zeros(expected: np.ndarray, noise: Noise) -> np.ndarray:
     """In place: what a sequencer would count again where it counted nothing, or zero if that is ambient alone."""
-    _behind_zeros(expected, *noise)
+    _behind_zeros(expected, noise)
     return expected
 
 
 def denoised(expected: np.ndarray, counts: sp.csr_matrix, noise: Noise, keep_ambient: bool) -> np.ndarray:
     """In place: the posterior mean of each cell's own rate, with `keep_ambient` plus that of its ambient molecules."""
-    _denoise(expected, *rows_of(counts), *noise, np.float32(keep_ambient))
+    _denoise(expected, *rows_of(counts), noise, keep_ambient)
     return expected
 
 
 def own_counts(expected: np.ndarray, counts: sp.csr_matrix, noise: Noise) -> np.ndarray:
     """For each stored entry of `counts`, how many of its molecules are expected to be the cell's own."""
-    return _own_counts(expected, *rows_of(counts), *noise)
+    return _own_counts(expected, *rows_of(counts), noise)
 
 
 @kernel
@@ -103,107 +105,76 @@ def _own_count(count: np.float32, own: np.float32, ambient: np.float32, dispersi
 
 
 @kernel
-def _parts(
-    expected: np.ndarray,
-    dispersion: np.ndarray,
-    usual_count: np.ndarray,
-    only_below: np.ndarray,
-    soup: np.ndarray,
-    run: np.ndarray,
-    dose: np.ndarray,
-    usual_dose: np.ndarray,
-    out_own: np.ndarray,
-    out_ambient: np.ndarray,
-    out_dispersion: np.ndarray,
+def _split(
+    expected: np.ndarray, noise: Noise, cell: int, own: np.ndarray, ambient: np.ndarray, phi: np.ndarray
 ) -> None:
-    for cell in range(len(expected)):
-        row, shares, usual = expected[cell], soup[run[cell]], usual_dose[cell]
-        excess = dose[cell] / (usual + _TINY)
-        for gene in range(len(row)):
-            own = _own(row[gene], usual * shares[gene], only_below[gene])
-            out_own[cell, gene] = own
-            out_ambient[cell, gene] = (row[gene] - own) * excess
-            out_dispersion[cell, gene] = _dispersion(own, dispersion[gene], usual_count[gene])
+    """One cell's `expected` counts as `Parts`, which are written into the last three arguments."""
+    soup, evidence, only_below = noise.soup[noise.run[cell]], noise.evidence, noise.only_below
+    dispersion, usual_count = noise.dispersion, noise.usual_count
+    usual_dose, even_dose = noise.usual_dose[cell], noise.even_dose[cell]
+    excess = noise.dose[cell] / (usual_dose + _TINY)
+    for gene in range(len(expected)):
+        # A gene without evidence loses the same share in all cells. Any other would make a marker of it.
+        dose = usual_dose if evidence[gene] else even_dose
+        own[gene] = _own(expected[gene], dose * soup[gene], only_below[gene])
+    for gene in range(len(expected)):
+        ambient[gene] = (expected[gene] - own[gene]) * (excess if evidence[gene] else _ONE)
+    for gene in range(len(expected)):
+        phi[gene] = _dispersion(own[gene], dispersion[gene], usual_count[gene])
 
 
 @kernel
-def _behind_zeros(
-    expected: np.ndarray,
-    dispersion: np.ndarray,
-    usual_count: np.ndarray,
-    only_below: np.ndarray,
-    soup: np.ndarray,
-    run: np.ndarray,
-    dose: np.ndarray,
-    usual_dose: np.ndarray,
-) -> None:
+def _parts(expected: np.ndarray, noise: Noise, own: np.ndarray, ambient: np.ndarray, phi: np.ndarray) -> None:
     for cell in range(len(expected)):
-        row, shares, usual = expected[cell], soup[run[cell]], usual_dose[cell]
-        excess = dose[cell] / (usual + _TINY)
+        _split(expected[cell], noise, cell, own[cell], ambient[cell], phi[cell])
+
+
+@kernel
+def _behind_zeros(expected: np.ndarray, noise: Noise) -> None:
+    scratch = np.empty((3, expected.shape[1]), np.float32)
+    own, ambient, phi = scratch[0], scratch[1], scratch[2]
+    for cell in range(len(expected)):
+        row = expected[cell]
+        _split(row, noise, cell, own, ambient, phi)
         for gene in range(len(row)):
-            own = _own(row[gene], usual * shares[gene], only_below[gene])
-            phi = _dispersion(own, dispersion[gene], usual_count[gene])
-            row[gene] = own / (_ONE + phi) + (row[gene] - own) * excess if own > 0 else _ZERO
+            row[gene] = own[gene] / (_ONE + phi[gene]) + ambient[gene] if own[gene] > 0 else _ZERO
 
 
 @kernel
 def _denoise(
-    expected: np.ndarray,
-    data: np.ndarray,
-    indices: np.ndarray,
-    indptr: np.ndarray,
-    dispersion: np.ndarray,
-    usual_count: np.ndarray,
-    only_below: np.ndarray,
-    soup: np.ndarray,
-    run: np.ndarray,
-    dose: np.ndarray,
-    usual_dose: np.ndarray,
-    kept: np.float32,
+    expected: np.ndarray, data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, noise: Noise, keep_ambient: bool
 ) -> None:
-    at_counts = np.empty(expected.shape[1], np.float32)
+    scratch = np.empty((3, expected.shape[1]), np.float32)
+    own, ambient, phi = scratch[0], scratch[1], scratch[2]
+    evidence, dispersion, usual_count = noise.evidence, noise.dispersion, noise.usual_count
     for cell in range(len(expected)):
-        row, shares, usual = expected[cell], soup[run[cell]], usual_dose[cell]
-        counts, genes = data[indptr[cell] : indptr[cell + 1]], indices[indptr[cell] : indptr[cell + 1]]
-        excess = kept * dose[cell] / (usual + _TINY)
-        for at in range(len(genes)):
-            gene, count = genes[at], counts[at]
-            ambient = dose[cell] * shares[gene]
-            own = _own(row[gene], usual * shares[gene], only_below[gene])
-            phi = _dispersion(own, dispersion[gene], usual_count[gene])
-            own_count = _own_count(count, own, ambient, phi)
-            # A count that the soup cannot explain shows that the gene's level here is higher than the model thought.
-            level = max(own, min(_surely_own(count, ambient), usual_count[gene]))
-            phi = _dispersion(level, dispersion[gene], usual_count[gene])
-            at_counts[at] = (own + phi * own_count) / (_ONE + phi) + (row[gene] - own) * excess
+        row, soup = expected[cell], noise.soup[noise.run[cell]]
+        _split(row, noise, cell, own, ambient, phi)
+        if not keep_ambient:
+            ambient[:] = 0
         for gene in range(len(row)):
-            own = _own(row[gene], usual * shares[gene], only_below[gene])
-            phi = _dispersion(own, dispersion[gene], usual_count[gene])
-            row[gene] = own / (_ONE + phi) + (row[gene] - own) * excess
-        for at in range(len(genes)):
-            row[genes[at]] = at_counts[at]
+            row[gene] = own[gene] / (_ONE + phi[gene]) + ambient[gene]
+        for entry in range(indptr[cell], indptr[cell + 1]):
+            gene, count = indices[entry], data[entry]
+            strays = soup[gene] * (noise.dose[cell] if evidence[gene] else noise.even_dose[cell])
+            own_count = _own_count(count, own[gene], strays, phi[gene])
+            # A count that the soup cannot explain shows that the gene's level here is higher than the model thought.
+            level = max(own[gene], min(_surely_own(count, strays), usual_count[gene]))
+            weight = _dispersion(level, dispersion[gene], usual_count[gene])
+            row[gene] = (own[gene] + weight * own_count) / (_ONE + weight) + ambient[gene]
 
 
 @kernel
 def _own_counts(
-    expected: np.ndarray,
-    data: np.ndarray,
-    indices: np.ndarray,
-    indptr: np.ndarray,
-    dispersion: np.ndarray,
-    usual_count: np.ndarray,
-    only_below: np.ndarray,
-    soup: np.ndarray,
-    run: np.ndarray,
-    dose: np.ndarray,
-    usual_dose: np.ndarray,
+    expected: np.ndarray, data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, noise: Noise
 ) -> np.ndarray:
     found = np.empty(len(data), np.float32)
+    scratch = np.empty((3, expected.shape[1]), np.float32)
+    own, ambient, phi = scratch[0], scratch[1], scratch[2]
     for cell in range(len(expected)):
-        shares = soup[run[cell]]
+        soup, dose = noise.soup[noise.run[cell]], noise.dose[cell]
+        _split(expected[cell], noise, cell, own, ambient, phi)
         for entry in range(indptr[cell], indptr[cell + 1]):
             gene = indices[entry]
-            own = _own(expected[cell, gene], usual_dose[cell] * shares[gene], only_below[gene])
-            phi = _dispersion(own, dispersion[gene], usual_count[gene])
-            found[entry] = _own_count(data[entry], own, dose[cell] * shares[gene], phi)
+            found[entry] = _own_count(data[entry], own[gene], dose * soup[gene], phi[gene])
     return found

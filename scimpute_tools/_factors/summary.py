@@ -83,7 +83,7 @@ def summarize(sample: Sample, genes: GeneModel, statistics: Statistics, freedom:
         genes,
         level=level.astype(np.float32),
         dispersion=dispersion.astype(np.float32),
-        usual_count=usual_count.astype(np.float32),
+        usual_count=np.where(genes.evidence, usual_count, 0).astype(np.float32),
         off_below=np.where(genes.evidence, limit, 0).astype(np.float32),
         reliability=(np.clip(reliability, 0, 1) * genes.evidence).astype(np.float32),
     )

@@ -107,16 +107,14 @@ def ambient_record(model: FactorModel, genes: pd.Index) -> dict[str, Any]:
     ambient = model.ambient
     if not ambient.is_found:
         return {"share": 0.0} if model.umi else {}
-    n_runs = len(ambient.run_names)
-    n_cells = np.bincount(ambient.run, ambient.share > 0, n_runs)
-    shares = np.bincount(ambient.run, ambient.share, n_runs)
+    n_cells = np.bincount(ambient.run[ambient.share > 0], minlength=len(ambient.run_names))
     leading = np.argsort(-ambient.by_run, axis=1, kind="stable")[:, :N_LEADING_GENES]
     table = pd.DataFrame(
         {
             "run": pd.Categorical(ambient.run_names),
-            "n_cells": n_cells.astype(np.int64),
-            "share": shares / np.maximum(n_cells, 1),
+            "n_cells": n_cells,
+            "share": ambient.run_share,
             "genes": pd.Categorical([", ".join(map(str, genes[own])) for own in leading]),
         }
     )
-    return {"share": float(shares.sum() / max(n_cells.sum(), 1)), "runs": table}
+    return {"share": float(np.average(ambient.run_share, weights=n_cells)), "runs": table}

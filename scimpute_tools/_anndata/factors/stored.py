@@ -219,6 +219,7 @@ def _ambient(adata: AnnData) -> Ambient:
         share=np.array(obs[_AMBIENT], np.float32),
         usual_share=np.array(obs[_USUAL], np.float32),
         run_names=[str(name) for name in record[keys.AMBIENT]["runs"]["run"]],
+        run_share=np.array(record[keys.AMBIENT]["runs"]["share"]),
     )
 
 

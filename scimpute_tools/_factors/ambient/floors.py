@@ -6,7 +6,7 @@ if the gene were ambient alone, up to one factor for each gene.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,8 +24,8 @@ LEAKS = 2.0 ** np.arange(1, 7)
 class Floors:
     level: np.ndarray  # per gene, as a multiple of the scale
     on_floor: np.ndarray  # states × genes
-    is_wide: np.ndarray  # per gene
-    is_sharp: np.ndarray
+    width: np.ndarray  # per gene: the share of the cells that are on its floor
+    height: np.ndarray  # per gene: how many times as high as its floor it gets
 
     @classmethod
     def of(cls, totals: np.ndarray, scale: np.ndarray, share_of_cells: np.ndarray) -> Floors:
@@ -39,7 +39,20 @@ class Floors:
             expected = scale * level
             on_floor = totals <= expected + 1 + 2 * deviation(expected)
         height = (totals / (expected + 1)).max(axis=0)
-        return cls(level, on_floor, share_of_cells @ on_floor > WIDE, height > SHARP)
+        return cls(level, on_floor, share_of_cells @ on_floor, height)
+
+    def with_foreign(self, is_foreign: np.ndarray) -> Floors:
+        """Markers of cells that the data lack have no peak to be seen, and are surely off in the others."""
+        return replace(self, height=np.where(is_foreign, np.inf, self.height))
+
+    @property
+    def is_marker(self) -> np.ndarray:
+        return (self.width > WIDE) & (self.height > SHARP)
+
+    @property
+    def is_candidate(self) -> np.ndarray:
+        """Also the markers of a type that makes up most of the cells, whose floors cannot be wide."""
+        return (self.width > WIDE / 2) & (self.height > SHARP)
 
 
 def sum_where(values: np.ndarray, mask: np.ndarray) -> np.ndarray:

@@ -18,12 +18,13 @@ class Ambient:
     share: np.ndarray  # per cell: its dose, which is its number of ambient molecules, over all its molecules
     usual_share: np.ndarray  # per cell: that of similar cells, which is what the model's expectation contains
     run_names: list[str]
+    run_share: np.ndarray  # per run: the mean of its cells' shares
 
     @classmethod
     def none(cls, n_genes: int, n_cells: int) -> Ambient:
         soup = np.zeros((n_genes, 1), np.float32)
         share = np.zeros(n_cells, np.float32)
-        return cls(soup, np.zeros(n_genes, np.float32), np.zeros(n_cells, np.int32), share, share, [])
+        return cls(soup, np.zeros(n_genes, np.float32), np.zeros(n_cells, np.int32), share, share, [], np.zeros(1))
 
     @property
     def is_found(self) -> bool:

@@ -20,6 +20,8 @@ N_KINDS = 24
 MIN_MOLECULES, MIN_MARKERS, MARKERS_PER_KIND = 200, 5, 10
 #: Floors are not soup if their `slope_of_floors` reaches this.
 SLOPED = 1.8
+#: A marker that gets this many times as high as its floor is taken to be off there, without further proof.
+PLAIN_HEIGHT = 60
 #: The cells' account of a run's soup counts as much as this many molecules of empty droplets.
 PRIOR_MOLECULES = 10_000
 #: A gene that is this many times as frequent in the empty droplets as in the cells is a marker of cells that are gone.
@@ -71,6 +73,7 @@ class Soup:
     dose_rates: np.ndarray  # runs × states: a cell's dose over its exposure
     is_ambient: np.ndarray  # states × genes: where a marker has nothing but soup, so that it shows a cell's dose
     totals: np.ndarray  # states × genes: the counts
+    is_plain: bool  # whether some markers fall so far that their floors can hardly be their own expression
 
 
 @dataclass(frozen=True)
@@ -128,16 +131,18 @@ def fit_soup(strata: Strata, droplets: np.ndarray) -> Soup | None:
 
     # Where a marker's floor is soup alone, it is a better measure of that gene in the soup than the mixture is.
     scale = (doses.T @ molecules[:, genes]).astype(np.float32) + np.float32(1e-9)
-    floors = Floors.of(totals[:, genes], scale, _share_of_cells(strata))
+    floors = Floors.of(totals[:, genes], scale, _share_of_cells(strata)).with_foreign(is_foreign[genes])
     observed, expected = (sum_where(own, floors.on_floor) for own in (totals[:, genes], scale))
-    is_pure = purity(observed, expected) * (floors.is_wide & (floors.is_sharp | is_foreign[genes]))
+    is_pure = purity(observed, expected) * floors.is_marker
     molecules[:, genes] *= 1 + is_pure * (observed - expected) / (expected + GENE_ERROR**-2)
     is_ambient = np.zeros(totals.shape, bool)
     is_ambient[:, genes] = floors.on_floor & (is_pure > 0.5)
 
     exposure = strata.exposures.sum(axis=0) @ spill.of_state
     dose_rates = np.outer(molecules.sum(axis=1) / (exposure + 1e-9), spill.of_state)
-    return Soup(molecules, dose_rates, is_ambient, totals)
+    heights = floors.height[is_pure > 0.5]
+    is_plain = np.count_nonzero(heights > PLAIN_HEIGHT) >= MIN_MARKERS or np.isinf(heights).any()
+    return Soup(molecules, dose_rates, is_ambient, totals, bool(is_plain))
 
 
 def _share_of_cells(strata: Strata) -> np.ndarray:
@@ -156,10 +161,10 @@ def _spill(
     spill = start or Spill.even(strata.n_runs, sources.n_kinds + 1, len(strata.centres))
     profiles = spill.of_run[:, None] * sources.together[:, genes]
     scale = (spill.doses(strata.exposures).swapaxes(1, 2) @ profiles).astype(np.float32) + np.float32(1e-9)
-    floors = Floors.of(halves.sum(axis=0), scale.sum(axis=0), _share_of_cells(strata))
-    markers = np.flatnonzero(floors.is_wide & (floors.is_sharp | is_foreign))
-    if len(markers) < MIN_MARKERS and not is_foreign[markers].any():
+    floors = Floors.of(halves.sum(axis=0), scale.sum(axis=0), _share_of_cells(strata)).with_foreign(is_foreign)
+    if floors.is_marker.sum() < MIN_MARKERS and not (floors.is_marker & is_foreign).any():
         return None
+    markers = np.flatnonzero(floors.is_candidate)
     halves, scale = halves[..., markers], scale[..., markers]
     source = (np.eye(sources.n_kinds, dtype=np.float32)[:, sources.kind] @ halves.sum(axis=0)).argmax(axis=0)
     source[is_foreign[markers]] = sources.n_kinds
