@@ -54,6 +54,13 @@ class Projection:
     def __call__(self, features: sp.csr_matrix, workers: Workers | None = None) -> np.ndarray:
         return product(features, self.axes, workers) - self.mean @ self.axes
 
+    def restored(self, overlaps: np.ndarray | None) -> Projection:
+        """Gives the components that best explain the genes that are left."""
+        if overlaps is None or (self.axes**2).sum() >= 0.9999 * np.trace(overlaps):
+            return self
+        correction = np.linalg.lstsq((self.axes.T @ self.axes).astype(np.float64), overlaps, rcond=1e-6)[0]
+        return replace(self, axes=self.axes @ correction.astype(np.float32))
+
 
 @dataclass(frozen=True)
 class Profiles:

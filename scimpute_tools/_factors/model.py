@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, fields, replace
 
 import numpy as np
+import scipy.sparse as sp
 
 from .._engine.cells import Cells, places_in
 from .._engine.dataset import Dataset
@@ -16,7 +17,7 @@ from .ambient.model import Ambient
 from .encoder import Profiles, Projection, encode
 from .genes import GeneModel, scale_rates, to_rates
 from .molecules import Noise, Parts, parts_of
-from .refinement import LOCAL_WIDTH, ROOT, Placement, Refinement
+from .refinement import LOCAL_WIDTH, PROJECTION_WIDTH, ROOT, Placement, Refinement
 from .sample import Signal, exposure_of, features_of, sizes_of
 
 
@@ -143,3 +144,34 @@ class FactorModel:
     def pooled(self) -> FactorModel:
         """The model without the groups' own effects."""
         return self.with_groups(np.full(len(self.group_names), -1), self.group_of)
+
+    @property
+    def n_components(self) -> int:
+        """Of the space in which the global landmarks lie: the PCA, or the user's embedding."""
+        return self.profiles.landmarks.shape[1]
+
+    @property
+    def retained_share(self) -> float:
+        """How much of the global PCA the model's genes still carry."""
+        return float((self.projection.axes**2).sum() / np.trace(self.overlaps)) if self.overlaps.any() else 1.0
+
+    def restored(self) -> FactorModel:
+        """After a loss of genes: the model that gives cells the components that best explain the genes left."""
+        refinement, strips = self.refinement, {}
+        for number, (genes, projection) in refinement.maps.items():
+            projection = projection.restored(refinement.compartments[number].overlaps)
+            strips[number] = genes, np.c_[projection.scale, projection.mean, projection.axes]
+        projections = from_strips(strips, PROJECTION_WIDTH, (len(self.genes.level), len(refinement.compartments)))
+        refinement = replace(refinement, projections=projections)
+        return replace(self, projection=self.projection.restored(self.overlaps), refinement=refinement)
+
+    def switched_off(self, genes: np.ndarray) -> FactorModel:
+        """With these genes, a mask, at zero in every group."""
+        return replace(self, refinement=self.refinement.switched_off(genes))
+
+    def with_empty_cells(self, rows: np.ndarray) -> FactorModel:
+        """With these rows among the known cells. They have no counts, so they stand at the origin."""
+        origin = np.zeros((len(rows), self.known.factors.shape[1]), np.float32)
+        local = sp.csr_matrix((len(rows), self.known.local.shape[1]), dtype=np.float32)
+        nowhere = Placement(rows, np.zeros(len(rows)), self.group_of[rows], origin, local)
+        return replace(self, known=Placement.joined([self.known, nowhere]))
