@@ -15,7 +15,7 @@ TIERS = [
     ["_io"],
     ["_anndata"],
     ["_methods", "_dropouts"],
-    ["_responses"],
+    ["_statistics"],
     ["_factors", "_network", "_panels"],
     ["_engine", "_numerics"],
     ["_docs", "_interrupts", "_jit", "_problems", "_table"],

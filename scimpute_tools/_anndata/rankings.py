@@ -11,9 +11,9 @@ from anndata import AnnData
 from natsort import natsorted
 
 from .._engine.matrix import block_rows
-from .._factors.changes import Changes
 from .._numerics.workers import slices
 from .._problems import check_choice
+from .._statistics.changes import Changes
 from . import keys
 from .arguments import is_imputed, layer_names
 from .sinks import sink_of
@@ -142,14 +142,18 @@ def scanpy_tables(rankings: Mapping[str, Mapping[str, np.ndarray]]) -> dict[str,
 
 
 def scanpy_shares(shares: np.ndarray, groups: list[str], names: pd.Index) -> dict[str, pd.DataFrame]:
-    """From groups × 2 × genes, scanpy's `pts` and `pts_rest`; or nothing, if a group's name cannot head a column.
-
-    A file keeps a column's name as part of a path, and scanpy adds a column "names" of its own.
-    """
-    if any(name in (".", "..", "_index", "names") or "/" in name or "\\" in name for name in groups):
-        return {}
+    """From groups × 2 × genes, scanpy's two tables; or one long table, if a group's name cannot head a column."""
     genes, columns = pd.Index(names, dtype=object).rename(None), pd.Index(groups, dtype=object)
-    return {key: pd.DataFrame(shares[:, side].T, genes, columns) for side, key in enumerate(["pts", "pts_rest"])}
+    if all(map(_can_head_a_column, groups)):
+        return {key: pd.DataFrame(shares[:, side].T, genes, columns) for side, key in enumerate(["pts", "pts_rest"])}
+    table = pd.MultiIndex.from_product([columns, genes]).to_frame(index=False, name=["group", "names"])
+    table = table.astype("category").assign(pct_nz_group=shares[:, 0].ravel(), pct_nz_reference=shares[:, 1].ravel())
+    return {"pts_table": table}
+
+
+def _can_head_a_column(name: str) -> bool:
+    """A file keeps a column's name as part of a path, and scanpy adds a column "names" of its own."""
+    return name not in (".", "..", "_index", "names") and "/" not in name and "\\" not in name
 
 
 def symbols_of(adata: AnnData, use_raw: bool, gene_symbols: str | None) -> pd.Index:

@@ -13,8 +13,8 @@ from .._anndata.arguments import check_adata
 from .._anndata.factors.values import gene_list
 from .._anndata.study import Study
 from .._docs import documented
-from .._factors.trends import Trend, running_means
 from .._problems import check_choice, check_number
+from .._statistics.trends import Trend, running_means
 from ._canvas import AS_TEXT, Palette, Panels, finish, groups_of, panels
 from ._points import add_legend, coloring, drawing_order, has_categories, point_size
 from ._shown import UNIT, shown_values

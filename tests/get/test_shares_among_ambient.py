@@ -10,8 +10,8 @@ from helpers import as_adata
 from scipy import stats
 
 import scimpute_tools as sit
-from scimpute_tools._factors.detection import Block, Spread
 from scimpute_tools._factors.molecules import AMBIENT_ERROR
+from scimpute_tools._statistics.detection import Block, Spread
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ import scipy.sparse as sp
 from helpers import as_adata, cell_types, command, dense, read, write
 
 import scimpute_tools as sit
-from scimpute_tools._factors.sides import Strata, Tally
+from scimpute_tools._statistics.sides import Strata, Tally
 
 
 def table(adata, group, key="markers"):

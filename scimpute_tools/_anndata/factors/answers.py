@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -11,18 +12,24 @@ import scipy.sparse as sp
 from anndata import AnnData
 
 from ..._engine.memory import require_memory
-from ..._factors import markers
-from ..._factors.changes import Sums
+from ..._factors.model import FactorModel
+from ..._factors.refinement import Placement
 from ..._factors.sample import exposure_of
-from ..._factors.sides import Strata, Totals, block_sums, side_weights
-from ..._numerics.workers import serial_libraries
+from ..._numerics.sparse import membership, scale_rows
+from ..._numerics.workers import Workers, serial_libraries, slices, spaced
 from ..._problems import listing, warn
+from ..._statistics import markers
+from ..._statistics.changes import Sums
+from ..._statistics.sides import Strata, Totals, side_weights
 from ..batches import BatchKey, as_key
-from ..rankings import find_label, labels_of, ranking, scanpy_tables
+from ..rankings import find_label, labels_of, ranking, scanpy_shares, scanpy_tables
 from .blocking import MIN_GROUP, Blocks, Samples
 from .stored import model_record
 from .units import KnownUnits
 from .values import Source
+
+#: The model is evaluated in about so many cells, which are shared among the strata, and in at least so many of each.
+PREDICTED_CELLS, PREDICTED_IN_STRATUM = 20_000, 20
 
 
 class Comparisons:
@@ -75,18 +82,19 @@ def find_markers(source: Source, comparisons: Comparisons) -> dict[str, Any]:
     comparable = comparisons.comparable(strata.by_side(np.ones(len(rows))))
     groups = [comparisons.groups[group] for group in comparable]
     with serial_libraries():
-        whitened, leverage = markers.whitened_factors(model.genes, model.known)
+        signal = model.genes.share * model.genes.prior_variance
+        whitened, leverage = markers.whitened_factors(model.known.factors, model.known.size, signal)
         totals = _totals(source, rows, strata, comparable, whitened[rows])
 
         def of_group(group: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
             sides = totals[group]
-            found = markers.compare(sides, model.genes, leverage, model.umi)
+            found = markers.compare(sides, model.genes.dispersion, leverage, model.umi)
             return ranking(*found, names, source.reader.is_expression), sides.detected
 
         rankings, shares = zip(*source.workers.map(of_group, list(comparable), "Markers"), strict=True)
     tables = scanpy_tables(dict(zip(groups, rankings, strict=True)))
     study = comparisons.samples.reported(dict(zip(groups, comparable.values(), strict=True)))
-    return tables | _detection_tables(np.array(shares), groups, names) | {"study": study}
+    return tables | scanpy_shares(np.array(shares), groups, names) | {"study": study}
 
 
 def _totals(
@@ -105,8 +113,29 @@ def _totals(
     of_block = partial(_block_sums, source.reader, model.known.size, model.umi, of_row)
     totals = Totals(strata, weights, exposure, n_genes)
     totals.add_measured(source.matrix.map(of_block, rows, source.workers, "Reading"))
-    totals.add_model(model, model.known[rows], whitened, source.workers)
+    totals.add_factors(whitened)
+    if model.umi and len(genes := np.flatnonzero(model.genes.evidence)):
+        # The samples' own effects were read off these same counts, so they predict nothing.
+        common = model.with_genes(genes).pooled()
+        totals.add_expected(genes, _expected_totals(common, model.known[rows], strata.of_cell, source.workers))
     return totals
+
+
+def _expected_totals(
+    model: FactorModel, cells: Placement, stratum: np.ndarray, workers: Workers
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Some strata at a time, and parts of their totals. A large stratum's total is scaled up from some of its cells."""
+    by_stratum = np.split(np.argsort(stratum, kind="stable"), np.cumsum(np.bincount(stratum))[:-1])
+    most = max(PREDICTED_CELLS // len(by_stratum), PREDICTED_IN_STRATUM)
+    chosen = np.concatenate([spaced(rows, most) for rows in by_stratum])
+    scale = np.bincount(stratum, cells.size) / np.bincount(stratum[chosen], cells.size[chosen])
+
+    def of_block(part: slice) -> tuple[np.ndarray, np.ndarray]:
+        rows = np.sort(chosen[part])
+        strata, local = np.unique(stratum[rows], return_inverse=True)
+        return strata, (membership(local) @ model.expected(cells[rows])) * scale[strata, None]
+
+    return workers.stream(of_block, slices(len(chosen), 256), "Predicting")
 
 
 def _block_sums(
@@ -114,19 +143,6 @@ def _block_sums(
 ) -> Sums:
     if not (np.isfinite(given.data).all() and given.data.min(initial=0) >= 0):
         raise ValueError("The measured values hold NaN, infinity or negative values. Replace or remove such values.")
-    return block_sums(reader(given, rows), size[rows], umi, stratum[rows])
-
-
-def _detection_tables(shares: np.ndarray, groups: list[str], names: pd.Index) -> dict[str, pd.DataFrame]:
-    """From groups × 2 × genes, scanpy's two tables; or one long table, if a group's name cannot head a column."""
-    genes, columns = pd.Index(names, dtype=object).rename(None), pd.Index(groups, dtype=object)
-    if all(map(_can_head_a_column, groups)):
-        return {key: pd.DataFrame(shares[:, side].T, genes, columns) for side, key in enumerate(["pts", "pts_rest"])}
-    table = pd.MultiIndex.from_product([columns, genes]).to_frame(index=False, name=["group", "names"])
-    table = table.astype("category").assign(pct_nz_group=shares[:, 0].ravel(), pct_nz_reference=shares[:, 1].ravel())
-    return {"pts_table": table}
-
-
-def _can_head_a_column(name: str) -> bool:
-    """A file keeps a column's name as part of a path, and scanpy adds a column "names" of its own."""
-    return name not in (".", "..", "_index", "names") and "/" not in name and "\\" not in name
+    counts = reader(given, rows).counts
+    values = counts if umi else scale_rows(counts, 1e4 / size[rows]).log1p()
+    return Sums.of(values, stratum[rows], exposure_of(size[rows], umi))

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..._factors.sides import in_blocks, information
 from ..._problems import listing, warn
+from ..._statistics.sides import in_blocks, information
 from ..batches import BatchKey, columns_of, is_auto
 from ..study import Study
 

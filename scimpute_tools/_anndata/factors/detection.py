@@ -11,7 +11,6 @@ import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
 
-from ..._factors.detection import Block, Tally, estimated_spread
 from ..._factors.landmarks import fit_landmarks, nearest_landmark
 from ..._factors.model import FactorModel
 from ..._factors.molecules import LEAST_OWN
@@ -19,6 +18,7 @@ from ..._factors.shrinkage import learned_prior
 from ..._numerics.sparse import column_sums, membership
 from ..._numerics.workers import Workers, serial_libraries, slices, spaced
 from ..._problems import listing
+from ..._statistics.detection import Block, Tally, estimated_spread
 from ..arguments import per_cell
 from .values import Columns, Source
 

@@ -10,11 +10,11 @@ import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
 
-from ..._factors.detection import Block
-from ..._factors.shares import Calibration, Strata, share_intervals, share_terms
 from ..._numerics.sparse import averaging, non_zeros
 from ..._numerics.workers import serial_libraries
 from ..._problems import listing
+from ..._statistics.detection import Block
+from ..._statistics.shares import Calibration, Strata, share_intervals, share_terms
 from ..rankings import labels_of
 from ..study import Study
 from .detection import Detection

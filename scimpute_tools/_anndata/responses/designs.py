@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from ..._responses.design import Design
+from ..._statistics.responses.design import Design
 from .plan import Comparison, Plan
 from .samples import Samples
 

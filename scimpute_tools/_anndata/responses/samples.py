@@ -12,8 +12,8 @@ from anndata import AnnData
 
 from ..._engine.cells import Reader
 from ..._engine.memory import require_memory
-from ..._factors.changes import Sums, add_at
 from ..._numerics.sparse import row_sums, scale_rows
+from ..._statistics.changes import Sums, add_at
 from ..options import Options
 from ..prepared import Input, prepare
 from .plan import Plan

@@ -10,9 +10,9 @@ import pandas as pd
 
 from ..._numerics.workers import serial_libraries
 from ..._problems import listing, warn
-from ..._responses.ambient import Ambient
-from ..._responses.compare import compare_samples, shrunk
-from ..._responses.counting import cell_dispersions
+from ..._statistics.responses.ambient import Ambient
+from ..._statistics.responses.compare import compare_samples, shrunk
+from ..._statistics.responses.counting import cell_dispersions
 from ..rankings import ranking, scanpy_shares, scanpy_tables
 from .designs import MAX_LEVELS, MIN_SAMPLES, Layout, layouts_of
 from .plan import Comparison, Plan

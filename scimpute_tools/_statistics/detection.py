@@ -17,10 +17,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from .._factors.molecules import AMBIENT_ERROR
+from .._factors.shrinkage import posterior
 from .._jit import kernel
 from .donors import TAILS, Z
-from .molecules import AMBIENT_ERROR
-from .shrinkage import posterior
 
 #: The options for a gene's spread: each scale of the distribution, as a multiple of the model's, with each weight of
 #: the switch. A negative weight stands for a tail that is heavier than the gamma distribution's.

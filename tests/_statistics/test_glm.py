@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import linalg, optimize
 
-from scimpute_tools._responses.glm import Regression, Variances
+from scimpute_tools._statistics.responses.glm import Regression, Variances
 
 
 @pytest.mark.parametrize("donor", [np.arange(8), np.array([0, 0, 1, 1, 2, 2, 3, 4])], ids=["single", "pairs"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._jit import kernel
+from ..._jit import kernel
 
 GENES_PER_PRIOR = 1000
 N_ROUNDS = 50

@@ -13,10 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from .._factors.shrinkage import learned_prior, share_likelihoods, trusted_share
 from .changes import Changes, typical_genes
-from .genes import GeneModel
-from .refinement import Placement
-from .shrinkage import learned_prior, share_likelihoods, trusted_share
 from .sides import Sides
 
 #: Of the part of a change that the factors miss.
@@ -33,15 +31,16 @@ HALF_SHIFT = 0.5
 TRACE = 0.01
 
 
-def whitened_factors(genes: GeneModel, cells: Placement) -> tuple[np.ndarray, np.ndarray]:
+def whitened_factors(factors: np.ndarray, size: np.ndarray, signal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The factors with unit Fisher information at unit rate, and directions × genes the weight of the data in each.
 
-    That weight is the share of the counts' noise that a gene's loadings take on: the rest is shrunk away.
+    That weight is the share of the counts' noise that a gene's loadings take on: the rest is shrunk away. `signal` is
+    each gene's rate times the prior variance of its loadings.
     """
-    centred = cells.factors - np.average(cells.factors, axis=0, weights=cells.size)
-    information, rotation = np.linalg.eigh((centred.T * cells.size) @ centred)
+    centred = factors - np.average(factors, axis=0, weights=size)
+    information, rotation = np.linalg.eigh((centred.T * size) @ centred)
     information = information.clip(1e-6)
-    precision = np.outer(information, genes.share * genes.prior_variance)
+    precision = np.outer(information, signal)
     return centred @ (rotation / np.sqrt(information)), precision / (precision + 1)
 
 
@@ -54,11 +53,11 @@ class Measured(NamedTuple):
     freedom: np.ndarray
 
 
-def compare(sides: Sides, genes: GeneModel, leverage: np.ndarray, umi: bool) -> tuple[Changes, np.ndarray]:
+def compare(sides: Sides, dispersion: np.ndarray, leverage: np.ndarray, umi: bool) -> tuple[Changes, np.ndarray]:
     """The changes of the genes that either side detects, and which those are. `leverage` is from `whitened_factors`."""
     detected = np.asarray(sides.rate.any(axis=0))
     rate, scatter, expected = (part.compress(detected, axis=1) for part in (sides.rate, sides.scatter, sides.expected))
-    dispersion, is_predicted = genes.dispersion[detected], expected.any(axis=0)
+    dispersion, is_predicted = dispersion[detected], expected.any(axis=0)
     # Counts cannot tell apart rates that give under half a molecule, so the model is not believed below that.
     floored = expected + 0.5 / sides.size.sum()
     predicted = np.log(floored[0] / floored[1])

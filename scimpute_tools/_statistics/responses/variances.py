@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._factors.changes import typical_genes
+from ..changes import typical_genes
 from .design import Design
 from .glm import Fit, Regression, Variances
 from .priors import GENES_PER_PRIOR, learned_priors, likelihoods, posteriors

@@ -14,8 +14,8 @@ import numpy as np
 from scipy import special
 from scipy.interpolate import CubicSpline
 
-from .._factors.changes import Changes, typical_genes
-from .._factors.shrinkage import trusted_share
+from ..._factors.shrinkage import trusted_share
+from ..changes import Changes, typical_genes
 from .counting import size_factors
 from .design import Design
 from .glm import Regression, Variances

@@ -6,23 +6,16 @@ take memory for each group and for each sample, and not for each pair of them.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from .._engine.cells import Cells
 from .._jit import kernel
-from .._numerics.sparse import membership, scale_rows
-from .._numerics.workers import Workers, slices, spaced
+from .._numerics.sparse import membership
 from .changes import Sums
-from .model import FactorModel
-from .refinement import Placement
-from .sample import exposure_of
 
-#: The model is evaluated in about so many cells, which are shared among the strata, and in at least so many of each.
-PREDICTED_CELLS, PREDICTED_IN_STRATUM = 20_000, 20
 #: A difference of two sums that is below this share of them is rounding.
 ROUNDING = 1e-11
 
@@ -143,15 +136,15 @@ class Totals:
             self._crossed.add(block.stratum, block.gene, block.crossed)
             self._squares.add(block.stratum, block.gene, block.squares)
 
-    def add_model(self, model: FactorModel, cells: Placement, whitened: np.ndarray, workers: Workers) -> None:
+    def add_factors(self, whitened: np.ndarray) -> None:
         by_stratum = membership(self._strata.of_cell) @ (whitened * self._exposure[:, None])
         self._factors = Tally(self._strata, self._weights, whitened.shape[1])
         self._factors.add_table(np.arange(len(by_stratum)), np.arange(whitened.shape[1]), by_stratum)
-        if model.umi and len(genes := np.flatnonzero(model.genes.evidence)):
-            # The samples' own effects were read off these same counts, so they predict nothing.
-            common = model.with_genes(genes).pooled()
-            for strata, totals in _expected_totals(common, cells, self._strata.of_cell, workers):
-                self._expected.add_table(strata, genes, totals)
+
+    def add_expected(self, genes: np.ndarray, blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
+        """Each block has some strata, and parts of their totals of these genes by the model."""
+        for strata, totals in blocks:
+            self._expected.add_table(strata, genes, totals)
 
     def __getitem__(self, group: int) -> Sides:
         counted, exposure, squared_exposure = self._moments[:, :, group]
@@ -171,25 +164,3 @@ class Totals:
             centre=self._factors[group],
             detected=self._detections[group] / counted.sum(axis=1, keepdims=True),
         )
-
-
-def block_sums(cells: Cells, size: np.ndarray, umi: bool, stratum: np.ndarray) -> Sums:
-    values = cells.counts if umi else scale_rows(cells.counts, 1e4 / size).log1p()
-    return Sums.of(values, stratum, exposure_of(size, umi))
-
-
-def _expected_totals(
-    model: FactorModel, cells: Placement, stratum: np.ndarray, workers: Workers
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Some strata at a time, and parts of their totals. A large stratum's total is scaled up from some of its cells."""
-    by_stratum = np.split(np.argsort(stratum, kind="stable"), np.cumsum(np.bincount(stratum))[:-1])
-    most = max(PREDICTED_CELLS // len(by_stratum), PREDICTED_IN_STRATUM)
-    chosen = np.concatenate([spaced(rows, most) for rows in by_stratum])
-    scale = np.bincount(stratum, cells.size) / np.bincount(stratum[chosen], cells.size[chosen])
-
-    def of_block(part: slice) -> tuple[np.ndarray, np.ndarray]:
-        rows = np.sort(chosen[part])
-        strata, local = np.unique(stratum[rows], return_inverse=True)
-        return strata, (membership(local) @ model.expected(cells[rows])) * scale[strata, None]
-
-    return workers.stream(of_block, slices(len(chosen), 256), "Predicting")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._factors.changes import typical_genes
+from ..changes import typical_genes
 
 
 def size_factors(totals: np.ndarray) -> np.ndarray:
