@@ -36,7 +36,7 @@ def sharpest_markers(counts: sp.csr_matrix, by_type: sp.csr_matrix) -> tuple[np.
 def _answers(adata: ad.AnnData, genes: np.ndarray, **options: object) -> tuple[np.ndarray, np.ndarray]:
     sit.tl.fit_factors(adata, **options)
     names = list(adata.var_names[genes])
-    return sit.get.denoised(adata, names).X, sit.get.imputed(adata, names).X
+    return sit.get.denoised(adata, names, keep_ambient=True).X, sit.get.imputed(adata, names).X
 
 
 def _answers_of(peer: str, adata: ad.AnnData, genes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

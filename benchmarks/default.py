@@ -82,8 +82,8 @@ def new_cells(folder: Folder) -> None:
     trial, first = yardstick.deal(adata), adata.obs["donor"].isin(adata.obs["donor"].unique()[:4]).to_numpy()
     query = trial.seen[~first].copy()
     genes = ~trial.decoy & (query.X.getnnz(axis=0) > 0)
-    fit_on_all = sit.pp.denoise(trial.seen, copy=True).layers["denoised"][~first]
-    sit.pp.denoise(query, reference=sit.tl.fit_factors(trial.seen[first], copy=True))
+    fit_on_all = sit.pp.denoise(trial.seen, keep_ambient=True, copy=True).layers["denoised"][~first]
+    sit.pp.denoise(query, keep_ambient=True, reference=sit.tl.fit_factors(trial.seen[first], copy=True))
     scores = [
         yardstick.recovery(query.X[:, genes].toarray(), trial.hidden[~first][:, genes], values[:, genes])[
             "recovery_all"

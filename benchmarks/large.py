@@ -97,7 +97,7 @@ def _kept_rare(path: Path) -> float:
     adata = whole[(labels.groupby(labels, observed=True).cumcount() < 300).to_numpy()].to_memory()
     by_type, shares = members(adata.obs["label"].to_numpy()), labels.value_counts(normalize=True)
     own, markers, _ = sharpest_markers(adata.X, by_type)
-    estimated = by_type @ sit.get.denoised(adata, list(adata.var_names[markers])).X
+    estimated = by_type @ sit.get.denoised(adata, list(adata.var_names[markers]), keep_ambient=True).X
     kept = (estimated / (by_type @ adata.X[:, markers]).toarray().clip(1))[own, np.arange(len(own))]
     return float(np.median(kept[shares[adata.obs["label"].unique()].to_numpy()[own] < 0.01]))
 

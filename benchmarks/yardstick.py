@@ -162,12 +162,13 @@ def score_whole(adata: ad.AnnData, imputer: Imputer, seed: int = 0, unlogged: bo
 
 
 def product(function: str = "impute") -> Imputer:
-    """A function of scimpute_tools.pp, called with its defaults."""
+    """A function of `pp`, called with its defaults. Hidden molecules hold ambient ones, so those are kept."""
     import scimpute_tools as sit
 
     def imputer(adata: ad.AnnData) -> np.ndarray | sp.spmatrix:
         adata = adata.copy()
-        getattr(sit.pp, function)(adata, key_added="answer")
+        options = {"keep_ambient": True} if function == "denoise" else {}
+        getattr(sit.pp, function)(adata, key_added="answer", **options)
         return adata.layers["answer"]
 
     return imputer

@@ -40,6 +40,8 @@ METHODS = {
         "ADImpute's ensemble: each gene from its best method", "ensemble", whole_matrix=True, var=("method",)
     ),
 }
+#: With the one that takes molecules out, and so is neither assessed nor a member: all that the impute command runs.
+LAYER_WRITERS = METHODS | {"remove_ambient": MethodInfo("the measured values, without ambient RNA", "cleaned")}
 #: The two views of the factor model. It is fitted to all samples at once, and `get` gives the same values from it.
 DEFAULT_METHODS = ("impute", "denoise")
 

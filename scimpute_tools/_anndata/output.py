@@ -77,6 +77,8 @@ def _names(method: str, key: str, params: Mapping[str, Any], groups: range) -> d
             layers = beside(np.ravel(params.get("per_entry", ())))
             var = by_group(["class", *keys.DROPOUT_TEST_VAR])
             return {"layers": layers, "obs": beside(["n_zeros"]), "var": var}
+        case "remove_ambient":
+            return {"layers": [key], "obs": beside([keys.AMBIENT])}
         case "dropout_probability" | "normalize_tpm":
             return {"layers": [key]}
         case "score_network":

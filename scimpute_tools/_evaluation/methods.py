@@ -187,7 +187,10 @@ def options_for(function: Callable[..., Any], common: Mapping[str, Any]) -> dict
     if not is_ours(function):
         return {}
     fixed = function.keywords if isinstance(function, partial) else {}
-    return {name: value for name, value in common.items() if name not in fixed} | _GIVEN
+    options = {name: value for name, value in common.items() if name not in fixed} | _GIVEN
+    if _name_of(function) == "denoise":
+        options["keep_ambient"] = True  # as the hidden molecules do
+    return options
 
 
 def _changed_matrix(name: str, result: AnnData, given: AnnData) -> Any:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import __version__
-from .._table import METHODS
+from .._table import LAYER_WRITERS, METHODS
 
 _INPUT = "an h5ad file, a zarr store, Cell Ranger's .h5 file, a pipeline's folder, or a table of counts (CSV or TSV)"
 _OUTPUT = "an .h5ad file or a .zarr store: all that the input holds, and the result"
@@ -36,13 +36,13 @@ def build_parser() -> argparse.ArgumentParser:
 
     methods = "\n".join(
         textwrap.fill(f"  {name:15}{method.summary}", 79, subsequent_indent=" " * 17)
-        for name, method in METHODS.items()
+        for name, method in LAYER_WRITERS.items()
     )
     impute = command("impute", "impute from file to file, in fixed memory", (*_ANNDATA, ".csv"))
     impute.epilog, impute.formatter_class = f"methods:\n{methods}", argparse.RawDescriptionHelpFormatter
     impute.add_argument("output", metavar="OUT", type=_path, help=f"{_OUTPUT}; or, with --genes, a .csv table of those")
     impute.add_argument(
-        "--method", choices=METHODS, default="impute", metavar="NAME", help="see below (default: impute)"
+        "--method", choices=LAYER_WRITERS, default="impute", metavar="NAME", help="see below (default: impute)"
     )
     impute.add_argument("--key-added", metavar="NAME", help="the name of the new layer (default: the method's own)")
     summary = "of the new layer: as the input (the default), counts, or log1p of counts per 10,000"
@@ -123,7 +123,7 @@ def in_flags(advice: str) -> str:
     def flags(call: re.Match[str]) -> str:
         return " --option ".join([f"--method {call[1]}", *(call[2] or "adata").split(", ")[1:]])
 
-    return re.sub(rf"\bpp\.({'|'.join(METHODS)})\b(?:\(([^)]*)\))?", flags, advice)
+    return re.sub(rf"\bpp\.({'|'.join(LAYER_WRITERS)})\b(?:\(([^)]*)\))?", flags, advice)
 
 
 def _add_common(parser: argparse.ArgumentParser, *flags: str) -> None:

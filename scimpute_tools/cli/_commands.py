@@ -4,7 +4,9 @@ import shutil
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import anndata as ad
 import numpy as np
@@ -14,6 +16,7 @@ from .. import pp, tl
 from .._anndata import keys
 from .._anndata.arguments import gene_mask
 from .._anndata.batches import columns_of
+from .._anndata.factors.ambient import ambient_in_words
 from .._anndata.options import Options
 from .._io.elements import read_slot, write_annotations
 from .._io.errors import reading
@@ -24,7 +27,7 @@ from .._io.output import check_output, drafting, is_same_file, is_zarr
 from .._io.sinks import require_disk
 from .._numerics.workers import PROGRESS_DELAY, serial_libraries
 from .._problems import listing
-from .._table import METHODS
+from .._table import LAYER_WRITERS
 from ._files import editing, files, into_table
 from ._options import chosen_mask, options_of
 from ._rankings import markers, responses
@@ -51,22 +54,29 @@ def run(arguments: Namespace) -> None:
 
 
 def _impute(arguments: Namespace) -> None:
-    started, method, function = time.perf_counter(), METHODS[arguments.method], getattr(pp, arguments.method)
+    started = time.perf_counter()
+    method, function = LAYER_WRITERS[arguments.method], getattr(pp, arguments.method)
+    is_cleaning = function is pp.remove_ambient
     options = options_of(arguments, function)
     key, suffix = options.get("key_added", method.key), arguments.output.suffix.lower()
     if arguments.scheduler and (method.whole_matrix or not is_zarr(arguments.input) or suffix != ".zarr"):
         raise ValueError("--scheduler needs zarr in, zarr out, and a method that streams.")
+    if is_cleaning and arguments.genes and suffix != ".csv":
+        raise ValueError("remove_ambient cleans all genes. Leave --genes out, or write them as a .csv table.")
     if method.whole_matrix:
         _say(f"{arguments.method} cannot stream: it holds the whole matrix in memory.")
     with (into_table if suffix == ".csv" else editing)(arguments, options, key, method.whole_matrix) as adata:
-        options |= chosen_mask(adata, arguments)
+        if not is_cleaning:
+            options |= chosen_mask(adata, arguments)
         _attach_network(adata, arguments)
         _say(f"Running {arguments.method} on {adata.n_obs:,} cells × {adata.n_vars:,} genes")
         if arguments.reference and is_same_file(arguments.reference, arguments.input):
             options["reference"] = adata
         function(adata, **options)
     _say_samples(adata, key)
-    print(_summary(adata, key))
+    if not is_cleaning:
+        print(_summary(adata, key))
+    _print_ambient(adata.uns[key])
     written = "a column for each gene" if suffix == ".csv" else f"layer {key!r}"
     print(f"Wrote {arguments.output}, {written}, in {time.perf_counter() - started:.1f} s.")
 
@@ -80,6 +90,7 @@ def _fit(arguments: Namespace) -> None:
     _say_samples(adata, keys.FACTORS)
     genes, cells = adata.var[keys.of(keys.FACTORS, "evidence")], adata.obs[keys.of(keys.FACTORS, keys.UNEXPLAINED)]
     print(f"{genes.sum():,} of {len(genes):,} genes can be imputed, in {(~cells).sum():,} of {len(cells):,} cells.")
+    _print_ambient(adata.uns[keys.FACTORS])
     print(f"Wrote {arguments.output}, with the model, in {time.perf_counter() - started:.1f} s.")
 
 
@@ -140,6 +151,7 @@ def _assess(arguments: Namespace) -> None:
             draft.write_text(report_html(adata, arguments.input.name, panels), encoding="utf-8")
     verdict = verdict_in_commands(adata.uns[keys.ASSESSMENT], str(arguments.input))
     print(table.T.to_string(na_rep=""), verdict, sep="\n\n")
+    _print_ambient(adata.uns[keys.ASSESSMENT])
 
 
 def _demo(arguments: Namespace) -> None:
@@ -170,6 +182,11 @@ def _say_samples(adata: AnnData, key: str) -> None:
     params = adata.uns[key]["params"]
     if params.get("auto_batches"):
         _say(f"Samples were told apart by {listing(columns_of(params['batch_key']))}. --batch-key none turns this off.")
+
+
+def _print_ambient(record: Mapping[str, Any]) -> None:
+    if record.get(keys.AMBIENT):
+        print(ambient_in_words(record[keys.AMBIENT]))
 
 
 def _summary(adata: AnnData, key: str) -> str:

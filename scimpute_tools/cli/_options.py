@@ -17,7 +17,7 @@ from .._problems import check_choice
 #: Flags that go to the function under their own names.
 _FLAGS = (
     *("layer", "use_raw", "scale", "n_jobs", "rng"),  # of all commands
-    *("key_added", "output_scale", "published", "use_rep", "reference"),  # of impute and fit
+    *("key_added", "output_scale", "published", "use_rep", "reference", "empty_droplets"),  # of impute and fit
     *("methods", "groupby", "groups", "condition", "group", "sample_key", "reference_layer"),
 )
 

@@ -16,6 +16,7 @@ from .. import pl, pp
 from .._anndata import keys
 from .._anndata.arguments import gene_columns, gene_mask, gene_names
 from .._anndata.batches import columns_of
+from .._anndata.factors.ambient import ambient_in_words
 from .._anndata.options import Options
 from .._anndata.prepared import Input, prepare
 from .._anndata.raw import raw_data
@@ -232,6 +233,7 @@ def report_html(adata: AnnData, title: str, panels: str = "") -> str:
 <p class="note">The range that passes is green, and scores outside it are red. False differences have no such range:
 they count against a rank test on the imputed layer, and not against looking at it.</p>
 {_samples(record)}
+{_ambient(record)}
 {_genes(record)}
 <h2>How this was measured</h2>
 <p>{escape(_procedure(record))}</p>
@@ -287,6 +289,21 @@ def _samples(record: Mapping[str, Any]) -> str:
         "genes. A crossed gene is one that the sample lacks, and that was filled in from other samples."
     )
     return f"<h2>Each sample</h2><p>{escape(words)}</p>{''.join(tables)}"
+
+
+def _ambient(record: Mapping[str, Any]) -> str:
+    if not (ambient := record.get(keys.AMBIENT)):
+        return ""
+    section = f"<h2>Ambient RNA</h2><p>{escape(ambient_in_words(ambient))}</p>"
+    if "runs" not in ambient:
+        return section
+    rows = [
+        [escape(run.run), f"{run.n_cells:,}", f"{run.share:.1%}", escape(run.genes)]
+        for run in ambient["runs"].itertuples()
+        if run.n_cells
+    ]
+    words = "These molecules came from other cells. The scores count them, since the hidden molecules hold them too."
+    return f"{section}{_table(['Run', 'Cells', 'Ambient share', 'Leading genes'], rows)}<p>{words}</p>"
 
 
 def _batch_columns(record: Mapping[str, Any]) -> str:

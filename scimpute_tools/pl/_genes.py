@@ -43,6 +43,7 @@ def genes(
     use_raw: bool | None = None,
     scale: str = "auto",
     gene_symbols: str | None = None,
+    keep_ambient: bool = False,
     cmap: str | None = None,
     size: float | None = None,
     ax: Panels | None = None,
@@ -73,6 +74,8 @@ def genes(
     layer
         The layer with the measured values. By default, what the method read.
     {fitted: use_raw, scale, gene_symbols}
+    keep_ambient
+        Whether denoised values from the stored model hold the ambient molecules too.
     cmap
         A colour map. The default rises from the grey of the zeros, so that a faint value looks faint.
     {size, ax, show}
@@ -87,7 +90,7 @@ def genes(
     points, is_tissue = _points(adata, basis, ["umap", "spatial"] if predicted is None else ["spatial", "umap"])
     groups = {"": np.ones(adata.n_obs, bool)} if split_by is None else groups_of(adata, split_by, "split_by")
     if predicted is None:
-        values, unit = shown_values(adata, wanted, results, layer, use_raw, scale, gene_symbols)
+        values, unit = shown_values(adata, wanted, results, layer, use_raw, scale, gene_symbols, keep_ambient)
         rows = list(zip(["measured", *results], values, strict=True))
         pictures = [[_Picture(row, table[:, gene], unit) for row, table in rows] for gene in range(len(wanted))]
     else:

@@ -3,9 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .._table import METHODS
+from .._table import LAYER_WRITERS
 
 if TYPE_CHECKING:  # for editors
+    from ._ambient import remove_ambient as remove_ambient
     from ._cells import drimpute as drimpute
     from ._cells import knn_smoothing as knn_smoothing
     from ._cells import scimpute as scimpute
@@ -19,14 +20,14 @@ if TYPE_CHECKING:  # for editors
     from ._genes import scrabble as scrabble
     from ._normalize_tpm import normalize_tpm as normalize_tpm
 
-__all__ = sorted([*METHODS, "normalize_tpm"])
+__all__ = sorted([*LAYER_WRITERS, "normalize_tpm"])
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that the default method does not wait for the others' imports.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    files = "_default", "_normalize_tpm", "_genes", "_cells", "_ensemble"
+    files = "_default", "_ambient", "_normalize_tpm", "_genes", "_cells", "_ensemble"
     return next(getattr(own, name) for file in files if hasattr(own := import_module(f".{file}", __name__), name))
 
 

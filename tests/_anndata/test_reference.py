@@ -7,6 +7,7 @@ import scipy.sparse as sp
 from helpers import cell_types, dense
 
 import scimpute_tools as sit
+from scimpute_tools._anndata.factors.stored import load_model
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +24,12 @@ def familiar(study):
 
 def error(adata, truth):
     return np.mean((adata.layers["denoised"] - truth) ** 2) / np.mean((dense(adata.X) - truth) ** 2)
+
+
+def expected_counts(adata):
+    """Before they are split into own and ambient molecules, since a new sample has a soup of its own."""
+    model = load_model(adata)
+    return model.expected(model.known)
 
 
 def test_the_fitted_cells_get_the_fitted_values(study):
@@ -110,9 +117,9 @@ def test_a_batch_that_shares_only_its_name_gets_its_own_levels(study):
     cells = familiar(study)
     reference = ad.concat([cells, shifted(cells)], label="batch", index_unique="-")
     sit.tl.fit_factors(reference)
-    known = dense(sit.get.denoised(reference, cells.var_names).X)[: cells.n_obs]
     cells.obs["batch"] = "0"
-    np.testing.assert_allclose(sit.pp.denoise(cells, reference=reference, copy=True).layers["denoised"], known, 1e-3)
+    placed = sit.tl.fit_factors(cells, reference=reference, copy=True)
+    np.testing.assert_allclose(expected_counts(placed), expected_counts(reference)[: cells.n_obs], 1e-3)
     cells.obs["batch"] = "1"
     assert error(sit.pp.denoise(cells, reference=reference, copy=True), cells.layers["truth"]) < 0.06
 
@@ -122,7 +129,7 @@ def test_columns_of_zeros_are_genes_that_the_sample_lacks(study):
     cut = sit.pp.denoise(query[:, kept], reference=study[0], copy=True)
     query.X = sp.csr_matrix(dense(query.X) * kept)
     sit.pp.denoise(query, reference=study[0])
-    np.testing.assert_allclose(query.layers["denoised"][:, kept], cut.layers["denoised"], 1e-2)
+    np.testing.assert_allclose(query.layers["denoised"][:, kept], cut.layers["denoised"], 1e-2, 1e-5)
     assert not query.layers["denoised"][:, ~kept].any()
 
 

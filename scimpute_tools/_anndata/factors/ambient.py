@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -118,3 +119,18 @@ def ambient_record(model: FactorModel, genes: pd.Index) -> dict[str, Any]:
         }
     )
     return {"share": float(np.average(ambient.run_share, weights=n_cells)), "runs": table}
+
+
+def ambient_in_words(record: Mapping[str, Any]) -> str:
+    """One sentence for an `ambient_record` of UMIs."""
+    if "runs" not in record:
+        return "No ambient RNA was found: no markers lie on a common floor in the cells that lack them."
+    runs = record["runs"][record["runs"]["n_cells"] > 0]
+    highest = runs.loc[runs["share"].idxmax()]
+    found = f"Ambient RNA makes up {record['share']:.1%} of a cell's molecules"
+    if len(runs) == 1:
+        return f"{found}, led by {highest['genes']}."
+    return (
+        f"{found}, from {runs['share'].min():.1%} to {highest['share']:.1%} in {len(runs)} runs. "
+        f"It is highest in {highest['run']}, led by {highest['genes']}."
+    )

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,7 @@ from ..._factors.fit import fit_factor_model
 from ..._factors.model import FactorModel
 from ..._methods.cleaning import Cleaner
 from ..._numerics.sparse import per_entry
+from ..._numerics.workers import serial_libraries
 from ..._problems import Declined
 from .. import keys
 from ..imputation import fit_groups, without_declined
@@ -68,6 +70,19 @@ def fit_ambient(dataset: Dataset, runs: Runs) -> FactorModel:
     if not dataset.scale.umi:
         raise Declined(_READS, "reads")
     return with_ambient(fit_factor_model(dataset), dataset, runs)
+
+
+def ambient_of(data: Input, rows: np.ndarray) -> dict[str, Any]:
+    """The record of the ambient RNA in these cells, which are all UMIs or all reads."""
+    dataset = data.protocols[0]
+    genes_per_cell = dataset.genes_per_cell[np.isin(dataset.rows, rows)]
+    sample = replace(dataset, rows=rows, genes_per_cell=genes_per_cell, samples={})
+    try:
+        with serial_libraries():
+            model = fit_ambient(sample, runs_of(data))
+    except Declined:
+        return {}
+    return ambient_record(model, data.adata.var_names)
 
 
 def run_cleaning(data: Input, output: Output, reference: AnnData | None) -> AnnData | None:

@@ -11,6 +11,7 @@ from anndata import AnnData
 from ..._anndata import keys
 from ..._anndata.arguments import groups_of
 from ..._anndata.batches import columns_of
+from ..._anndata.factors.cleaning import ambient_of
 from ..._anndata.prepared import Input
 from ..._numerics.workers import serial_libraries
 from ..methods import Functions, as_by_default, how_to_call, quiet_copy, run_on_copy, sample_of, trial_data
@@ -82,6 +83,7 @@ def run_assessment(data: Input, functions: Functions, groupby: str | None, n_cel
         "limits": ranges,
         "genes": _best_genes(scores, genes, np.array(group_names, object)[scorer.markers.highest]),
         "samples": _sample_table(data, trial.rows, scores) if len(data.group_names) > 1 else None,
+        keys.AMBIENT: ambient_of(data, trial.rows),
         "held_out": "molecules" if trial.molecules else "entries",
         "n_cells": len(trial.rows),
         "n_batches": len(np.unique(trial.batch)),

@@ -152,6 +152,7 @@ class Members:
     def _told(self, member: Member, **options: Any) -> dict[str, Any]:
         """Those of the ensemble's arguments, and of `options`, that the member takes and the user has not fixed."""
         parameters = _parameters(member)
+        options["keep_ambient"] = True  # members are scored on hidden molecules, which hold the ambient ones too
         if self.published and "published" in parameters:
             options["published"] = True
         else:
