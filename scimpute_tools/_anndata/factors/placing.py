@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-import scipy.sparse as sp
 from anndata import AnnData
 
 from ..._engine.cells import Cells
@@ -16,9 +15,8 @@ from ..._factors.fit import fit_factor_model
 from ..._factors.groups import refine_groups
 from ..._factors.logarithms import with_linear_totals
 from ..._factors.model import FactorModel
-from ..._factors.refinement import Placement
 from ..._factors.sample import MIN_CELLS, MIN_GENES, Signal
-from ..._factors.transfer import adapted, map_share, unexplained
+from ..._factors.transfer import adapted, unexplained
 from ..._methods.factors import subspace_axes
 from ..._numerics.sparse import row_sums
 from ..._numerics.workers import serial_libraries, spaced
@@ -59,11 +57,7 @@ def one_kind(data: Input) -> Dataset:
 def with_all_cells(model: FactorModel, data: Input) -> FactorModel:
     """The model with every cell of `data` in it. Empty cells stand at the origin."""
     model = replace(model, group_of=data.group_of, group_names=data.group_names, usable=data.usable)
-    model, empty = model.with_cells(one_kind(data)), np.flatnonzero(~data.usable)
-    origin = np.zeros((len(empty), model.known.factors.shape[1]), np.float32)
-    local = sp.csr_matrix((len(empty), model.known.local.shape[1]), dtype=np.float32)
-    nowhere = Placement(empty, np.zeros(len(empty)), data.group_of[empty], origin, local)
-    return replace(model, known=Placement.joined([model.known, nowhere]))
+    return model.with_cells(one_kind(data)).with_empty_cells(np.flatnonzero(~data.usable))
 
 
 def with_reference_defaults(
@@ -124,7 +118,7 @@ def in_reference(data: Input, reference: AnnData, key: str, runs: Runs) -> Facto
         model = with_ambient(model, _part(dataset, usable), runs)
     _warn_of_unexplained(data, usable, key)
     undetected = (dataset.cells_per_gene == 0) & (model.genes.level > 0)
-    return replace(model, refinement=model.refinement.switched_off(undetected), usable=usable)
+    return replace(model.switched_off(undetected), usable=usable)
 
 
 def _part(dataset: Dataset, chosen: np.ndarray) -> Dataset:
@@ -135,12 +129,12 @@ def _part(dataset: Dataset, chosen: np.ndarray) -> Dataset:
 
 def _over_shared_genes(reference: AnnData, data: Input, cells: Cells) -> FactorModel:
     whole, embedding = load_reference(reference), data.reader.embedding
-    if embedding is not None and embedding.shape[1] != (n_dimensions := whole.profiles.landmarks.shape[1]):
+    if embedding is not None and embedding.shape[1] != (n_dimensions := whole.n_components):
         raise ValueError(f"use_rep must be the reference's embedding, of {n_dimensions} dimensions.")
 
     def over(genes: GeneMatch) -> FactorModel:
         model = whole.with_genes(genes.places)
-        n_shared, share = np.count_nonzero(model.genes.level), map_share(model)
+        n_shared, share = np.count_nonzero(model.genes.level), model.retained_share
         if n_shared < MIN_GENES or share < MIN_MAP_SHARE:
             raise ValueError(
                 f"The reference shares too few genes with the data: {n_shared:,}, which carry {share:.0%} of its map "
