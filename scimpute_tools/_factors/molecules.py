@@ -64,9 +64,12 @@ def denoised(expected: np.ndarray, counts: sp.csr_matrix, noise: Noise, keep_amb
     return expected
 
 
-def own_counts(expected: np.ndarray, counts: sp.csr_matrix, noise: Noise) -> np.ndarray:
-    """For each stored entry of `counts`, how many of its molecules are expected to be the cell's own."""
-    return _own_counts(expected, *rows_of(counts), noise)
+def own_counts(expected: np.ndarray, counts: sp.csr_matrix, columns: np.ndarray, noise: Noise) -> np.ndarray:
+    """For each stored entry of `counts`, how many of its molecules are expected to be the cell's own.
+
+    `columns` has each gene's place in `expected` and `noise`, or -1 if it keeps its counts.
+    """
+    return _own_counts(expected, *rows_of(counts), columns, noise)
 
 
 @kernel
@@ -96,12 +99,11 @@ def _own_count(count: np.float32, own: np.float32, ambient: np.float32, dispersi
 
     That is (1 + φ) × rate = own + φ × (count − 1) × chance, which is exact for a count of one.
     """
-    if not ambient > 0:
-        return count
     half = (own + dispersion * max(count - _ONE, _ZERO)) / (_ONE + dispersion) - ambient
     root = np.sqrt(half * half + np.float32(4) * own * ambient / (_ONE + dispersion))
     rate = (half + root) / np.float32(2)
-    return max(count * rate / (rate + ambient), _surely_own(count, ambient))
+    own_count = max(count * rate / (rate + ambient + _TINY), _surely_own(count, ambient))
+    return own_count if ambient > 0 else count
 
 
 @kernel
@@ -166,15 +168,41 @@ def _denoise(
 
 @kernel
 def _own_counts(
-    expected: np.ndarray, data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, noise: Noise
+    expected: np.ndarray, data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, columns: np.ndarray, noise: Noise
 ) -> np.ndarray:
-    found = np.empty(len(data), np.float32)
-    scratch = np.empty((3, expected.shape[1]), np.float32)
-    own, ambient, phi = scratch[0], scratch[1], scratch[2]
+    found = data.copy()
+    evidence, only_below = noise.evidence, noise.only_below
+    dispersion, usual_count = noise.dispersion, noise.usual_count
+    # The entries of a cell are gathered first, so that the arithmetic runs on vectors.
+    gathered = np.empty((6, np.diff(indptr).max()), np.float32)
     for cell in range(len(expected)):
-        soup, dose = noise.soup[noise.run[cell]], noise.dose[cell]
-        _split(expected[cell], noise, cell, own, ambient, phi)
-        for entry in range(indptr[cell], indptr[cell + 1]):
-            gene = indices[entry]
-            found[entry] = _own_count(data[entry], own[gene], dose * soup[gene], phi[gene])
+        counts, genes = found[indptr[cell] : indptr[cell + 1]], indices[indptr[cell] : indptr[cell + 1]]
+        row, soup = expected[cell], noise.soup[noise.run[cell]]
+        dose, usual_dose, even_dose = noise.dose[cell], noise.usual_dose[cell], noise.even_dose[cell]
+        for at in range(len(counts)):
+            column = columns[genes[at]]
+            gene = np.uint64(max(column, 0))
+            in_soup = soup[gene] if column >= 0 else _ZERO
+            gathered[0, at] = row[gene]
+            gathered[1, at] = in_soup * (usual_dose if evidence[gene] else even_dose)
+            gathered[2, at] = in_soup * dose
+            gathered[3, at] = only_below[gene]
+            gathered[4, at] = dispersion[gene]
+            gathered[5, at] = usual_count[gene]
+        _keep_own(counts, gathered[0], gathered[1], gathered[2], gathered[3], gathered[4], gathered[5])
     return found
+
+
+@kernel
+def _keep_own(
+    counts: np.ndarray,
+    expected: np.ndarray,
+    usual: np.ndarray,
+    ambient: np.ndarray,
+    only_below: np.ndarray,
+    dispersion: np.ndarray,
+    usual_count: np.ndarray,
+) -> None:
+    for at in range(len(counts)):
+        own = _own(expected[at], usual[at], only_below[at])
+        counts[at] = _own_count(counts[at], own, ambient[at], _dispersion(own, dispersion[at], usual_count[at]))

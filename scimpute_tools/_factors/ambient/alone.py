@@ -9,7 +9,7 @@ from ..landmarks import evenly
 from ..model import FactorModel
 from ..refinement import Placement
 from .floors import log_likelihood
-from .soup import Strata
+from .strata import Strata
 
 #: So many cells of a state stand for what the model expects of it.
 PROBE_CELLS = 12

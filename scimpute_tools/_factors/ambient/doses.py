@@ -15,17 +15,13 @@ from ..._numerics.products import rows_of
 from ..._numerics.workers import spaced
 from ..model import FactorModel
 from .floors import log_likelihood
-from .soup import Soup, Strata
+from .soup import Soup
+from .strata import Strata, dose_exposure
 
 #: Options for the shape of the gamma distribution of doses among similar cells.
 DOSE_SHAPES = np.geomspace(0.3, 50, 12)
 #: Doses vary between droplets if their relative variance is at least this, and so many standard errors above zero.
 LEAST_VARIANCE, LEAST_ERRORS = 0.02, 4
-
-
-def dose_exposure(cells: Cells) -> np.ndarray:
-    """A dose follows the cell's depth only in part: capture and sequencing move both, but the cell's size does not."""
-    return np.sqrt(cells.depth)
 
 
 def doses_vary(cells: Cells, strata: Strata, is_ambient: np.ndarray) -> bool:

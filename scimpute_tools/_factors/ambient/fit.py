@@ -7,22 +7,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy.sparse as sp
 
-from ..._engine.cells import Cells
 from ..._engine.dataset import Dataset
-from ..._numerics.kmeans import nearest_centre
-from ..._numerics.sparse import membership, transposed
-from ..._numerics.workers import Workers, spaced
-from ..landmarks import fit_landmarks
+from ..._numerics.sparse import membership
 from ..model import FactorModel
-from ..refinement import Placement
 from ..sample import sample_size
 from .alone import ambient_thresholds
-from .doses import ambient_shares, dose_exposure, doses_vary
+from .doses import ambient_shares, doses_vary
 from .model import Ambient
-from .soup import Strata, fit_soup
+from .soup import fit_soup
+from .strata import STATE_CELLS, Strata
 
-#: Cells are summed in states of about so many cells, or in so many states.
-STATE_CELLS, MAX_STATES = 60, 64
 #: Runs with fewer sampled cells than the first, and those beyond the second number, share one soup.
 RUN_CELLS, MAX_RUNS = 30, 200
 OTHER_RUNS = "other runs"
@@ -48,7 +42,7 @@ def with_ambient(model: FactorModel, dataset: Dataset, runs: Runs) -> FactorMode
     cells = dataset.take(np.sort(rng.permutation(dataset.rows)[: sample_size(dataset)]))
     placed = model.place(cells)
     runs = _with_small_runs_joined(runs, cells.rows)
-    strata = _strata(cells, placed, runs, rng, dataset.workers)
+    strata = Strata.of(cells, placed.factors, runs.of_cell[cells.rows], len(runs.names), rng)
     soup = fit_soup(strata, runs.droplets.toarray()) if len(strata.centres) > 1 else None
     if soup is None or soup.molecules.sum() < NEGLIGIBLE * cells.depth.sum():
         return model
@@ -80,14 +74,3 @@ def _with_small_runs_joined(runs: Runs, sampled_rows: np.ndarray) -> Runs:
     rest = [name for name, place in zip(runs.names, places, strict=True) if place == len(kept)]
     names = [runs.names[run] for run in kept] + (rest if len(rest) < 2 else [OTHER_RUNS])
     return Runs(places[runs.of_cell], names, membership(places) @ runs.droplets)
-
-
-def _strata(cells: Cells, placed: Placement, runs: Runs, rng: np.random.Generator, workers: Workers) -> Strata:
-    count = min(len(cells) // STATE_CELLS, MAX_STATES)
-    centres = fit_landmarks(spaced(placed.factors, 6000), count, rng)
-    occupied, state = np.unique(nearest_centre(placed.factors, centres), return_inverse=True)
-    half = rng.integers(2, size=len(cells))
-    by_gene = transposed(cells.counts, workers)
-    return Strata(
-        by_gene, dose_exposure(cells), runs.of_cell[cells.rows], state, half, centres[occupied], len(runs.names)
-    )

@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..._jit import kernel
+
 #: The relative error of a state's dose.
 DOSE_ERROR = 0.2
 #: The standard deviation of a gene's log share in the soup, around what the cells' profiles foretell.
@@ -30,10 +32,7 @@ class Floors:
     @classmethod
     def of(cls, totals: np.ndarray, scale: np.ndarray, share_of_cells: np.ndarray) -> Floors:
         """Starts from the lowest states that hold three tenths of the scale, and takes in all that agree with them."""
-        order = np.argsort((totals + 0.5) / scale, axis=0)
-        ordered = np.take_along_axis(scale, order, axis=0)
-        on_floor = np.empty(totals.shape, bool)
-        np.put_along_axis(on_floor, order, ordered.cumsum(axis=0) - ordered < 0.3 * scale.sum(axis=0), axis=0)
+        on_floor = _weight_below((totals + 0.5) / scale, scale) < 0.3 * scale.sum(axis=0)
         for _ in range(3):
             level = (sum_where(totals, on_floor) + 0.5) / (sum_where(scale, on_floor) + 1e-9)
             expected = scale * level
@@ -57,7 +56,25 @@ class Floors:
 
 def sum_where(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
     """Per gene, the sum over the states of the mask."""
-    return np.einsum("sg,sg->g", values, mask)
+    return (values * mask).sum(axis=0)
+
+
+def _weight_below(keys: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """For each state and gene, the summed weight of the states whose key is lower."""
+    return _sum_below(np.ascontiguousarray(keys, np.float32), np.ascontiguousarray(weights, np.float32))
+
+
+@kernel
+def _sum_below(keys: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    # With so few states, comparing all pairs on vectors is faster than sorting.
+    sums = np.zeros(keys.shape, np.float32)
+    for state in range(len(keys)):
+        total, own_keys = sums[state], keys[state]
+        for other in range(len(keys)):
+            other_keys, other_weights = keys[other], weights[other]
+            for gene in range(len(total)):
+                total[gene] += other_weights[gene] * np.float32(other_keys[gene] < own_keys[gene])
+    return sums
 
 
 def deviation(expected: np.ndarray) -> np.ndarray:
@@ -109,10 +126,7 @@ def slope_of_floors(
     observed = totals * on_floor
     expected = scale * on_floor
     expected *= observed.sum(axis=0) / (expected.sum(axis=0) + 1e-9)
-    order = np.argsort(distances @ (totals - observed), axis=0)
-    ordered = np.take_along_axis(expected, order, axis=0)
-    is_near = np.empty(totals.shape, bool)
-    np.put_along_axis(is_near, order, ordered.cumsum(axis=0) - ordered / 2 < ordered.sum(axis=0) / 2, axis=0)
+    is_near = _weight_below(distances @ (totals - observed), expected) + expected / 2 < expected.sum(axis=0) / 2
     near, far = (
         (weights @ sum_where(observed, side) + 1) / (weights @ sum_where(expected, side) + 1)
         for side in (is_near, ~is_near)

@@ -6,13 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-import scipy.sparse as sp
 from scipy.cluster import hierarchy
 
-from ..._numerics.products import sparse_product
-from ..._numerics.sparse import csr_of, take_rows
 from .floors import GENE_ERROR, Floors, deepest_floors, purity, slope_of_floors, sum_where
 from .spill import FloorCounts, Spill, fit_spill
+from .strata import Strata
 
 #: The states are joined into so many kinds, each of which may burst more or less readily than the others.
 N_KINDS = 24
@@ -26,45 +24,6 @@ PLAIN_HEIGHT = 60
 PRIOR_MOLECULES = 10_000
 #: A gene that is this many times as frequent in the empty droplets as in the cells is a marker of cells that are gone.
 FOREIGN = 5
-
-
-@dataclass(frozen=True)
-class Strata:
-    """The sampled cells, each with its run, its state, and the half in which chance put it."""
-
-    by_gene: sp.csr_matrix  # genes × cells
-    exposure: np.ndarray  # per cell: what its dose is proportional to
-    run: np.ndarray
-    state: np.ndarray
-    half: np.ndarray
-    centres: np.ndarray  # states × factors
-    n_runs: int
-
-    def sums(self, labels: np.ndarray, n_labels: int, genes: np.ndarray | None = None) -> np.ndarray:
-        """Labels × genes."""
-        return self.weighted_sums(np.ones(len(labels)), labels, n_labels, genes)
-
-    def weighted_sums(
-        self, weights: np.ndarray, labels: np.ndarray, n_labels: int, genes: np.ndarray | None = None
-    ) -> np.ndarray:
-        shape = len(labels), n_labels
-        members = csr_of(weights.astype(np.float32), labels.astype(np.int32), np.arange(len(labels) + 1), shape)
-        counts = self.by_gene if genes is None else take_rows(self.by_gene, genes)
-        return np.ascontiguousarray(sparse_product(counts, members).T)
-
-    @property
-    def stratum(self) -> np.ndarray:
-        """Per cell, its place in an array of the `shape`."""
-        return np.ravel_multi_index((self.half, self.run, self.state), self.shape)
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        return 2, self.n_runs, len(self.centres)
-
-    @property
-    def exposures(self) -> np.ndarray:
-        """Halves × runs × states."""
-        return np.bincount(self.stratum, self.exposure, np.prod(self.shape)).reshape(self.shape)
 
 
 @dataclass(frozen=True)
@@ -103,15 +62,15 @@ class _Sources:
         return self.trust[:, None] * self.cells + self.droplets
 
     def apart(self, strata: Strata, genes: np.ndarray) -> np.ndarray:
-        """Runs × sources × genes."""
+        """Runs × sources × genes. `strata` holds these `genes` alone."""
         labels = strata.run * self.n_kinds + self.kind[strata.state]
-        kinds = strata.weighted_sums(self.trust[strata.run], labels, strata.n_runs * self.n_kinds, genes)
+        kinds = strata.sums(labels, strata.n_runs * self.n_kinds, self.trust[strata.run])
         return np.hstack([kinds.reshape(strata.n_runs, self.n_kinds, -1), self.droplets[:, None, genes]])
 
     def mixed(self, strata: Strata, weights: np.ndarray) -> np.ndarray:
         """Runs × genes, from the `weights` of runs × sources."""
         of_cell = weights[strata.run, self.kind[strata.state]] * self.trust[strata.run]
-        return strata.weighted_sums(of_cell, strata.run, strata.n_runs) + weights[:, -1:] * self.droplets
+        return strata.sums(strata.run, strata.n_runs, of_cell) + weights[:, -1:] * self.droplets
 
 
 def fit_soup(strata: Strata, droplets: np.ndarray) -> Soup | None:
@@ -131,7 +90,7 @@ def fit_soup(strata: Strata, droplets: np.ndarray) -> Soup | None:
 
     # Where a marker's floor is soup alone, it is a better measure of that gene in the soup than the mixture is.
     scale = (doses.T @ molecules[:, genes]).astype(np.float32) + np.float32(1e-9)
-    floors = Floors.of(totals[:, genes], scale, _share_of_cells(strata)).with_foreign(is_foreign[genes])
+    floors = Floors.of(totals[:, genes], scale, strata.share_of_cells).with_foreign(is_foreign[genes])
     observed, expected = (sum_where(own, floors.on_floor) for own in (totals[:, genes], scale))
     is_pure = purity(observed, expected) * floors.is_marker
     molecules[:, genes] *= 1 + is_pure * (observed - expected) / (expected + GENE_ERROR**-2)
@@ -143,10 +102,6 @@ def fit_soup(strata: Strata, droplets: np.ndarray) -> Soup | None:
     heights = floors.height[is_pure > 0.5]
     is_plain = np.count_nonzero(heights > PLAIN_HEIGHT) >= MIN_MARKERS or np.isinf(heights).any()
     return Soup(molecules, dose_rates, is_ambient, totals, bool(is_plain))
-
-
-def _share_of_cells(strata: Strata) -> np.ndarray:
-    return strata.exposures.sum(axis=(0, 1)) / strata.exposure.sum()
 
 
 def _spill(
@@ -161,7 +116,7 @@ def _spill(
     spill = start or Spill.even(strata.n_runs, sources.n_kinds + 1, len(strata.centres))
     profiles = spill.of_run[:, None] * sources.together[:, genes]
     scale = (spill.doses(strata.exposures).swapaxes(1, 2) @ profiles).astype(np.float32) + np.float32(1e-9)
-    floors = Floors.of(halves.sum(axis=0), scale.sum(axis=0), _share_of_cells(strata)).with_foreign(is_foreign)
+    floors = Floors.of(halves.sum(axis=0), scale.sum(axis=0), strata.share_of_cells).with_foreign(is_foreign)
     if floors.is_marker.sum() < MIN_MARKERS and not (floors.is_marker & is_foreign).any():
         return None
     markers = np.flatnonzero(floors.is_candidate)
@@ -184,7 +139,8 @@ def _spill(
 
 
 def _floor_counts(strata: Strata, sources: _Sources, genes: np.ndarray, on_floor: np.ndarray) -> FloorCounts:
-    counts = strata.sums(strata.stratum, int(np.prod(strata.shape)), genes).reshape(*strata.shape, -1)
+    strata = strata.with_genes(genes)
+    counts = strata.sums(strata.stratum, int(np.prod(strata.shape))).reshape(*strata.shape, -1)
     counts *= on_floor[:, None]
     by_run, by_state = counts.sum(axis=(0, 2)), counts.sum(axis=(0, 1))
     return FloorCounts(on_floor.astype(float), by_run, by_state, strata.exposures, sources.apart(strata, genes))
