@@ -5,210 +5,214 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse as sp
 from scipy.cluster import hierarchy
 
 from .._engine.cells import Cells, places_in
 from .._engine.dataset import Dataset
-from .._numerics.dense import unit_rows
 from .._numerics.kmeans import nearest_centre
-from .._numerics.strips import Strips, from_strips
 from .._numerics.workers import Workers, slices, spaced
 from .landmarks import evenly
-from .loadings import with_levels
 from .local import LocalFit, fit_compartment
-from .model import FactorModel
-from .refinement import LOADING_WIDTH, LOCAL_WIDTH, PROJECTION_WIDTH, ROOT, Compartment, Refinement, memberships
-from .sample import Signal
+from .local_loadings import shrunk_loadings
+from .model import Parameters
+from .placement import N_LOCAL_FACTORS, Members, Placement
+from .refinement import ROOT, Compartment, LocalEncoder, shares_among
 
 #: The usual number of cells in a compartment of large data.
 COMPARTMENT_CELLS = 2000
-#: Smaller data need smaller compartments for their types to stand out: of √(this × all cells), and at least so many.
-SIZE_FACTOR, FEWEST_PARTS = 120, 4
-#: Of `has_residual_structure`. Simulated types that one map resolves gave about 1, and those that it merges 2 or more.
-RESIDUAL_GENES, ABOVE_CHANCE = 256, 1.5
+#: Smaller data need smaller compartments for their types to stand out: of √(this × all cells).
+SIZE_FACTOR = 120
+#: The fewest compartments at the first depth, and the most children of any compartment.
+FEWEST_PARTS = 4
 #: The most cells in a compartment's sample. Only a compartment with more is divided again.
 SAMPLE_CELLS = 4000
-#: The samples are drawn from at most this many cells, taken in runs of this many.
-CANDIDATE_CELLS, RUN_CELLS = 256_000, 64
-#: The most compartments with a map, and the most at the first depth. They bound the time and the model's size.
-MAX_MAPS, MAX_FIRST = 64, 40
+#: The samples are drawn from at most this many cells.
+CANDIDATE_CELLS = 256_000
+#: Those are taken in runs of this many, which are quick to read.
+RUN_CELLS = 64
+#: The most compartments with factors, and the most at the first depth. They bound the time and the model's size.
+MAX_ENCODERS, MAX_FIRST = 64, 40
 #: The compartments' share of the error rate of the test for evidence. Each depth uses half of what is left.
 LOCAL_ERRORS = 0.1
 
 
-def may_be_divided(n_cells: int, is_full: bool) -> bool:
-    return is_full or n_cells > COMPARTMENT_CELLS
+class Division(NamedTuple):
+    """How to divide one compartment."""
+
+    landmarks: np.ndarray  # in its factors
+    n_parts: int
 
 
-def has_residual_structure(model: FactorModel, by_gene: sp.csr_matrix) -> bool:
-    """Whether the most overdispersed genes still vary together, as the markers of types too close for the map do.
-
-    The largest eigenvalue of the correlations of their Pearson residuals is compared with the edge of the law of
-    Marchenko and Pastur, which is what chance gives. `by_gene` has the known cells.
-    """
-    genes = np.flatnonzero(model.genes.evidence)
-    genes = np.sort(genes[np.argsort(-model.genes.dispersion[genes], kind="stable")[:RESIDUAL_GENES]])
-    expected = model.with_genes(genes).expected(model.known)
-    variance = expected * (1 if model.umi else model.genes.dispersion[genes]) + 0.1
-    residuals = ((by_gene[genes].toarray().T - expected) / np.sqrt(variance)).clip(-3, 3)
-    standardised = unit_rows((residuals - residuals.mean(axis=0)).T)
-    edge = (1 + np.sqrt(len(genes) / len(residuals))) ** 2
-    return bool(np.linalg.eigvalsh(standardised @ standardised.T)[-1] > ABOVE_CHANCE * edge)
-
-
-def refine_compartments(model: FactorModel, landmarks: np.ndarray, dataset: Dataset) -> FactorModel:
-    """`model` with compartments. `landmarks` lie in the global factors."""
-    # Runs of cells all over the file, which are quick to read. They join the global sample, which has the rare types.
-    n_runs = -(-len(dataset) // RUN_CELLS)
-    runs = dataset.rng().permutation(n_runs)[: CANDIDATE_CELLS // RUN_CELLS]
-    model = model.with_cells(replace(dataset, rows=dataset.rows[np.isin(np.arange(len(dataset)) // RUN_CELLS, runs)]))
+def refine_compartments(
+    model: Parameters, sampled: Placement, landmarks: np.ndarray, dataset: Dataset
+) -> tuple[Parameters, Placement]:
+    """`model` with compartments, and the `sampled` cells and many others in it. `landmarks` are global factors."""
+    placed = model.encode_rest(sampled, _candidates(dataset), dataset.groups.of_cell)
     size = min(np.sqrt(SIZE_FACTOR * len(dataset)), COMPARTMENT_CELLS)
-    plan = {ROOT: (landmarks, int(np.clip(len(dataset) / size, FEWEST_PARTS, MAX_FIRST)))}
+    plan = {ROOT: Division(landmarks, int(np.clip(len(dataset) / size, FEWEST_PARTS, MAX_FIRST)))}
     error_share = LOCAL_ERRORS
     while plan:
-        n_before, error_share = len(model.refinement.compartments), error_share / 2
-        model = divided(model, plan, dataset.workers)
-        if not (samples := _samples(model, range(n_before, len(model.refinement.compartments)))):
+        error_share /= 2
+        n_before = len(model.compartments)
+        model, placed = divided(model, placed, plan, dataset.workers)
+        samples = {number: _sample(model, placed, number) for number in range(n_before, len(model.compartments))}
+        if not samples:
             break
-        order = sorted(samples, key=lambda number: -len(samples[number]))  # so that the threads finish together
-        fit = partial(_fit, model, samples, error_share / len(order), dataset)
-        fits = dict(sorted(zip(order, dataset.workers.map(fit, order, "Refining"), strict=True)))
-        model = _with_factors(_with_fits(model, fits, dataset.workers), fits, samples, dataset)
-        plan = _further(model, fits)
-    return replace(model, known=replace(model.known))  # which drops its cached members
+        fits = _fit_each(model, placed, samples, error_share, dataset)
+        model = _with_fits(model, fits, dataset.workers)
+        placed = _with_local_factors(model, placed, fits, samples, dataset)
+        plan = _further_divisions(model, placed, fits)
+    return model, replace(placed)  # the copy drops the cached members
 
 
-def _fit(
-    model: FactorModel, samples: dict[int, np.ndarray], error_share: float, dataset: Dataset, number: int
-) -> LocalFit:
-    placed = model.known[samples[number]]
-    nuisance = placed.group * dataset.groups.are_named
-    return fit_compartment(model, dataset.take(placed.rows), placed, nuisance, error_share, dataset.seed + number)
+def _candidates(dataset: Dataset) -> Dataset:
+    """Runs of cells from all over the data. They join the global sample, which has the rare types."""
+    run_of_cell = np.arange(len(dataset)) // RUN_CELLS
+    runs = dataset.rng().permutation(run_of_cell[-1] + 1)[: CANDIDATE_CELLS // RUN_CELLS]
+    return replace(dataset, rows=dataset.rows[np.isin(run_of_cell, runs)])
 
 
-def _further(model: FactorModel, fits: dict[int, LocalFit]) -> dict[int, tuple[np.ndarray, int]]:
-    """The plan for compartments in which held-out genes confirm more than the factors can hold, the fullest first."""
-    maps = {number: fit.map for number, fit in fits.items() if fit.map is not None}
-    plan, room = {}, MAX_MAPS - len(model.refinement.maps)
-    for number in sorted(maps, key=lambda number: -maps[number].n_confirmed):
-        n_cells = len(model.known.members[number][0])
-        count = min(n_cells // COMPARTMENT_CELLS, FEWEST_PARTS, room)
-        if maps[number].n_confirmed >= LOCAL_WIDTH and n_cells > SAMPLE_CELLS and count > 1:
-            plan[number], room = (maps[number].metacells.centres, count), room - count
-    return plan
+def _sample(model: Parameters, placed: Placement, number: int) -> np.ndarray:
+    """A compartment's sample, as positions among the cells. Its landmarks share it equally, to keep rare types."""
+    cells = placed.members[number].cells
+    if len(cells) <= SAMPLE_CELLS:
+        return cells
+    compartment = model.compartments[number]
+    nearest = nearest_centre(factors_in(model, placed, compartment.parent, cells), compartment.landmarks)
+    order = evenly(nearest, np.random.default_rng(number))[0]
+    return cells[np.sort(order[:SAMPLE_CELLS])]
 
 
-def _samples(model: FactorModel, numbers: Sequence[int]) -> dict[int, np.ndarray]:
-    """Each compartment's sample, as places among the known cells. Its landmarks share it equally, for rare types."""
-    samples = {}
-    for number in numbers:
-        own, cells = model.refinement.compartments[number], model.known.members[number][0]
-        if len(cells) > SAMPLE_CELLS:
-            above, _, factors = steering(model, own.parent)
-            nearest = nearest_centre(factors[places_in(above, cells)], own.landmarks)
-            cells = cells[np.sort(evenly(nearest, np.random.default_rng(number))[0][:SAMPLE_CELLS])]
-        samples[number] = cells
-    return samples
+def _fit_each(
+    model: Parameters, placed: Placement, samples: Mapping[int, np.ndarray], error_share: float, dataset: Dataset
+) -> dict[int, LocalFit]:
+    def fit(number: int) -> LocalFit:
+        sample = placed[samples[number]]
+        cells = dataset.take(sample.rows)
+        named_group = dataset.groups.named(sample.group)
+        return fit_compartment(model, cells, sample, named_group, error_share / len(samples), dataset.seed + number)
+
+    largest_first = sorted(samples, key=lambda number: -len(samples[number]))  # so that the threads finish together
+    return dict(sorted(zip(largest_first, dataset.workers.map(fit, largest_first, "Refining"), strict=True)))
 
 
-def _with_fits(model: FactorModel, fits: dict[int, LocalFit], workers: Workers) -> FactorModel:
-    old, evidence = model.refinement, model.genes.evidence.copy()
-    compartments, projections, shape = list(old.compartments), {}, (len(evidence), len(old.compartments))
+def _with_fits(model: Parameters, fits: Mapping[int, LocalFit], workers: Workers) -> Parameters:
+    evidence = model.genes.evidence.copy()
+    for fit in fits.values():
+        if fit.found is not None:
+            evidence[fit.found.evidence] = True
+    compartments = list(model.compartments)
+    all_loadings = shrunk_loadings([fit.regression for fit in fits.values()], evidence, workers)
+    for (number, fit), loadings in zip(fits.items(), all_loadings, strict=True):
+        local = None if fit.found is None else fit.found.local
+        compartments[number] = replace(compartments[number], local=local, loadings=loadings)
+    return replace(model, genes=replace(model.genes, evidence=evidence), compartments=compartments)
+
+
+def _with_local_factors(
+    model: Parameters,
+    placed: Placement,
+    fits: Mapping[int, LocalFit],
+    samples: Mapping[int, np.ndarray],
+    dataset: Dataset,
+) -> Placement:
+    """Gives the cells their factors in the new compartments. Those of the samples have them already."""
+    members = dict(placed.members)
+    factors = {}
+    unsampled = {}
     for number, fit in fits.items():
-        if fit.map is not None:
-            own, evidence[fit.map.evidence] = fit.map.projection, True
-            projections[number] = fit.map.genes, np.c_[own.scale, own.mean, own.axes]
-            compartments[number] = replace(
-                compartments[number], profiles=fit.map.profiles, overlaps=own.axes.T @ own.axes
-            )
-    tables = with_levels([fit.loadings for fit in fits.values()], evidence, workers)
-    loadings = from_strips(dict(zip(fits, tables, strict=True)), LOADING_WIDTH, shape)
-    projections = from_strips(projections, PROJECTION_WIDTH, shape)
-    refinement = Refinement(compartments, old.loadings + loadings, old.projections + projections, old.effects)
-    return replace(model, genes=replace(model.genes, evidence=evidence), refinement=refinement)
+        if fit.found is not None:
+            cells = members[number].cells
+            factors[number] = np.zeros((len(cells), fit.found.factors.shape[1]), np.float32)
+            factors[number][places_in(cells, samples[number])] = fit.found.factors
+            if len(cells) > len(samples[number]):
+                unsampled[number] = fit.found.local, np.setdiff1d(placed.rows[cells], placed.rows[samples[number]])
+    if unsampled:
+        rest = replace(dataset, rows=np.unique(np.concatenate([rows for _, rows in unsampled.values()])))
+        for block in rest.map(partial(_encode_locally, model, unsampled), "Placing", stretch=16):
+            for number, (rows, found) in block.items():
+                factors[number][places_in(members[number].cells, places_in(placed.rows, rows))] = found
+    for number, found in factors.items():
+        members[number] = Members.of(members[number].cells, members[number].membership, found)
+    return placed.with_members(members, len(model.compartments))
 
 
-def _with_factors(
-    model: FactorModel, fits: dict[int, LocalFit], samples: dict[int, np.ndarray], dataset: Dataset
-) -> FactorModel:
-    """Gives the known cells their factors in the new compartments. Those of the samples have them already."""
-    known, strips, due = model.known, {}, {}
-    for number, fit in fits.items():
-        if fit.map is not None:
-            cells, local = known.members[number]
-            factors = np.zeros((len(cells), fit.map.factors.shape[1]), np.float32)
-            factors[places_in(cells, samples[number])] = fit.map.factors
-            strips[number] = cells, np.c_[local[:, 0], factors]
-            if len(rest := np.setdiff1d(cells, samples[number], assume_unique=True)):
-                due[number] = known.rows[rest]
-    if due:
-        place = partial(_local_factors, model.refinement, due, known.rows, known.size, model.umi)
-        for block in replace(dataset, rows=np.unique(np.concatenate(list(due.values())))).map(place, "Placing", 16):
-            for number, (rows, factors) in block.items():
-                cells, local = strips[number]
-                local[places_in(cells, places_in(known.rows, rows)), 1:] = factors
-    for _, local in strips.values():
-        local[:, 1:] *= local[:, :1]
-    return with_places(model, strips)
-
-
-def _local_factors(
-    refinement: Refinement, due: dict[int, np.ndarray], rows: np.ndarray, size: np.ndarray, umi: bool, cells: Cells
-) -> Strips:
-    signal, found = Signal.of(cells, size[places_in(rows, cells.rows)], umi), {}
-    for number, own in due.items():
-        if len(inside := np.flatnonzero(places_in(own, cells.rows) >= 0)):
-            found[number] = cells.rows[inside], refinement.factors(signal, number, inside)
+def _encode_locally(
+    model: Parameters, wanted: Mapping[int, tuple[LocalEncoder, np.ndarray]], cells: Cells
+) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+    """By compartment: those of its `wanted` rows that are among the cells, and their factors."""
+    signal = model.signal_of(cells)
+    found = {}
+    for number, (local, rows) in wanted.items():
+        inside = np.flatnonzero(places_in(rows, cells.rows) >= 0)
+        if len(inside):
+            found[number] = cells.rows[inside], local.factors(signal, inside)
     return found
 
 
-def steering(model: FactorModel, number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A compartment's known cells, their memberships, and their factors in which its children's landmarks lie."""
-    known = model.known
+def _further_divisions(model: Parameters, placed: Placement, fits: Mapping[int, LocalFit]) -> dict[int, Division]:
+    """Of the compartments in which held-out genes confirm more than the factors can hold, the fullest first."""
+    found = {number: fit.found for number, fit in fits.items() if fit.found is not None}
+    room = MAX_ENCODERS - sum(compartment.local is not None for compartment in model.compartments)
+    plan = {}
+    for number in sorted(found, key=lambda number: -found[number].n_confirmed):
+        n_cells = len(placed.members[number].cells)
+        n_parts = min(n_cells // COMPARTMENT_CELLS, FEWEST_PARTS, room)
+        if found[number].n_confirmed > N_LOCAL_FACTORS and n_cells > SAMPLE_CELLS and n_parts > 1:
+            plan[number] = Division(found[number].metacells.centres, n_parts)
+            room -= n_parts
+    return plan
+
+
+def members_of(placed: Placement, number: int) -> tuple[np.ndarray, np.ndarray]:
+    """A compartment's cells and their memberships. The root has all."""
     if number == ROOT:
-        return np.arange(len(known)), np.ones(len(known), np.float32), known.factors
-    (cells, local), own = known.members[number], model.refinement.compartments[number]
-    if own.profiles is not None:
-        return cells, local[:, 0], local[:, 1 : 1 + len(own.profiles.centre)] / local[:, :1]
-    above, _, factors = steering(model, own.parent)
-    return cells, local[:, 0], factors[places_in(above, cells)]
+        return np.arange(len(placed)), np.ones(len(placed), np.float32)
+    return placed.members[number].cells, placed.members[number].membership
 
 
-def divided(model: FactorModel, plan: Mapping[int, tuple[np.ndarray, int]], workers: Workers) -> FactorModel:
-    """`model` with more compartments, which change nothing yet. `plan` has each parent's landmarks and child count."""
-    compartments, strips = list(model.refinement.compartments), {}
-    for parent, (landmarks, count) in plan.items():
-        cells, weight, factors = steering(model, parent)
-        if len(children := _clusters(landmarks, factors, count)) < 2:
+def factors_in(model: Parameters, placed: Placement, number: int, cells: np.ndarray) -> np.ndarray:
+    """Some members' factors in a compartment, or in its nearest ancestor that has any."""
+    while number != ROOT and not model.compartments[number].n_factors:
+        number = model.compartments[number].parent
+    if number == ROOT:
+        return placed.factors[cells]
+    members = placed.members[number]
+    chosen = Members(cells, members.design[places_in(members.cells, cells)])
+    return chosen.factors[:, : model.compartments[number].n_factors]
+
+
+def divided(
+    model: Parameters, placed: Placement, plan: Mapping[int, Division], workers: Workers
+) -> tuple[Parameters, Placement]:
+    """The model and its cells with more compartments, which change nothing yet. `plan` is by their parents."""
+    compartments = list(model.compartments)
+    members = dict(placed.members)
+    for parent, division in plan.items():
+        cells, membership = members_of(placed, parent)
+        factors = factors_in(model, placed, parent, cells)
+        branches = _branches(division, factors)
+        if len(branches) < 2:
             continue
-        shares = np.vstack(workers.map(partial(_memberships, factors, children), slices(len(cells), 4096)))
-        for child, share in zip(children, shares.T, strict=True):
+        for landmarks, share in zip(branches, _shares(factors, branches, workers).T, strict=True):
             inside = np.flatnonzero(share)
-            strips[len(compartments)] = cells[inside], (weight[inside] * share[inside])[:, None]
-            compartments.append(Compartment(parent, child))
-    return with_places(replace(model, refinement=model.refinement.widened(compartments)), strips) if strips else model
+            members[len(compartments)] = Members.of(cells[inside], membership[inside] * share[inside])
+            compartments.append(Compartment(parent, landmarks))
+    return model.with_compartments(compartments), placed.with_members(members, len(compartments))
 
 
-def with_places(model: FactorModel, strips: Strips) -> FactorModel:
-    """With the known cells' places in some compartments added or replaced."""
-    compartments, known = model.refinement.compartments, model.known
-    widths = [1 + (0 if own.profiles is None else len(own.profiles.centre)) for own in compartments]
-    kept = {number: (cells, local[:, : widths[number]]) for number, (cells, local) in known.members.items()}
-    local = from_strips({**kept, **strips}, LOCAL_WIDTH, (len(known), len(compartments)))
-    return replace(model, known=replace(known, local=local))
+def _shares(factors: np.ndarray, branches: Sequence[np.ndarray], workers: Workers) -> np.ndarray:
+    return np.vstack(workers.map(lambda part: shares_among(factors[part], branches), slices(len(factors), 4096)))
 
 
-def _memberships(factors: np.ndarray, landmarks: list[np.ndarray], part: slice) -> np.ndarray:
-    return memberships(factors[part], landmarks)
-
-
-def _clusters(landmarks: np.ndarray, factors: np.ndarray, count: int) -> list[np.ndarray]:
-    """The landmarks in up to `count` branches of Ward's tree, which keeps together types that k-means would cut."""
-    landmarks = landmarks[np.unique(nearest_centre(factors[spaced(np.arange(len(factors)), 10_000)], landmarks))]
-    if min(len(landmarks), count) < 2:
+def _branches(division: Division, factors: np.ndarray) -> list[np.ndarray]:
+    """The landmarks that have cells, in branches of Ward's tree, which keeps together types that k-means would cut."""
+    occupied = np.unique(nearest_centre(spaced(factors, 10_000), division.landmarks))
+    landmarks = division.landmarks[occupied]
+    if min(len(landmarks), division.n_parts) < 2:
         return [landmarks]
-    labels = hierarchy.fcluster(hierarchy.ward(landmarks), count, "maxclust")
+    labels = hierarchy.fcluster(hierarchy.ward(landmarks), division.n_parts, "maxclust")
     return [landmarks[labels == label] for label in np.unique(labels)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -24,35 +25,55 @@ N_FOLDS = 4
 MANY_CELLS = 6000
 
 
+class HeldOut(NamedTuple):
+    """A PCA of all genes but those of one fold."""
+
+    genes: np.ndarray  # of the fold
+    points: np.ndarray  # cells × components
+    confirmed: np.ndarray  # per component, as much of its variance as the fold's genes confirm
+    variance: np.ndarray  # per component
+
+
 @dataclass(frozen=True)
 class Folds:
-    evidence: np.ndarray  # per gene
-    maps: np.ndarray  # cells × the components of all folds' maps
-    signal: np.ndarray  # for the first component, the second and so on: the share of it that other genes confirm
+    held_out: list[HeldOut]
+
+    @property
+    def points(self) -> np.ndarray:
+        """Cells × the components of all folds."""
+        return np.hstack([fold.points for fold in self.held_out])
+
+    @property
+    def signal_share(self) -> np.ndarray:
+        """For the first component, the second and so on: the share of it that other genes confirm."""
+        confirmed = np.sum([fold.confirmed for fold in self.held_out], axis=0)
+        return confirmed / (np.sum([fold.variance for fold in self.held_out], axis=0) + 1e-9)
 
 
-def fold_maps(sample: Sample, dataset: Dataset) -> tuple[list[tuple[np.ndarray, np.ndarray]], np.ndarray]:
-    """The genes are dealt into folds. Returns each fold's genes with the map of the others, and `Folds.signal`."""
-    folds, spread, workers = deal_genes(sample), _spread(sample), dataset.workers
+def fit_folds(sample: Sample, dataset: Dataset) -> Folds:
+    """The genes are dealt into folds, and each fold gets a PCA of the others."""
+    fold_of = deal_genes(sample)
+    spread = _spread(sample)
 
     def shared_start(pair: int) -> np.ndarray:
-        neither = sample.tested & (folds % 2 != pair)
+        neither = sample.tested & (fold_of % 2 != pair)
         return sample.features.components(neither, random_start(sample, dataset.seed, pair), 2)[1]
 
     # Among many cells, two folds share the first rounds, on the genes of neither.
-    starts = workers.map(shared_start, range(2)) if len(sample.cells) >= MANY_CELLS else None
+    starts = dataset.workers.map(shared_start, range(2)) if len(sample.cells) >= MANY_CELLS else None
 
-    def draw(fold: int) -> tuple[np.ndarray, ...]:
-        start, n_rounds = (starts[fold % 2], 1) if starts else (random_start(sample, dataset.seed, fold), 4)
-        return held_out_map(sample, folds == fold, start, n_rounds, spread)
+    def fit(fold: int) -> HeldOut:
+        if starts:
+            return held_out_pca(sample, fold_of == fold, starts[fold % 2], 1, spread)
+        return held_out_pca(sample, fold_of == fold, random_start(sample, dataset.seed, fold), 4, spread)
 
-    genes, maps, confirmed, fitted = zip(*workers.map(draw, range(N_FOLDS), "Mapping"), strict=True)
-    return list(zip(genes, maps, strict=True)), np.sum(confirmed, axis=0) / (np.sum(fitted, axis=0) + 1e-9)
+    return Folds(dataset.workers.map(fit, range(N_FOLDS), "Components"))
 
 
 def deal_genes(sample: Sample) -> np.ndarray:
     """Each gene's fold, so that all folds have alike detection rates; -1 for a gene that is not tested."""
-    tested, folds = sample.tested, np.full(len(sample.totals), -1)
+    tested = sample.tested
+    folds = np.full(len(tested), -1)
     order = np.flatnonzero(tested)[np.argsort(np.diff(sample.by_gene.indptr)[tested], kind="stable")]
     folds[order] = np.arange(len(order)) % N_FOLDS
     return folds
@@ -62,31 +83,34 @@ def random_start(sample: Sample, seed: int, fold: int) -> np.ndarray:
     return np.random.default_rng([seed, fold]).standard_normal((len(sample.cells), N_COMPONENTS), np.float32)
 
 
-def fold_evidence(
-    sample: Sample, folds: list[tuple[np.ndarray, np.ndarray]], error_share: float, dataset: Dataset
-) -> np.ndarray:
-    """Per gene: does it vary with the map that was drawn without it."""
-    cells, group = sample.cells, sample.group * dataset.groups.are_named
+def fold_evidence(sample: Sample, folds: Folds, error_share: float, dataset: Dataset) -> np.ndarray:
+    """Per gene: whether it varies with the PCA that was fitted without it."""
+    cells = sample.cells
+    group = dataset.groups.named(sample.group)
     test = EvidenceTest(sample.by_gene, group, nuisances(cells, sample.signal, sample.totals))
 
-    def passed(fold: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-        genes = test.passed(*fold, error_share)
-        # The user's embedding was made from the very genes that are tested, so it cannot be the only map.
+    def passed(fold: HeldOut) -> np.ndarray:
+        genes = test.passed(fold.genes, fold.points, error_share)
+        # The user's embedding was made from the very genes that are tested, so it cannot be the only test.
         return genes if cells.embedding is None else test.passed(genes, cells.embedding, error_share)
 
-    return np.isin(np.arange(len(sample.totals)), np.concatenate(dataset.workers.map(passed, folds, "Testing")))
+    evidence = np.zeros(len(sample.totals), bool)
+    evidence[np.concatenate(dataset.workers.map(passed, folds.held_out, "Testing"))] = True
+    return evidence
 
 
-def held_out_map(
-    sample: Sample, fold: np.ndarray, start: np.ndarray, n_rounds: int, spread: np.ndarray | None = None
-) -> tuple[np.ndarray, ...]:
-    """A fold's genes, the map of the others, and for each component the variance that the fold confirms, and all."""
-    genes, spread = np.flatnonzero(fold), _spread(sample) if spread is None else spread
-    points = sample.features.components(sample.tested & ~fold, start, n_rounds)[1]
+def held_out_pca(
+    sample: Sample, in_fold: np.ndarray, start: np.ndarray, n_rounds: int, spread: np.ndarray | None = None
+) -> HeldOut:
+    """`in_fold` masks the genes that are held out. `spread` spares the work of `_spread`."""
+    genes = np.flatnonzero(in_fold)
+    spread = _spread(sample) if spread is None else spread
+    points = sample.features.components(sample.tested & ~in_fold, start, n_rounds)[1]
     directions = orthonormal(points - points.mean(axis=0))
-    held_out = (product(sample.features.by_gene, directions, rows=genes) ** 2).sum(axis=0)
-    confirmed = (N_FOLDS - 1) * (held_out - spread @ directions**2 / N_FOLDS)
-    return genes, points, confirmed, ((directions.T @ points) ** 2).sum(axis=1)
+    in_held_out = (product(sample.features.by_gene, directions, rows=genes) ** 2).sum(axis=0)
+    by_chance = spread @ directions**2 / N_FOLDS
+    variance = ((directions.T @ points) ** 2).sum(axis=1)
+    return HeldOut(genes, points, (N_FOLDS - 1) * (in_held_out - by_chance), variance)
 
 
 @dataclass(frozen=True)
@@ -115,14 +139,15 @@ def nuisances(cells: Cells, signal: Signal, totals: np.ndarray) -> list[Nuisance
     # The total of TPM or FPKM says nothing of the depth. The smallest value does, if it stands for one read. Where
     # few molecules were each read many times, a power mean that favours the small values does.
     counts = cells.counts
-    lowest, low = row_minima(counts), (row_sums(with_data(counts, counts.data**-0.5)) / np.diff(counts.indptr)) ** -2
-    return [(signal.exposure, -np.log(own, dtype=np.float64)) for own in (lowest, low)]
+    lowest = row_minima(counts)
+    power_mean = (row_sums(with_data(counts, counts.data**-0.5)) / np.diff(counts.indptr)) ** -2
+    return [(signal.exposure, -np.log(one_read, dtype=np.float64)) for one_read in (lowest, power_mean)]
 
 
 def _spread(sample: Sample) -> np.ndarray:
     """Per cell, its squared distance from the mean: what it would add to a direction by chance."""
-    features, mean = sample.features.by_cell, sample.feature_means
-    return _squared_distances(*rows_of(features), mean) + mean @ mean
+    mean = sample.feature_means
+    return _squared_distances(*rows_of(sample.features.by_cell), mean) + mean @ mean
 
 
 @kernel
@@ -130,8 +155,9 @@ def _squared_distances(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray
     """Less the mean's own squared length."""
     totals = np.empty(len(indptr) - 1)
     for cell in range(len(totals)):
-        own = slice(indptr[cell], indptr[cell + 1])
-        values, genes, total = data[own], indices[own], np.float32(0)
+        span = slice(indptr[cell], indptr[cell + 1])
+        values, genes = data[span], indices[span]
+        total = np.float32(0)
         for at in range(len(values)):
             total += values[at] * (values[at] - np.float32(2) * mean[genes[at]])
         totals[cell] = total

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._jit import kernel
 from .._numerics.elementary import exp
+from .._numerics.sparse import take_rows
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class GeneModel:
     def __getitem__(self, genes: np.ndarray | slice) -> GeneModel:
         return GeneModel(*(getattr(self, field.name)[genes] for field in fields(self)))
 
+    def with_genes(self, places: np.ndarray) -> GeneModel:
+        """Other genes, each with its place among these, or -1 for one that is not modelled."""
+        return GeneModel(*(take_rows(getattr(self, field.name), places) for field in fields(self)))
+
     @cached_property
     def table(self) -> np.ndarray:
         """The loadings as factors × genes."""
@@ -46,9 +51,10 @@ def _multiple(score: np.float32, umi: bool) -> np.float32:
 def multiples(scores: np.ndarray, ceiling: np.ndarray, umi: bool) -> np.ndarray:
     """From factors · loadings to the rate over the level, in place. Each row has its own `ceiling`."""
     for row in range(len(scores)):
-        own, highest = scores[row], ceiling[row]
-        for at in range(len(own)):
-            own[at] = _multiple(min(own[at], highest), umi)
+        values = scores[row]
+        highest = ceiling[row]
+        for at in range(len(values)):
+            values[at] = _multiple(min(values[at], highest), umi)
     return scores
 
 
@@ -63,21 +69,24 @@ def to_rates(scores: np.ndarray, ceiling: np.ndarray, level: np.ndarray, umi: bo
 
 @kernel
 def multiply_by_exp(
-    rates: np.ndarray, cells: np.ndarray, genes: np.ndarray, scores: np.ndarray, local: np.ndarray, ceiling: np.ndarray
+    rates: np.ndarray, cells: np.ndarray, genes: np.ndarray, scores: np.ndarray, design: np.ndarray, ceiling: np.ndarray
 ) -> None:
     """rates[cells, genes] *= exp(scores), where no score counts above the gene's ceiling × the cell's membership."""
     for at in range(len(cells)):
-        row, own, membership = rates[cells[at]], scores[at], local[at, 0]
-        for gene in range(len(own)):
-            own[gene] = _multiple(min(own[gene], membership * ceiling[gene]), True)
-        for gene in range(len(own)):
-            row[genes[gene]] *= own[gene]
+        row = rates[cells[at]]
+        ratios = scores[at]
+        membership = design[at, 0]
+        for gene in range(len(ratios)):
+            ratios[gene] = _multiple(min(ratios[gene], membership * ceiling[gene]), True)
+        for gene in range(len(ratios)):
+            row[genes[gene]] *= ratios[gene]
 
 
 @kernel
 def scale_rates(rates: np.ndarray, per_cell: np.ndarray, per_gene: np.ndarray, limit: np.ndarray) -> None:
     """In place. A rate under its gene's limit becomes zero."""
     for cell in range(len(rates)):
-        row, size = rates[cell], per_cell[cell]
+        row = rates[cell]
+        size = per_cell[cell]
         for gene in range(len(row)):
             row[gene] = row[gene] * size * per_gene[gene] if row[gene] >= limit[gene] else np.float32(0)

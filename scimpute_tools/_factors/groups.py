@@ -17,14 +17,16 @@ from .._engine.dataset import Dataset
 from .._engine.matrix import block_rows
 from .._jit import kernel
 from .._numerics.kmeans import nearest_centre
-from .._numerics.products import sparse_product
+from .._numerics.products import rows_of, sparse_product
 from .._numerics.sparse import add_rows, averaging, membership
 from .._numerics.workers import slices, spaced
-from .compartments import divided, steering
+from .compartments import Division, divided, factors_in, members_of
+from .effects import GroupEffects
 from .lacking import lacking_shares, share_log_likelihoods, with_lacking
 from .landmarks import fit_landmarks
-from .model import FactorModel
-from .refinement import LOCAL_WIDTH, ROOT, Placement
+from .model import FactorModel, Parameters
+from .placement import Placement
+from .refinement import ROOT, leaves_of
 from .sample import Signal, exposure_of
 from .shrinkage import learned_prior, share_likelihoods, trusted_share
 
@@ -45,6 +47,15 @@ NEGLIGIBLE = 0.02
 CHUNK_CELLS, CHUNK_STRATA = 500, 200
 #: Totals of up to this many bytes are kept between the two passes.
 KEPT_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class Tree:
+    """The smallest compartments, joined by their similarity."""
+
+    leaves: np.ndarray  # their numbers, in the tree's order
+    leaf_of: np.ndarray  # per cell, a position among the leaves
+    branches: np.ndarray  # the first and the end position of each branch
 
 
 @dataclass(frozen=True)
@@ -74,126 +85,156 @@ class Common:
     threshold: float  # of a branch's deviance
 
 
-def with_states(model: FactorModel, dataset: Dataset) -> FactorModel:
-    """`model` with its smallest compartments divided once more, into ones that only locate the groups' effects."""
-    plan, rng = {}, dataset.rng()
-    for number in model.refinement.leaves.tolist() or [ROOT]:
-        factors = steering(model, number)[2]
-        if (count := int(len(factors) / max(STATE_CELLS, len(model.known) / MAX_STATES))) > 1:
-            some = factors[spaced(np.arange(len(factors)), 3000)]
-            plan[number] = fit_landmarks(some, min(STATE_LANDMARKS * count, len(some) // 4), rng), count
-    return divided(model, plan, dataset.workers)
+def with_states(model: Parameters, placed: Placement, dataset: Dataset) -> tuple[Parameters, Placement]:
+    """With the smallest compartments divided once more, into ones that only locate the groups' effects."""
+    rng = dataset.rng()
+    state_cells = max(STATE_CELLS, len(placed) / MAX_STATES)
+    plan = {}
+    for number in leaves_of(model.compartments).tolist() or [ROOT]:
+        cells = members_of(placed, number)[0]
+        n_states = int(len(cells) / state_cells)
+        if n_states > 1:
+            some = factors_in(model, placed, number, spaced(cells, 3000))
+            plan[number] = Division(fit_landmarks(some, min(STATE_LANDMARKS * n_states, len(some) // 4), rng), n_states)
+    return divided(model, placed, plan, dataset.workers)
 
 
 def refine_groups(model: FactorModel, dataset: Dataset, among_themselves: bool = True) -> FactorModel:
-    """`model` with effects for the groups of the dataset's cells, all of which it knows.
-
-    `among_themselves`, they are compared with each other, so that what the model misses in all is no group's effect.
-    """
+    """`model` with effects for the groups of the dataset's cells, all of which it knows."""
     known = model.known
     placed = known if len(known) == len(dataset) else known[np.searchsorted(known.rows, dataset.rows)]
-    leaves, leaf, branches = _leaves(model, placed)
-    some = placed.factors[spaced(np.arange(len(placed)), 3000)]
-    pool = nearest_centre(placed.factors, fit_landmarks(some, min(128, 1 + len(some) // 4), dataset.rng()))
-    chunks, workers = _chunks(placed.group, leaf), dataset.workers
-    noise = model.umi + model.genes.dispersion + np.float32(1e-3)
+    return replace(model, effects=fit_effects(model, placed, dataset, among_themselves))
+
+
+def fit_effects(model: Parameters, placed: Placement, dataset: Dataset, among_themselves: bool = True) -> GroupEffects:
+    """The model's effects, plus those of the groups of the dataset's cells, which are the `placed` ones.
+
+    `among_themselves`, groups are compared with each other, so that what the model misses in all is no group's effect.
+    """
+    workers = dataset.workers
+    tree = _tree_of(model, placed)
+    some = spaced(placed.factors, 3000)
+    pool_centres = fit_landmarks(some, min(128, 1 + len(some) // 4), dataset.rng())
+    chunks = _chunks(placed.group, tree.leaf_of)
+    noise = model.variance_ratio + np.float32(1e-3)
 
     def totals_of(cells: np.ndarray) -> Totals:
-        return _totals(model, placed[cells], leaf[cells], pool[cells], dataset)
+        return _totals(model, placed[cells], tree.leaf_of[cells], pool_centres, dataset)
 
     def first_pass(cells: np.ndarray) -> tuple[Totals, np.ndarray]:
         totals = totals_of(cells)
         return totals, share_log_likelihoods(*totals.by_group(noise))
 
-    n_strata = len(np.unique(placed.group.astype(np.int64) * len(leaves) + leaf))
+    n_strata = len(np.unique(placed.group.astype(np.int64) * len(tree.leaves) + tree.leaf_of))
     kept = workers.map(first_pass, chunks, "Groups") if 8 * n_strata * len(noise) < KEPT_BYTES else None
-    others = np.ones(model.refinement.n_groups, np.float32)
-    calibration, likelihoods = _in_common(kept or workers.stream(first_pass, chunks, "Groups"), len(leaves), noise)
-    lacking = lacking_shares(likelihoods, np.ravel((model.refinement.effects == -1).sum(axis=1)))
+    passed = kept or workers.stream(first_pass, chunks, "Groups")
+    calibration, likelihoods = _in_common(passed, len(tree.leaves), noise)
+    lacking = lacking_shares(likelihoods, np.ravel((model.effects.table == -1).sum(axis=1)))
+    others = np.ones(model.effects.n_groups, np.float32)
     if among_themselves:
         # A group is part of the total that it is compared with, so it differs from it less by chance.
         exposure = np.bincount(placed.group, exposure_of(placed.size, model.umi), len(others))
         others = np.maximum(1 - exposure / exposure.sum(), 0.5).astype(np.float32)
     else:
         calibration[:] = 1
-    threshold = BRANCH_DEVIANCE + 2 * np.log(max(len(branches), 1) * len(np.unique(placed.group)))
-    common = Common(noise, calibration, lacking, others, branches, threshold)
+    threshold = BRANCH_DEVIANCE + 2 * np.log(max(len(tree.branches), 1) * len(np.unique(placed.group)))
+    common = Common(noise, calibration, lacking, others, tree.branches, threshold)
 
     def effects_of(number: int) -> sp.coo_matrix:
         totals = kept[number][0] if kept else totals_of(chunks[number])
-        return _effects(totals, common, leaves + 1, model.refinement.effects.shape)
+        return _effects(totals, common, tree.leaves + 1, model.effects.table.shape)
 
     parts = workers.map(effects_of, range(len(chunks)), "Groups")
-    data, genes, columns = (np.concatenate([getattr(own, name) for own in parts]) for name in ("data", "row", "col"))
-    effects = model.refinement.effects + sp.csr_matrix((data, (genes, columns)), shape=parts[0].shape)
-    return replace(model, refinement=replace(model.refinement, effects=effects))
+    data, genes, columns = (np.concatenate([getattr(part, name) for part in parts]) for name in ("data", "row", "col"))
+    found = sp.csr_matrix((data, (genes, columns)), shape=parts[0].shape)
+    return replace(model.effects, table=model.effects.table + found)
 
 
-def _leaves(model: FactorModel, placed: Placement) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The leaves in the tree's order, each cell's place among them, and the first and end place of each branch."""
-    leaves = np.r_[ROOT, model.refinement.leaves]
-
-    def main_leaf(part: slice) -> np.ndarray:
-        shares = placed.local[part][:, leaves[1:] * LOCAL_WIDTH].toarray()
-        return leaves[np.c_[np.zeros(len(shares)), shares].argmax(axis=1)]
-
-    leaves, leaf = np.unique(
-        np.concatenate([main_leaf(part) for part in slices(len(placed), 2**14)]), return_inverse=True
-    )
+def _tree_of(model: Parameters, placed: Placement) -> Tree:
+    leaves, leaf_of = np.unique(_main_leaves(model, placed), return_inverse=True)
     if len(leaves) == 1:
-        return leaves, leaf, np.empty((0, 2), np.int64)
-    linkage = hierarchy.ward(averaging(leaf) @ placed.factors)
+        return Tree(leaves, leaf_of, np.empty((0, 2), np.int64))
+    linkage = hierarchy.ward(averaging(leaf_of) @ placed.factors)
     order = hierarchy.leaves_list(linkage)
-    place = np.argsort(order)
-    spans = [(at, at + 1) for at in place.tolist()]
+    position = np.argsort(order)
+    spans = [(at, at + 1) for at in position.tolist()]
     for left, right in linkage[:-1, :2].astype(int).tolist():
         spans.append((min(spans[left][0], spans[right][0]), max(spans[left][1], spans[right][1])))
-    return leaves[order], place[leaf], np.array(spans)
+    return Tree(leaves[order], position[leaf_of], np.array(spans))
+
+
+def _main_leaves(model: Parameters, placed: Placement) -> np.ndarray:
+    """For each cell, the smallest compartment in which it has its largest membership; or ROOT."""
+    is_leaf = np.zeros(len(model.compartments), bool)
+    is_leaf[leaves_of(model.compartments)] = True
+    return _largest_entries(*rows_of(placed.memberships), is_leaf)
+
+
+@kernel
+def _largest_entries(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, is_allowed: np.ndarray) -> np.ndarray:
+    columns = np.full(len(indptr) - 1, ROOT)
+    for row in range(len(columns)):
+        largest = np.float32(0)
+        for entry in range(indptr[row], indptr[row + 1]):
+            if is_allowed[indices[entry]] and data[entry] > largest:
+                largest = data[entry]
+                columns[row] = indices[entry]
+    return columns
 
 
 def _chunks(group: np.ndarray, leaf: np.ndarray) -> list[np.ndarray]:
     """The cells of one group or of several small ones at a time, each in rising order."""
+    n_leaves = leaf.max() + 1
     n_cells = np.bincount(group)
-    n_strata = np.bincount(np.unique(group.astype(np.int64) * (leaf.max() + 1) + leaf) // (leaf.max() + 1))
-    chunk_of, load, number = np.zeros(len(n_cells), np.int64), 0.0, 0
-    for own, weight in enumerate(np.maximum(n_cells / CHUNK_CELLS, n_strata / CHUNK_STRATA).tolist()):
-        number, load = (number + 1, weight) if load >= 1 and weight else (number, load + weight)
-        chunk_of[own] = number
-    return np.split(np.argsort(chunk_of[group], kind="stable"), np.cumsum(np.bincount(chunk_of[group]))[:-1])
+    n_strata = np.bincount(np.unique(group.astype(np.int64) * n_leaves + leaf) // n_leaves)
+    chunk_of_group = np.zeros(len(n_cells), np.int64)
+    chunk = 0
+    load = 0.0
+    for number, weight in enumerate(np.maximum(n_cells / CHUNK_CELLS, n_strata / CHUNK_STRATA).tolist()):
+        if load >= 1 and weight:
+            chunk += 1
+            load = 0.0
+        load += weight
+        chunk_of_group[number] = chunk
+    chunk_of = chunk_of_group[group]
+    return np.split(np.argsort(chunk_of, kind="stable"), np.cumsum(np.bincount(chunk_of))[:-1])
 
 
-def _totals(model: FactorModel, placed: Placement, leaf: np.ndarray, pool: np.ndarray, dataset: Dataset) -> Totals:
-    n_leaves, n_genes = leaf.max() + 1, len(model.genes.level)
+def _totals(
+    model: Parameters, placed: Placement, leaf: np.ndarray, pool_centres: np.ndarray, dataset: Dataset
+) -> Totals:
+    n_leaves = leaf.max() + 1
+    n_genes = len(model.genes.level)
     strata, stratum = np.unique(placed.group.astype(np.int64) * n_leaves + leaf, return_inverse=True)
     observed = np.zeros((len(strata), n_genes), np.float32)
     for part in slices(len(placed), 16 * block_rows(n_genes)):
         signal = Signal.of(dataset.take(placed.rows[part]), placed.size[part], model.umi)
         sparse_product(membership(stratum[part], len(strata)), signal.values, add_to=observed)
-    # The similar cells of a stratum are summed, and the model is evaluated once at their mean.
-    _, first, metacell = np.unique(stratum * (pool.max() + 1) + pool, return_index=True, return_inverse=True)
+    # The similar cells of a stratum are pooled, and the model is evaluated once at their mean.
+    nearest = nearest_centre(placed.factors, pool_centres)
+    _, first, pool = np.unique(stratum * len(pool_centres) + nearest, return_index=True, return_inverse=True)
     exposure = exposure_of(placed.size, model.umi)
-    total = np.bincount(metacell, exposure).astype(np.float32)
-    mean = sp.csr_matrix((exposure / total[metacell], (metacell, np.arange(len(placed)))))
-    means = replace(placed[first], factors=mean @ placed.factors, local=(mean @ placed.local).sorted_indices())
-    return Totals(strata // n_leaves, strata % n_leaves, observed, model.totals(means, total, stratum[first]))
+    expected = model.totals(placed.averaged(pool, exposure), np.bincount(pool, exposure), stratum[first])
+    return Totals(strata // n_leaves, strata % n_leaves, observed, expected)
 
 
 def _in_common(
     chunks: Iterable[tuple[Totals, np.ndarray]], n_leaves: int, noise: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Leaves × genes: what all groups together hold, over what the model expects. And the summed log-likelihoods."""
-    (observed, expected), likelihoods = np.zeros((2, n_leaves, len(noise)), np.float32), np.zeros((1, len(noise)))
-    for totals, own in chunks:
+    observed, expected = np.zeros((2, n_leaves, len(noise)), np.float32)
+    likelihoods = np.zeros((1, len(noise)))
+    for totals, in_chunk in chunks:
         ones = np.ones(len(totals.leaf), np.float32)
         add_rows(totals.observed, ones, totals.leaf, observed)
         add_rows(totals.expected, ones, totals.leaf, expected)
-        likelihoods = likelihoods + own
+        likelihoods = likelihoods + in_chunk
     prior = noise / np.float32(MISFIT_VARIANCE)
     return (observed + prior) / (expected + prior), likelihoods
 
 
 def _effects(totals: Totals, common: Common, column_of: np.ndarray, shape: tuple[int, int]) -> sp.coo_matrix:
-    """As `Refinement.effects` has them. `column_of` is each leaf's column among those of one group."""
+    """As `GroupEffects.table` has them. `column_of` is each leaf's column among those of one group."""
     # The cells that lack a gene can form leaves of their own, whose calibration would hide that.
     uncalibrated, noise, others = totals.by_group(common.noise), common.noise, common.others
     np.multiply(totals.expected, common.calibration[totals.leaf], out=totals.expected)

@@ -1,83 +1,70 @@
-"""The fitted model: placing cells in it, and what it expects of them."""
+"""The model's parameters, and the model together with the cells of one matrix."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, fields, replace
+from typing import Self
 
 import numpy as np
-import scipy.sparse as sp
 
 from .._engine.cells import Cells, places_in
 from .._engine.dataset import Dataset
 from .._numerics.products import product
-from .._numerics.sparse import add_rows, take_rows
-from .._numerics.strips import from_strips
+from .._numerics.sparse import add_rows
 from .._numerics.workers import slices
 from .ambient.model import Ambient
-from .encoder import Profiles, Projection, encode
+from .effects import GroupEffects
+from .encoder import Encoder
 from .genes import GeneModel, scale_rates, to_rates
 from .molecules import Noise, Parts, parts_of
-from .refinement import LOCAL_WIDTH, PROJECTION_WIDTH, ROOT, Placement, Refinement
-from .sample import Signal, exposure_of, features_of, sizes_of
+from .placement import Placement
+from .refinement import Compartment, find_members
+from .sample import Signal, exposure_of, sizes_of
 
 
-@dataclass(frozen=True)
-class FactorModel:
-    """A model of one matrix. Its genes are that matrix's columns, and its cells are named by their rows."""
+@dataclass(frozen=True, kw_only=True)
+class Parameters:
+    """The model itself. It holds no cells: `encode` gives any their factors, and `rates` what is expected of them."""
 
     umi: bool
     genes: GeneModel
-    projection: Projection
-    profiles: Profiles
-    overlaps: np.ndarray  # axes.T @ axes of the projection, over the genes of the fit
-    refinement: Refinement
-    ambient: Ambient
+    encoder: Encoder
+    compartments: list[Compartment]
+    effects: GroupEffects
     common_size: float | None  # as `sample.common_size`
-    group_of: np.ndarray  # per cell of the matrix
-    group_names: list[str]
-    known: Placement  # cells that need not be placed again, by rising rows. In a stored model, all
-    usable: np.ndarray  # per cell of the matrix: neither empty nor badly explained
     size_factor: float = 1.0  # from a cell's total to its size, where the genes are not those of the fit
-    n_sampled: int = 0  # the cells that the global factors were fitted on, if that was in this call
 
-    def place(self, cells: Cells) -> Placement:
-        """A cell's place depends on the model and that cell alone."""
-        places = places_in(self.known.rows, cells.rows) if len(self.known) else np.full(len(cells), -1)
-        parts = [self.known[places[places >= 0]]]
-        if (new := places < 0).any():
-            parts.append(self._encode(cells if new.all() else cells[new]))
-        return Placement.joined(parts)
+    @property
+    def n_components(self) -> int:
+        """Of the space in which the global landmarks lie: the PCA, or the user's embedding."""
+        return self.encoder.profiles.landmarks.shape[1]
 
-    def global_factors(self, cells: Cells) -> np.ndarray:
-        """Those of `place`, without the cost of the compartments."""
-        places = places_in(self.known.rows, cells.rows) if len(self.known) else np.full(len(cells), -1)
-        factors = np.empty((len(cells), self.known.factors.shape[1]), np.float32)
-        factors[places >= 0] = self.known.factors[places[places >= 0]]
-        if (new := places < 0).any():
-            factors[new] = self._encode_globally(cells if new.all() else cells[new])[1]
-        return factors
+    @property
+    def retained_share(self) -> float:
+        """How much of the global PCA the model's genes still carry."""
+        return self.encoder.retained_share
 
-    def _encode_globally(self, cells: Cells) -> tuple[Signal, np.ndarray]:
-        signal = Signal.of(cells, sizes_of(cells, self.common_size) * self.size_factor, self.umi)
-        projected = self.projection(features_of(signal, self.projection.scale))
-        return signal, encode(projected, cells.embedding, self.profiles, self.umi)
+    def signal_of(self, cells: Cells) -> Signal:
+        return Signal.of(cells, sizes_of(cells, self.common_size) * self.size_factor, self.umi)
 
-    def _encode(self, cells: Cells) -> Placement:
-        signal, factors = self._encode_globally(cells)
-        everyone = np.arange(len(cells))
-        strips = self.refinement.descend(signal, ROOT, everyone, np.c_[np.ones(len(cells), np.float32), factors])
-        local = from_strips(strips, LOCAL_WIDTH, (len(cells), len(self.refinement.compartments)))
-        return Placement(cells.rows, signal.size, self.group_of[cells.rows], factors, local)
+    def encode(self, cells: Cells, group_of: np.ndarray) -> Placement:
+        """A cell's factors depend on the model and that cell alone. `group_of` is per cell of the whole matrix."""
+        signal = self.signal_of(cells)
+        factors = self.encoder.factors(signal, cells.embedding)
+        placed = Placement.of(cells.rows, signal.size, group_of[cells.rows], factors)
+        if not self.compartments:
+            return placed
+        return placed.with_members(find_members(self.compartments, signal, factors), len(self.compartments))
 
-    def with_cells(self, dataset: Dataset) -> FactorModel:
-        """The model with all the dataset's cells among the known ones."""
-        rest = replace(dataset, rows=np.setdiff1d(dataset.rows, self.known.rows, assume_unique=True))
+    def encode_rest(self, known: Placement, dataset: Dataset, group_of: np.ndarray) -> Placement:
+        """The `known` cells, together with all others of the dataset."""
+        rest = replace(dataset, rows=np.setdiff1d(dataset.rows, known.rows, assume_unique=True))
         if not len(rest):
-            return self
-        # Each compartment has a fixed cost in every block.
-        stretch = 16 if self.refinement.maps else 1
-        placed = rest.map(replace(self, known=self.known[:0]).place, "Placing", stretch)
-        return replace(self, known=self.known.merged(placed, len(rest)))
+            return known
+        # Each compartment has a fixed cost in every block, so the blocks are made longer.
+        stretch = 16 if any(compartment.n_factors for compartment in self.compartments) else 1
+        model = self.without_cells()  # it may be sent to other processes
+        return known.merged(rest.map(lambda cells: model.encode(cells, group_of), "Placing", stretch), len(rest))
 
     def rates(
         self,
@@ -90,18 +77,123 @@ class FactorModel:
 
         With `keep_off`, it is zero where a gene is off.
         """
-        genes, rates = self.genes, product(placed.factors, self.genes.table)
+        genes = self.genes
+        rates = product(placed.factors, genes.table)
         to_rates(rates, genes.ceiling, genes.level, self.umi)
-        self.refinement.apply(rates, placed)
+        for number, members in placed.members.items():
+            self.compartments[number].loadings.apply(rates, members)
+        self.effects.apply(rates, placed)
         if per_cell is not None or per_gene is not None or keep_off:
             per_cell = np.ones(len(placed), np.float32) if per_cell is None else per_cell
             per_gene = np.ones_like(genes.level) if per_gene is None else per_gene
-            scale_rates(rates, per_cell, per_gene, genes.off_below * keep_off)
+            scale_rates(rates, per_cell, per_gene, genes.off_below if keep_off else np.zeros_like(genes.off_below))
         return rates
 
     def expected(self, placed: Placement) -> np.ndarray:
         """Cells × genes: the expected counts, ambient ones included; or for reads the expected log2(CPM + 1)."""
         return self.rates(placed, exposure_of(placed.size, self.umi))
+
+    def totals(self, placed: Placement, exposure: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Labels × genes: what is expected of each label's cells together, given their `exposure`."""
+        totals = np.zeros((labels.max() + 1, len(self.genes.level)), np.float32)
+        for part in slices(len(placed), 96):
+            add_rows(self.rates(placed[part]), exposure[part].astype(np.float32), labels[part], totals)
+        return totals
+
+    @property
+    def variance_ratio(self) -> np.ndarray:
+        """Per gene, a value's variance over its mean. Molecules have Poisson's on top of the dispersion."""
+        return 1 + self.genes.dispersion if self.umi else self.genes.dispersion
+
+    def with_genes(self, places: np.ndarray) -> Self:
+        """The model over other genes, each with its place among the model's genes, or -1 to be left out of it."""
+        n_genes = len(self.genes.level)
+        return replace(
+            self,
+            genes=self.genes.with_genes(places),
+            encoder=self.encoder.with_genes(places),
+            compartments=[compartment.with_genes(places, n_genes) for compartment in self.compartments],
+            effects=self.effects.with_genes(places),
+        )
+
+    def with_compartments(self, compartments: list[Compartment]) -> Self:
+        """With these in place of the model's own, which they may outnumber."""
+        return replace(self, compartments=compartments, effects=self.effects.with_compartments(len(compartments)))
+
+    def restored(self) -> Self:
+        """After a loss of genes: the model that gives cells the components that best explain the genes left."""
+        compartments = [compartment.restored() for compartment in self.compartments]
+        return replace(self, encoder=self.encoder.restored(), compartments=compartments)
+
+    def switched_off(self, genes: np.ndarray) -> Self:
+        """With these genes, a mask, at zero in every group."""
+        return replace(self, effects=self.effects.switched_off(genes))
+
+    def pooled(self) -> Self:
+        """The model without the groups' effects."""
+        return replace(self, effects=self.effects.with_groups(np.full(self.effects.n_groups, -1)))
+
+    def without_cells(self) -> Parameters:
+        return Parameters(**{field.name: getattr(self, field.name) for field in fields(Parameters)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class FactorModel(Parameters):
+    """A model with the cells of one matrix. Its genes are that matrix's columns, and cells are named by their rows."""
+
+    known: Placement  # cells that need not be encoded again, by rising rows. In a stored model, all
+    group_of: np.ndarray  # per cell of the matrix
+    group_names: list[str]
+    usable: np.ndarray  # per cell of the matrix: neither empty nor badly explained
+    ambient: Ambient
+    n_sampled: int = 0  # the cells that the global factors were fitted on, if that was in this call
+
+    @classmethod
+    def of(cls, model: Parameters, known: Placement, dataset: Dataset, n_sampled: int) -> FactorModel:
+        """A model that has just been fitted on the dataset. It has no ambient RNA yet."""
+        group_of = dataset.groups.of_cell
+        return cls(
+            **vars(model.without_cells()),
+            known=known,
+            group_of=group_of,
+            group_names=[str(number) for number in range(model.effects.n_groups)],
+            usable=np.bincount(dataset.rows, minlength=len(group_of)) > 0,
+            ambient=Ambient.none(len(model.genes.level), len(group_of)),
+            n_sampled=n_sampled,
+        )
+
+    def place(self, cells: Cells) -> Placement:
+        """Known cells are looked up, and the others encoded."""
+        places = self._places_of(cells)
+        is_new = places < 0
+        parts = [self.known[places[~is_new]]]
+        if is_new.any():
+            parts.append(self.encode(cells if is_new.all() else cells[is_new], self.group_of))
+        return Placement.joined(parts)
+
+    def global_factors(self, cells: Cells) -> np.ndarray:
+        """Those of `place`, without the cost of the compartments."""
+        places = self._places_of(cells)
+        is_new = places < 0
+        factors = np.empty((len(cells), self.known.factors.shape[1]), np.float32)
+        factors[~is_new] = self.known.factors[places[~is_new]]
+        if is_new.any():
+            new = cells if is_new.all() else cells[is_new]
+            factors[is_new] = self.encoder.factors(self.signal_of(new), new.embedding)
+        return factors
+
+    def _places_of(self, cells: Cells) -> np.ndarray:
+        return places_in(self.known.rows, cells.rows) if len(self.known) else np.full(len(cells), -1)
+
+    def with_cells(self, dataset: Dataset) -> FactorModel:
+        """The model with all the dataset's cells among the known ones."""
+        return replace(self, known=self.encode_rest(self.known, dataset, self.group_of))
+
+    def with_empty_cells(self, rows: np.ndarray) -> FactorModel:
+        """With these rows among the known cells. They have no counts, so they stand at the origin."""
+        origin = np.zeros((len(rows), self.known.factors.shape[1]), np.float32)
+        empty = Placement.of(rows, np.zeros(len(rows)), self.group_of[rows], origin, len(self.compartments))
+        return replace(self, known=Placement.joined([self.known, empty]))
 
     def parts(self, placed: Placement) -> Parts:
         """The expected counts of UMIs, as each cell's own molecules and its ambient ones."""
@@ -123,55 +215,9 @@ class FactorModel:
             even_dose=ambient.run_share[run].astype(np.float32) * depth,
         )
 
-    def totals(self, placed: Placement, exposure: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """Labels × genes: what is expected of each label's cells together, given their `exposure`."""
-        totals = np.zeros((labels.max() + 1, len(self.genes.level)), np.float32)
-        for part in slices(len(placed), 96):
-            add_rows(self.rates(placed[part]), exposure[part].astype(np.float32), labels[part], totals)
-        return totals
-
     def with_genes(self, places: np.ndarray) -> FactorModel:
-        """The model over other genes, each with its place among the model's own, or -1 to be left out of it."""
-        genes = GeneModel(*(take_rows(getattr(self.genes, field.name), places) for field in fields(GeneModel)))
-        projection = Projection(*(take_rows(getattr(self.projection, own.name), places) for own in fields(Projection)))
-        ambient = self.ambient.with_genes(places)
-        return replace(self, genes=genes, projection=projection, refinement=self.refinement[places], ambient=ambient)
+        return replace(super().with_genes(places), ambient=self.ambient.with_genes(places))
 
     def with_groups(self, places: np.ndarray, group_of: np.ndarray) -> FactorModel:
-        """The model for other groups, each with its place among the model's own, or -1 for the common rates."""
-        return replace(self, refinement=self.refinement.with_groups(places), group_of=group_of)
-
-    def pooled(self) -> FactorModel:
-        """The model without the groups' own effects."""
-        return self.with_groups(np.full(len(self.group_names), -1), self.group_of)
-
-    @property
-    def n_components(self) -> int:
-        """Of the space in which the global landmarks lie: the PCA, or the user's embedding."""
-        return self.profiles.landmarks.shape[1]
-
-    @property
-    def retained_share(self) -> float:
-        """How much of the global PCA the model's genes still carry."""
-        return float((self.projection.axes**2).sum() / np.trace(self.overlaps)) if self.overlaps.any() else 1.0
-
-    def restored(self) -> FactorModel:
-        """After a loss of genes: the model that gives cells the components that best explain the genes left."""
-        refinement, strips = self.refinement, {}
-        for number, (genes, projection) in refinement.maps.items():
-            projection = projection.restored(refinement.compartments[number].overlaps)
-            strips[number] = genes, np.c_[projection.scale, projection.mean, projection.axes]
-        projections = from_strips(strips, PROJECTION_WIDTH, (len(self.genes.level), len(refinement.compartments)))
-        refinement = replace(refinement, projections=projections)
-        return replace(self, projection=self.projection.restored(self.overlaps), refinement=refinement)
-
-    def switched_off(self, genes: np.ndarray) -> FactorModel:
-        """With these genes, a mask, at zero in every group."""
-        return replace(self, refinement=self.refinement.switched_off(genes))
-
-    def with_empty_cells(self, rows: np.ndarray) -> FactorModel:
-        """With these rows among the known cells. They have no counts, so they stand at the origin."""
-        origin = np.zeros((len(rows), self.known.factors.shape[1]), np.float32)
-        local = sp.csr_matrix((len(rows), self.known.local.shape[1]), dtype=np.float32)
-        nowhere = Placement(rows, np.zeros(len(rows)), self.group_of[rows], origin, local)
-        return replace(self, known=Placement.joined([self.known, nowhere]))
+        """The model for other groups, each with its place among the model's groups, or -1 for the common rates."""
+        return replace(self, effects=self.effects.with_groups(places), group_of=group_of)

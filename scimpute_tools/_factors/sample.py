@@ -1,4 +1,4 @@
-"""The cells that the model is fitted on: their modelled values, and the features from which a PCA maps them.
+"""The cells that the model is fitted on: their modelled values, and the features that go into a PCA.
 
 The values are molecules where there are any, and otherwise log2(CPM + 1).
 """
@@ -16,7 +16,7 @@ from .._jit import kernel
 from .._numerics.components import leading_subspace, principal_rotation
 from .._numerics.elementary import log
 from .._numerics.products import rows_of
-from .._numerics.sparse import row_sums, transposed, with_data
+from .._numerics.sparse import column_sums, row_sums, transposed, with_data
 from .._numerics.workers import Workers
 from .._problems import Declined
 
@@ -71,7 +71,7 @@ def feature_scales(totals: np.ndarray, size: np.ndarray) -> np.ndarray:
 
 
 def features_of(signal: Signal, gene_scale: np.ndarray) -> sp.csr_matrix:
-    """What the map is drawn from. Zeros stay zeros, and logarithms serve as they are."""
+    """What a PCA is fitted to. Zeros stay zeros, and logarithms serve as they are."""
     return damped(signal.values, 1 / signal.exposure, gene_scale) if signal.umi else signal.values
 
 
@@ -92,12 +92,13 @@ def _damp(
     out: np.ndarray,
 ) -> None:
     for row in range(len(per_row)):
-        span, factor = slice(indptr[row], indptr[row + 1]), per_row[row]
-        values, columns, own = data[span], indices[span], out[span]
-        for at in range(len(own)):  # apart from the next loop, which then vectorises
-            own[at] = per_column[columns[at]]
-        for at in range(len(own)):
-            own[at] = log(np.float32(1) + values[at] * factor * own[at])
+        span = slice(indptr[row], indptr[row + 1])
+        values, columns, results = data[span], indices[span], out[span]
+        factor = per_row[row]
+        for at in range(len(results)):  # apart from the next loop, which then vectorises
+            results[at] = per_column[columns[at]]
+        for at in range(len(results)):
+            results[at] = log(np.float32(1) + values[at] * factor * results[at])
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,22 @@ def principal_axes(axes: np.ndarray, points: np.ndarray, most: int) -> tuple[np.
 
 
 @dataclass(frozen=True)
+class GeneSample:
+    """All that the genes' regressions need of a `Sample`."""
+
+    by_gene: sp.csr_matrix  # the signal, transposed
+    totals: np.ndarray  # of the signal, per gene
+    share: np.ndarray  # per gene, of all counts
+    tested: np.ndarray  # per gene: it is detected often enough to be modelled
+    exposure: np.ndarray  # per cell
+    group: np.ndarray  # per cell
+    umi: bool
+
+
+@dataclass(frozen=True)
 class Sample:
+    """Cells in the forms that a PCA needs."""
+
     cells: Cells
     group: np.ndarray  # per cell
     signal: Signal
@@ -147,11 +163,11 @@ class Sample:
         means = (row_sums(features.by_gene) / len(cells)).astype(np.float32)
         return cls(cells, group, signal, by_gene, totals, gene_scale, features, means)
 
-    def by_gene_alone(self) -> Sample:
-        """Without the three other forms of its values, which only the map needs."""
-        nothing = sp.csr_matrix((0, 0))
-        cells, signal = replace(self.cells, counts=nothing), replace(self.signal, values=nothing)
-        return replace(self, cells=cells, signal=signal, features=Features(nothing, nothing))
+    def by_gene_alone(self) -> GeneSample:
+        signal = self.signal
+        counts = self.totals if signal.umi else column_sums(self.cells.counts)
+        share = (counts / signal.size.sum()).astype(np.float32)
+        return GeneSample(self.by_gene, self.totals, share, self.tested, signal.exposure, self.group, signal.umi)
 
     @property
     def tested(self) -> np.ndarray:

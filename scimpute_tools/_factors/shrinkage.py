@@ -11,7 +11,8 @@ GAMMA_PRIORS = np.array([(1, 1e4), (1, 100), (1, 20), (1, 4), (1, 0.5), (0.03, 0
 
 def learned_prior(log_likelihood: np.ndarray) -> np.ndarray:
     """From options × items, how common each option is."""
-    likelihood, prior = _likelihood(log_likelihood), np.full(len(log_likelihood), 1 / len(log_likelihood), np.float32)
+    likelihood = _likelihood(log_likelihood)
+    prior = np.full(len(likelihood), 1 / len(likelihood), np.float32)
     for _ in range(20 if likelihood.size else 0):
         prior = prior * (likelihood @ (1 / (prior @ likelihood))) / likelihood.shape[1] + np.float32(1e-5)
     return prior
@@ -36,6 +37,20 @@ def trusted_share(
     options = variances[:, None].astype(np.float32)
     shares = posterior(share_likelihoods(deviation, noise, variances), prior) * options / (options + noise)
     return np.minimum(shares.sum(axis=0), 1)
+
+
+def prior_variances(scores: np.ndarray, information: np.ndarray, options: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each gene's posterior mean among the `options` for its weights' prior variance, and its degrees of freedom.
+
+    `scores` are genes × independent directions, at the prior's mean, and `information` is their variances by chance.
+    """
+    squares = scores**2
+    log_likelihoods = [
+        (squares / (information + 1 / option) - np.log(1 + information * option)).sum(axis=1) / 2
+        for option in options.tolist()
+    ]
+    variance = (options @ posterior(np.array(log_likelihoods))).astype(np.float32)
+    return variance, (information / (information + 1 / variance[:, None])).sum(axis=1)
 
 
 def gamma_ratios(observed: np.ndarray, expected: np.ndarray) -> np.ndarray:

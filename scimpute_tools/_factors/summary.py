@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse as sp
 
+from .._engine.dataset import Dataset
 from .._jit import kernel
 from .._numerics.elementary import log
-from .._numerics.products import rows_of
+from .._numerics.products import product, rows_of
+from .._numerics.sparse import membership
 from .._numerics.workers import Workers, slices
-from .genes import GeneModel
-from .sample import Sample
+from .genes import GeneModel, multiples
+from .loadings import Loadings
+from .model import Parameters
+from .placement import Placement
+from .sample import GeneSample
 from .shrinkage import posterior
 
 #: From some genes to parts of them, each with its genes × the sample's cells: the rates over the level.
@@ -30,11 +37,17 @@ ALWAYS_OFF, ALWAYS_ON = 0.1, 1 / 3
 FEW_MOLECULES = 0.03
 #: provided that the cells thus called off really hold less than this share.
 OBSERVED_OFF = 0.145
-#: A gene that is high in under the first share of the cells is also off under the second share of that rate, if the
-#: cells thus called off hold fewer molecules each than the third. Those with ambient ones would outnumber its type.
+#: A rare type's marker can have more stray molecules in all other cells than its type has. So a gene that is high in
+#: under the first share of the cells is also off under the second share of that rate, if the cells thus called off
+#: hold fewer molecules each than the third.
 RARE, AMBIENT_RATE, AMBIENT_MOLECULES = 0.05, 0.3, 0.15
 #: Logarithms have no molecules to go by. They are off under this share.
 LOGARITHM_OFF = 1 / 3
+#: A gene's molecules weigh more in a compartment's PCA than in the global one, so its zero lowers its rate further.
+#: The threshold of a gene that compartments change is lowered by this factor to match.
+LOCAL_OFF = 0.75
+#: A gene whose change by refinement is under this keeps its first summary, which would hardly differ.
+SMALL_CHANGE = 0.3
 
 
 @dataclass(frozen=True)
@@ -48,44 +61,143 @@ class Statistics:
     def empty(cls, n_genes: int) -> Statistics:
         return cls(np.zeros((n_genes, 6)), np.zeros((n_genes, len(DISPERSIONS)), np.float32))
 
-    def update(self, sample: Sample, genes: np.ndarray, shapes_of: Shapes, workers: Workers) -> None:
-        """Measures these `genes`, a mask, in place."""
-        exposure, rows = sample.signal.exposure, rows_of(sample.by_gene)
-        arguments: tuple[Any, ...] = exposure, float(np.median(exposure)), sample.signal.umi, self.found, self.slopes
-
-        def measure(own: np.ndarray) -> None:
-            for chosen, shapes in shapes_of(own):
-                _summarize(*rows, chosen, shapes, *arguments)
-
+    def measured(self, sample: GeneSample, genes: np.ndarray, shapes_of: Shapes, workers: Workers) -> Statistics:
+        """With those of these `genes`, a mask, measured anew."""
+        found, slopes = self.found.copy(), self.slopes.copy()
+        by_gene = rows_of(sample.by_gene)
+        typical = float(np.median(sample.exposure))
         genes = np.flatnonzero(genes & sample.tested)
-        workers.map(measure, [genes[part] for part in slices(len(genes), 144)])
+
+        def measure(part: slice) -> None:
+            for chosen, shapes in shapes_of(genes[part]):
+                _summarize(*by_gene, chosen, shapes, sample.exposure, typical, sample.umi, found, slopes)
+
+        workers.map(measure, slices(len(genes), 144))
+        return Statistics(found, slopes)
 
 
-def summarize(sample: Sample, genes: GeneModel, statistics: Statistics, freedom: np.ndarray) -> GeneModel:
-    """`genes` with their levels, dispersions, thresholds and reliabilities.
+class Summary(NamedTuple):
+    """As in `GeneModel`."""
 
-    For logarithms the dispersion is the residual variance over the mean.
-    """
-    umi, slopes = sample.signal.umi, statistics.slopes[sample.tested]
-    level, limit, gained, possible, residual, usual_count = statistics.found.T
-    if umi:
-        dispersion = np.zeros(len(level))
+    level: np.ndarray
+    dispersion: np.ndarray
+    usual_count: np.ndarray
+    off_below: np.ndarray
+    reliability: np.ndarray
+
+
+def summarize(
+    sample: GeneSample,
+    evidence: np.ndarray,
+    loadings: Loadings,
+    factors: np.ndarray,
+    missed: sp.csr_matrix,
+    dataset: Dataset,
+) -> tuple[GeneModel, Statistics]:
+    """The genes of the global model. `missed` marks the genes that each group did not measure."""
+    varying = evidence | (missed.getnnz(axis=1) > 0)
+    shapes = partial(_global_shapes, loadings, factors.T.copy(), missed, sample)
+    flat = np.ones((1, len(factors)), np.float32)
+    statistics = Statistics.empty(len(evidence)).measured(sample, varying, shapes, dataset.workers)
+    statistics = statistics.measured(sample, ~varying, lambda genes: [(genes, flat)], dataset.workers)
+    genes = GeneModel(
+        loadings=loadings.weights,
+        ceiling=loadings.ceiling,
+        prior_variance=loadings.prior_variance,
+        evidence=evidence,
+        share=sample.share,
+        is_known=dataset.reader.is_expression,
+        linear_factor=np.ones(len(evidence), np.float32),
+        **_summary(sample, evidence, statistics, loadings.freedom)._asdict(),
+    )
+    return genes, statistics
+
+
+def summarize_again(
+    model: Parameters,
+    placed: Placement,
+    sample: GeneSample,
+    statistics: Statistics,
+    freedom: np.ndarray,
+    workers: Workers,
+) -> GeneModel:
+    """The genes once compartments and groups have refined the model. `placed` is the sample's cells in it."""
+    genes = model.genes
+    changed = _relative_change(model, placed) * (1 + sample.totals / len(placed)) > SMALL_CHANGE
+    statistics = statistics.measured(sample, changed, partial(_refined_shapes, model, placed), workers)
+    summary = _summary(sample, genes.evidence, statistics, freedom)
+    # The levels stay, since the compartments were fitted to them, and have seen more cells than the sample.
+    off_below = summary.off_below * genes.level / np.maximum(summary.level, 1e-30)
+    if model.umi:
+        is_local = np.zeros(len(changed), bool)
+        for compartment in model.compartments:
+            is_local[compartment.loadings.genes] = True
+        off_below[changed & is_local] *= LOCAL_OFF
+    return replace(genes, **summary._replace(level=genes.level, off_below=off_below)._asdict())
+
+
+def _relative_change(model: Parameters, placed: Placement) -> np.ndarray:
+    """Per gene, about the mean square of the relative change that compartments and groups make."""
+    memberships = sp.hstack([np.ones((len(placed), 1)), placed.memberships])
+    cell_shares = (membership(placed.group, model.effects.n_groups) @ memberships).toarray() / len(placed)
+    change = model.effects.table.power(2) @ cell_shares.ravel()
+    for compartment, share in zip(model.compartments, cell_shares.sum(axis=0)[1:], strict=True):
+        loadings = compartment.loadings
+        # The ceiling and the intercept stand for the exponent.
+        change[loadings.genes] += share * (loadings.ceiling**2 + loadings.weights[0] ** 2)
+    return change
+
+
+def _global_shapes(
+    loadings: Loadings, by_cell: np.ndarray, missed: sp.csr_matrix, sample: GeneSample, genes: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    for part in slices(len(genes), 24):  # few enough to stay in the cache
+        chosen = genes[part]
+        shapes = multiples(product(loadings.weights[chosen], by_cell), loadings.ceiling[chosen], sample.umi)
+        for at in np.flatnonzero(missed.indptr[chosen + 1] > missed.indptr[chosen]):
+            shapes[at] *= 1 - missed[chosen[at]].toarray()[0, sample.group]
+        yield chosen, shapes
+
+
+def _refined_shapes(model: Parameters, placed: Placement, genes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    chosen = model.with_genes(genes)
+    yield genes, _transposed(chosen.rates(placed), 1 / chosen.genes.level)
+
+
+@kernel
+def _transposed(values: np.ndarray, factor: np.ndarray) -> np.ndarray:
+    """(values × factor).T, in tiles of one cache line."""
+    rows = np.empty(values.shape[::-1], np.float32)
+    for first in range(0, len(values), 16):
+        tile = values[first : first + 16]
+        for column in range(len(factor)):
+            row = rows[column, first : first + 16]
+            for at in range(len(row)):
+                row[at] = tile[at, column] * factor[column]
+    return rows
+
+
+def _summary(sample: GeneSample, evidence: np.ndarray, statistics: Statistics, freedom: np.ndarray) -> Summary:
+    """For logarithms the dispersion is the residual variance over the mean."""
+    level, off_below, gained, possible, residual, usual_count = statistics.found.T
+    if sample.umi:
+        slopes = np.ascontiguousarray(statistics.slopes[sample.tested].T)
         # The trapezoid rule integrates the slopes to log-likelihoods.
-        slopes = np.ascontiguousarray(slopes.T)
-        fits = (np.cumsum(slopes, axis=0) - slopes / 2) * np.log(DISPERSIONS[1] / DISPERSIONS[0])
-        dispersion[sample.tested] = DISPERSIONS @ posterior(fits)
-        dispersion[genes.evidence] *= SELF_PREDICTION
+        log_likelihoods = (np.cumsum(slopes, axis=0) - slopes / 2) * np.log(DISPERSIONS[1] / DISPERSIONS[0])
+        dispersion = np.zeros(len(level))
+        dispersion[sample.tested] = DISPERSIONS @ posterior(log_likelihoods)
+        dispersion[evidence] *= SELF_PREDICTION
+        variance_ratio = 1 + dispersion
     else:
-        dispersion = residual / np.maximum(sample.totals, 1e-9)
+        variance_ratio = dispersion = residual / np.maximum(sample.totals, 1e-9)
     # What the loadings gain on the very cells that they were fitted to is too high by their degrees of freedom.
-    reliability = (gained - freedom * (umi + dispersion)) / np.maximum(possible, 1e-9)
-    return replace(
-        genes,
+    reliability = (gained - freedom * variance_ratio) / np.maximum(possible, 1e-9)
+    return Summary(
         level=level.astype(np.float32),
         dispersion=dispersion.astype(np.float32),
-        usual_count=np.where(genes.evidence, usual_count, 0).astype(np.float32),
-        off_below=np.where(genes.evidence, limit, 0).astype(np.float32),
-        reliability=(np.clip(reliability, 0, 1) * genes.evidence).astype(np.float32),
+        usual_count=np.where(evidence, usual_count, 0).astype(np.float32),
+        off_below=np.where(evidence, off_below, 0).astype(np.float32),
+        reliability=np.where(evidence, np.clip(reliability, 0, 1), 0).astype(np.float32),
     )
 
 

@@ -17,11 +17,10 @@ Strips: TypeAlias = Mapping[int, tuple[np.ndarray, np.ndarray]]
 
 
 def strips_of(matrix: sp.csr_matrix, width: int) -> Strips:
-    """The strips that have any entry."""
-    if matrix.nnz == 0:
-        return {}
-    starts, rows, values = _split(*rows_of(matrix), width, matrix.shape[1] // width)
-    parts = {number: slice(starts[number], starts[number + 1]) for number in np.flatnonzero(np.diff(starts)).tolist()}
+    """Every strip, even one without rows."""
+    n_strips = matrix.shape[1] // width
+    starts, rows, values = _split(*rows_of(matrix), width, n_strips)
+    parts = {number: slice(starts[number], starts[number + 1]) for number in range(n_strips)}
     return {number: (rows[part], values[part]) for number, part in parts.items()}
 
 
@@ -35,6 +34,67 @@ def from_strips(strips: Strips, width: int, shape: tuple[int, int]) -> sp.csr_ma
     for number, (rows, values) in sorted(strips.items()):
         _append(rows.astype(np.int64), np.ascontiguousarray(values, np.float32), number * width, ends, data, indices)
     return csr_of(data, indices, indptr, (shape[0], shape[1] * width))
+
+
+def widened_entries(heads: sp.csr_matrix, tails: np.ndarray, lengths: np.ndarray) -> sp.csr_matrix:
+    """Each column of `heads` becomes a strip, in which each entry is followed by the start of its row of `tails`.
+
+    `lengths` says for each strip how much of that row is kept.
+    """
+    ends = np.append(0, np.cumsum(1 + lengths[heads.indices]))
+    data = np.empty(ends[-1], np.float32)
+    indices = np.empty(ends[-1], np.int32)
+    _widen(heads.data, heads.indices, tails, ends, data, indices)
+    return csr_of(data, indices, ends[heads.indptr], (heads.shape[0], heads.shape[1] * (1 + tails.shape[1])))
+
+
+def narrowed(matrix: sp.csr_matrix, width: int) -> tuple[sp.csr_matrix, np.ndarray]:
+    """The `heads` and `tails` that `widened_entries` made the matrix of."""
+    if not matrix.has_sorted_indices:
+        matrix = matrix.sorted_indices()
+    heads, strips, indptr, tails = _narrow(*rows_of(matrix), width)
+    return csr_of(heads, strips, indptr, (matrix.shape[0], matrix.shape[1] // width)), tails
+
+
+@kernel
+def _widen(
+    heads: np.ndarray, strips: np.ndarray, tails: np.ndarray, ends: np.ndarray, data: np.ndarray, indices: np.ndarray
+) -> None:
+    for entry in range(len(heads)):
+        start = ends[entry]
+        first_column = strips[entry] * (1 + tails.shape[1])
+        for column in range(ends[entry + 1] - start):
+            data[start + column] = tails[entry, column - 1] if column else heads[entry]
+            indices[start + column] = first_column + column
+
+
+@kernel
+def _narrow(
+    data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, width: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    step = np.uint32(width)
+    n_heads = 0
+    for column in indices:
+        if column % step == 0:
+            n_heads += 1
+    heads = np.empty(n_heads, np.float32)
+    strips = np.empty(n_heads, np.int32)
+    tails = np.zeros((n_heads, width - 1), np.float32)
+    head_indptr = np.zeros(len(indptr), np.int64)
+    head = -1
+    for row in range(len(indptr) - 1):
+        first_column = -width
+        for entry in range(indptr[row], indptr[row + 1]):
+            offset = np.int64(indices[entry]) - first_column
+            if 0 < offset < width:
+                tails[head, offset - 1] = data[entry]
+            elif indices[entry] % step == 0:
+                head += 1
+                first_column = indices[entry] // width * width
+                heads[head] = data[entry]
+                strips[head] = first_column // width
+        head_indptr[row + 1] = head + 1
+    return heads, strips, head_indptr, tails
 
 
 @kernel

@@ -63,6 +63,10 @@ class Workers:
             pool.shutdown(cancel_futures=True)
 
 
+#: For work that already runs on one of several threads.
+SERIAL = Workers(1)
+
+
 def with_progress(results: Iterable[Result], total: int, label: str) -> Iterator[Result]:
     if not label:
         yield from results

@@ -14,6 +14,7 @@ from scimpute_tools._factors.evidence import Similarity, structure_pvalues
 from scimpute_tools._factors.genes import multiples
 from scimpute_tools._factors.groups import shrunk_ratios
 from scimpute_tools._factors.landmarks import landmark_shares
+from scimpute_tools._factors.metacells import Metacells
 from scimpute_tools._factors.sample import Features
 from scimpute_tools._numerics.products import product
 from scimpute_tools._numerics.sparse import take_rows, transposed
@@ -103,7 +104,7 @@ def test_pvalues_are_calibrated_without_structure(mean, dispersion, n_groups, um
 def test_loadings_come_within_a_fraction_of_their_error_of_the_posterior_mode(rng):
     factors, size = rng.standard_normal((300, 4), np.float32), rng.uniform(1, 3, 300).astype(np.float32)
     counts = rng.poisson(size * np.exp(rng.normal(0, 0.5, (20, 4)) @ factors.T - 1))
-    metacells, zeros = loadings.Metacells.of(np.arange(300), factors, size), np.zeros((20, 4), np.float32)
+    metacells, zeros = Metacells.of(np.arange(300), factors, size), np.zeros((20, 4), np.float32)
     found = loadings.poisson_loadings(
         sp.csr_matrix(counts, dtype="f"), np.arange(20), metacells, None, zeros, Workers(1)
     )
@@ -122,7 +123,7 @@ def test_loadings_come_within_a_fraction_of_their_error_of_the_posterior_mode(rn
 def test_loadings_of_logarithms_are_a_ridge_regression(rng):
     factors = rng.standard_normal((100, 4), np.float32)
     values = (9 + rng.normal(0, 0.5, (6, 4)) @ factors.T + rng.normal(size=(6, 100))).astype(np.float32)
-    cells = loadings.Metacells.of(np.arange(100), factors, np.ones(100, np.float32))
+    cells = Metacells.of(np.arange(100), factors, np.ones(100, np.float32))
     found = loadings.normal_loadings(sp.csr_matrix(values), np.arange(6), cells, None, np.zeros((6, 4), np.float32))
     for own, weights, variance in zip(values, found.weights, found.prior_variance, strict=True):
         np.testing.assert_allclose(weights * own.mean(), Ridge(1 / variance).fit(factors, own).coef_, atol=1e-3)

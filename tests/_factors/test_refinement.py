@@ -12,7 +12,7 @@ from helpers import as_adata, cell_types, command, dense, read, write
 
 import scimpute_tools as sit
 from scimpute_tools._factors import compartments, fit
-from scimpute_tools._numerics.strips import from_strips, strips_of
+from scimpute_tools._numerics.strips import from_strips, narrowed, strips_of, widened_entries
 
 N_TYPES, N_MARKERS, N_DECOYS, N_GENES = 64, 6, 100, 800
 MARKER_OF = np.arange(N_TYPES * N_MARKERS) // N_MARKERS
@@ -95,10 +95,6 @@ def test_close_types_in_a_few_thousand_shallow_cells_keep_their_markers():
     adata = sit.tl.fit_factors(as_adata(sp.csr_matrix(counts, dtype=np.float32)), copy=True)
     fills = (sit.get.imputed(adata, adata.var_names[: len(marker_of)]).X > 0) & (counts[:, : len(marker_of)] == 0)
     assert (fills & (label[:, None] != marker_of)).sum() / fills.sum() < 0.35  # one map gives over 0.8
-
-
-def test_simple_data_stay_one_map():
-    assert "compartments" not in sit.tl.fit_factors(cell_types((1200, 800, 400)), copy=True).uns["factors"]
 
 
 def test_new_cells_are_placed_in_the_compartments(atlas):
@@ -220,8 +216,13 @@ def test_strips_are_the_blocks_of_a_dense_matrix(seed):
     inside = rng.random((20, 5)) < [0.3, 0, 0.8, 1, 0.1]
     whole = (rng.normal(size=(20, 5, 4)) * inside[:, :, None]).astype(np.float32)
     strips = strips_of(sp.csr_matrix(whole.reshape(20, -1)), 4)
-    assert list(strips) == np.flatnonzero(inside.any(0)).tolist()
     for number, (rows, values) in strips.items():
         np.testing.assert_array_equal(values, whole[inside[:, number], number])
         np.testing.assert_array_equal(rows, np.flatnonzero(inside[:, number]))
     np.testing.assert_array_equal(from_strips(strips, 4, (20, 5)).toarray(), whole.reshape(20, -1))
+    heads, tails = narrowed(sp.csr_matrix(whole.reshape(20, -1)), 4)
+    np.testing.assert_array_equal(heads.toarray(), whole[:, :, 0])
+    np.testing.assert_array_equal(tails, whole[inside][:, 1:])
+    whole[:, 2, 2:] = 0
+    widened = widened_entries(heads, tails, np.array([3, 3, 1, 3, 3]))
+    np.testing.assert_array_equal(widened.toarray(), whole.reshape(20, -1))

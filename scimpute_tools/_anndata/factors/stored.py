@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,12 @@ from anndata import AnnData
 
 from ..._engine.scales.scale import Scale
 from ..._factors.ambient.model import Ambient
-from ..._factors.encoder import Profiles, Projection
+from ..._factors.effects import GroupEffects
+from ..._factors.encoder import Projection
 from ..._factors.genes import GeneModel
 from ..._factors.model import FactorModel
-from ..._factors.refinement import LOCAL_WIDTH, Compartment, Placement, Refinement
+from ..._factors.placement import Placement
+from ..._factors.refinement import Compartment
 from ..._numerics.workers import spaced
 from .. import keys
 from ..arguments import check_adata, places_by_name
@@ -25,6 +27,16 @@ from ..output import Output
 from ..prepared import Input
 from .ambient import ambient_record
 from .fingerprint import fingerprint
+from .packing import (
+    LOCAL_WIDTH,
+    compartments_from,
+    compartments_record,
+    encoder_from,
+    encoder_record,
+    packed_genes,
+    packed_members,
+    with_packed_members,
+)
 
 _ID, _SIZE, _GROUP, _UNEXPLAINED, _RUN, _AMBIENT, _USUAL = (keys.of(keys.FACTORS, name) for name in keys.FACTOR_OBS)
 _LEVELS, _ENCODER, _SOUP, *_REFINEMENT = (keys.of(keys.FACTORS, name) for name in keys.FACTOR_VARM)
@@ -62,11 +74,12 @@ def store_model(data: Input, model: FactorModel, output: Output) -> AnnData | No
         "normalised_to": float(np.median(totals)) if np.ptp(totals) < 1e-3 * totals.max() else 0.0,
         "n_genes": data.adata.n_vars,
         keys.AMBIENT: ambient_record(model, data.adata.var_names),
-        "encoder": encoder_record(model.profiles, model.overlaps),
+        "encoder": encoder_record(model.encoder),
     }
     obsm = {keys.CELL_FACTORS: known.factors}
-    if compartments := model.refinement.compartments:
-        record["compartments"], obsm[keys.CELL_LOCAL] = compartments_record(compartments), known.local
+    if model.compartments:
+        record["compartments"] = compartments_record(model.compartments)
+        obsm[keys.CELL_LOCAL] = packed_members(known, model.compartments)
     for entries, more in zip((obs, var, record), fingerprint(data, model), strict=True):
         entries.update(more)
     if data.columns is not None:  # `raw` never changes, so its genes are kept by name
@@ -75,7 +88,8 @@ def store_model(data: Input, model: FactorModel, output: Output) -> AnnData | No
 
 
 def _entries_by_gene(model: FactorModel) -> tuple[dict[str, Any], dict[str, Any]]:
-    genes, projection, refinement = model.genes, model.projection, model.refinement
+    genes = model.genes
+    projection = model.encoder.projection
     encoder = np.c_[
         genes.is_known, genes.share, genes.prior_variance, projection.scale, projection.mean, projection.axes
     ]
@@ -84,9 +98,9 @@ def _entries_by_gene(model: FactorModel) -> tuple[dict[str, Any], dict[str, Any]
     if model.ambient.is_found:
         var[_AMBIENT_BELOW] = model.ambient.only_below
         varm[_SOUP] = model.ambient.soup
-    if not refinement.compartments:
-        return var, varm | {_LEVELS: genes.level[:, None] * np.maximum(1 + refinement.effects.toarray(), 0)}
-    tables = refinement.loadings, refinement.projections, refinement.effects
+    if not model.compartments:
+        return var, varm | {_LEVELS: genes.level[:, None] * np.maximum(1 + model.effects.table.toarray(), 0)}
+    tables = *packed_genes(model.compartments, len(genes.level)), model.effects.table
     return var, varm | dict(zip(_REFINEMENT, tables, strict=True))
 
 
@@ -100,13 +114,16 @@ def _has_ambient(record: Mapping[str, Any]) -> bool:
     return "runs" in record.get(keys.AMBIENT, {})
 
 
-def _refinement(record: Mapping[str, Any], varm: Mapping[str, Any], level: np.ndarray) -> Refinement:
+def _refinement(
+    record: Mapping[str, Any], varm: Mapping[str, Any], level: np.ndarray
+) -> tuple[list[Compartment], GroupEffects]:
     if "compartments" in record:
-        tables = (sp.csr_matrix(varm[name], dtype=np.float32) for name in _REFINEMENT)
-        return Refinement(compartments_from(record["compartments"]), *tables)
+        loadings, projections, effects = (sp.csr_matrix(varm[name], dtype=np.float32) for name in _REFINEMENT)
+        compartments = compartments_from(record["compartments"], loadings, projections)
+        return compartments, GroupEffects(effects, len(compartments))
     levels = np.asarray(varm[_LEVELS], np.float32)
     ratios = np.divide(levels, level[:, None], out=np.ones_like(levels), where=level[:, None] > 0)
-    return replace(Refinement.none(*levels.shape), effects=sp.csr_matrix(ratios - 1))
+    return [], GroupEffects(sp.csr_matrix(ratios - 1))
 
 
 def model_record(adata: AnnData, name: str = "adata") -> Mapping[str, Any]:
@@ -156,21 +173,19 @@ def load_reference(adata: AnnData) -> FactorModel:
     is_known, share, variance, scale, mean = arrays[_ENCODER][:, :5].T
     loadings = arrays[keys.FACTORS]
     genes = GeneModel(loadings, prior_variance=variance, share=share, is_known=is_known > 0, **columns)
-    (profiles, overlaps), nobody = encoder_from(record["encoder"]), np.empty(0, np.int32)
-    refinement = _refinement(record, varm, genes.level)
-    local = sp.csr_matrix((0, len(refinement.compartments) * LOCAL_WIDTH), dtype=np.float32)
+    compartments, effects = _refinement(record, varm, genes.level)
+    nobody = np.empty(0, np.int32)
     return FactorModel(
         umi=bool(record["umi"]),
         genes=genes,
-        projection=Projection(scale, mean, arrays[_ENCODER][:, 5:]),
-        profiles=profiles,
-        overlaps=overlaps,
-        refinement=refinement,
+        encoder=encoder_from(record["encoder"], Projection(scale, mean, arrays[_ENCODER][:, 5:])),
+        compartments=compartments,
+        effects=effects,
         ambient=Ambient.none(len(var), 0),
         common_size=float(record["common_size"]) or None,
         group_of=nobody,
         group_names=[str(name) for name in record["groups"]],
-        known=Placement(nobody, np.empty(0), nobody, loadings[:0], local),
+        known=Placement.of(nobody, np.empty(0), nobody, loadings[:0], len(compartments)),
         usable=np.empty(0, bool),
         size_factor=float(record["size_factor"]),
     )
@@ -194,13 +209,15 @@ def load_model(adata: AnnData, genes: pd.Index | None = None) -> FactorModel:
         model = model.with_genes(places_by_name(genes, gene_tables(adata)[0].index))
     factors, group = np.asarray(adata.obsm[keys.CELL_FACTORS], np.float32), np.array(obs[_GROUP], np.int32)
     local = sp.csr_matrix(adata.obsm.get(keys.CELL_LOCAL, (len(obs), 0)), dtype=np.float32)
-    has_shapes = factors.shape[1:] == model.known.factors.shape[1:] and local.shape[1] == model.known.local.shape[1]
+    n_local = len(model.compartments) * LOCAL_WIDTH
+    has_shapes = factors.shape[1:] == model.known.factors.shape[1:] and local.shape[1] == n_local
     if not (has_shapes and np.isin(group, range(len(model.group_names))).all()):
         raise ValueError(
             f"obsm[{keys.CELL_FACTORS!r}], obsm[{keys.CELL_LOCAL!r}] or obs[{_GROUP!r}] has been changed or removed "
             "since the factor model was fitted. Run tl.fit_factors again."
         )
-    known = Placement(np.arange(len(obs)), np.array(obs[_SIZE], np.float64), group, factors, local)
+    known = Placement.of(np.arange(len(obs)), np.array(obs[_SIZE], np.float64), group, factors)
+    known = with_packed_members(known, local)
     return replace(model, group_of=group, known=known, usable=~np.array(obs[_UNEXPLAINED], bool))
 
 
@@ -225,41 +242,3 @@ def _ambient(adata: AnnData) -> Ambient:
 
 def _belongs(table: pd.DataFrame, record: Mapping[str, Any]) -> bool:
     return bool(table[_ID].isin([record["model"]]).all())
-
-
-def encoder_record(profiles: Profiles, overlaps: np.ndarray | None) -> dict[str, Any]:
-    return asdict(profiles) | {"overlaps": overlaps}
-
-
-def encoder_from(record: Mapping[str, Any]) -> tuple[Profiles, np.ndarray]:
-    tables = {name: np.array(table, np.float32, order="C") for name, table in record.items()}
-    overlaps = tables.pop("overlaps")
-    return Profiles(**tables), overlaps
-
-
-def compartments_record(compartments: list[Compartment]) -> dict[str, Any]:
-    """All landmarks go into one table, since each entry of `uns` takes time to write."""
-    shapes = np.array([own.landmarks.shape for own in compartments])
-    return {
-        "parent": np.array([own.parent for own in compartments]),
-        "landmarks": np.concatenate([own.landmarks.ravel() for own in compartments]),
-        "landmark_shapes": shapes,
-        "encoders": {
-            str(number): encoder_record(own.profiles, own.overlaps)
-            for number, own in enumerate(compartments)
-            if own.profiles is not None
-        },
-    }
-
-
-def compartments_from(record: Mapping[str, Any]) -> list[Compartment]:
-    shapes, encoders = np.asarray(record["landmark_shapes"]), record.get("encoders", {})  # ad.concat drops an empty one
-    landmarks = np.split(np.array(record["landmarks"], np.float32), np.cumsum(shapes.prod(axis=1))[:-1])
-    return [
-        Compartment(
-            int(parent),
-            landmarks[number].reshape(shapes[number]),
-            *(encoder_from(encoders[str(number)]) if str(number) in encoders else ()),
-        )
-        for number, parent in enumerate(record["parent"])
-    ]
