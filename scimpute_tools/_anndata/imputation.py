@@ -173,9 +173,10 @@ def run_method(
     var = combine(data, key, {group: fit.var for group, fit in fitted.items()}) | _mean_scores(data, key, fitted)
     declined = next((str(fit) for fit in fits if isinstance(fit, Declined)), None)
     chosen = per_group(data, {group: fit.chosen for group, fit in fitted.items()})
+    stored_model = next((fit.stored_model for fit in fitted.values()), None)
     return output.store_from(
         data,
-        {**tallies, **overall, "declined": declined, **chosen},
+        {**tallies, **overall, "declined": declined, keys.STORED_MODEL: stored_model, **chosen},
         layers={key: written.values, **_further_layers(data, output, fitted)},
         obs=obs or {},
         var={keys.status(key): status, **var},

@@ -24,7 +24,13 @@ FACTOR_VARM = ("levels", "encoder", "soup", "local", "local_encoder", "effects")
 CELL_LOCAL = "factors_local"
 #: Names the model that cells and genes belong to, in `obs` and `var`.
 FACTOR_MODEL = "factors_model"
-#: What shows that the values have changed since the fit, in `obs` and in `var`.
+#: The place that a cell or a gene had in the fit, in `obs` and `var`.
+FACTOR_NUMBER = "factors_number"
+#: What one count was worth in each cell, in `obs`, if the fitted values had size factors.
+FACTOR_UNIT = "factors_unit"
+#: The entry of a record that names the stored model which the call used.
+STORED_MODEL = "stored_model"
+#: What shows in format 3 that the values have changed since the fit, in `obs` and in `var`.
 FACTOR_N_GENES = "factors_n_genes"
 FACTOR_CHECKSUM = "factors_checksum"
 #: Accompanies the result of `pp.remove_ambient` in `obs`, and names what a record says of ambient RNA.

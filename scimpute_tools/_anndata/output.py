@@ -61,10 +61,10 @@ def _names(method: str, key: str, params: Mapping[str, Any], groups: range) -> d
         return {"var": var, "varp": [keys.NETWORK, keys.NETWORK_FREQUENCY]}
     match method:
         case "fit_factors":
-            var = [keys.FACTOR_MODEL, keys.FACTOR_CHECKSUM, *beside(keys.FACTOR_VAR)]
+            var = [keys.FACTOR_MODEL, keys.FACTOR_NUMBER, keys.FACTOR_CHECKSUM, *beside(keys.FACTOR_VAR)]
             varm = [key, *beside(keys.FACTOR_VARM)]
             return {
-                "obs": [keys.FACTOR_N_GENES, *beside(keys.FACTOR_OBS)],
+                "obs": [keys.FACTOR_NUMBER, keys.FACTOR_UNIT, keys.FACTOR_N_GENES, *beside(keys.FACTOR_OBS)],
                 "obsm": [keys.CELL_FACTORS, keys.CELL_LOCAL],
                 "var": var,
                 "varm": varm,

@@ -30,6 +30,7 @@ from .options import Options
 @dataclass(frozen=True)
 class Input:
     options: Options
+    owner: AnnData  # the user's object
     adata: AnnData  # what is read: the user's object, or its `raw`
     columns: np.ndarray | None  # with `use_raw`, the places of the object's genes in `raw`
     matrix: Matrix
@@ -145,6 +146,7 @@ def prepare(adata: AnnData, options: Options, *, signed: bool = False) -> Input:
     """
     options, workers, columns = options.with_batches(adata.obs), Workers(options.n_jobs), None
     selected = arguments.gene_mask(adata, options.mask_var, options.gene_symbols)
+    owner = adata
     if options.use_raw:
         adata, columns = raw.widened(adata)
         selected = np.isin(np.arange(adata.n_vars), columns[selected])
@@ -165,6 +167,7 @@ def prepare(adata: AnnData, options: Options, *, signed: bool = False) -> Input:
         check_output_scale(options.layer_scale, scale)
     data = Input(
         options=options,
+        owner=owner,
         adata=adata,
         columns=columns,
         matrix=matrix,

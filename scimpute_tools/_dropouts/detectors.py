@@ -52,6 +52,7 @@ class NeighborDetector:
     model: FactorModel
     overall: np.ndarray  # per gene, the share of all cells that detect it
     to_detection: np.ndarray  # per gene: from its rate to minus the log of the chance of a zero, or else to a share
+    stored_name: str | None = None  # that of the model, if it was not fitted in this call
 
     @property
     def has_evidence(self) -> np.ndarray:
@@ -78,15 +79,19 @@ class NeighborDetector:
 
 
 def fit_neighbor_detector(joint: Dataset) -> NeighborDetector:
-    model = fit_factor_model(joint)
+    return neighbor_detector(fit_factor_model(joint), joint)
+
+
+def neighbor_detector(model: FactorModel, joint: Dataset, stored_name: str | None = None) -> NeighborDetector:
+    is_cell = model.usable[model.known.rows] | ~model.usable.any()
     overall = (joint.cells_per_gene / len(joint)).astype(np.float32)
     if model.umi:
         phi = np.maximum(model.genes.dispersion, 1e-6)
-        to_detection = np.median(model.known.size) * np.log1p(phi) / phi
+        to_detection = np.median(model.known.size[is_cell]) * np.log1p(phi) / phi
     else:
-        mean = model.genes.level * (1 + model.genes.loadings @ model.known.factors.mean(axis=0))
+        mean = model.genes.level * (1 + model.genes.loadings @ model.known.factors[is_cell].mean(axis=0))
         to_detection = overall / np.maximum(mean, 1e-9)
-    return NeighborDetector(model, overall, to_detection.astype(np.float32))
+    return NeighborDetector(model, overall, to_detection.astype(np.float32), stored_name)
 
 
 DETECTORS: dict[str, Callable[[Dataset], Detector]] = {

@@ -3,6 +3,7 @@
 Genes without evidence are left alone: any fill differs a little between cell types, and would make a marker of noise.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, TypeAlias
@@ -13,7 +14,7 @@ from .._engine.cells import Cells
 from .._engine.dataset import Dataset
 from .._engine.model import IMPUTED, NOT_SELECTED, Estimate, Estimator, Fit, Method, Model
 from .._jit import kernel
-from .detectors import Detector, NeighborDetector, detector_fitter, fit_neighbor_detector
+from .detectors import Detector, InflatedZeros, NeighborDetector, detector_fitter, fit_neighbor_detector, is_named
 
 Calibrate: TypeAlias = bool | Literal["auto"]
 
@@ -34,6 +35,8 @@ class FillRule:
     keep_measured: bool = True
     #: Leave genes alone that do not vary with the others. The "neighbors" detector does so by itself.
     needs_evidence: bool = False
+    #: Gives the "neighbors" detector, which a stored model may spare its fit.
+    neighbors_of: Callable[[Dataset], NeighborDetector] = fit_neighbor_detector
 
     def __post_init__(self) -> None:
         if self.calibrate not in (True, False, "auto"):
@@ -45,10 +48,13 @@ class FillRule:
 
     def fit(self, estimator: Estimator, joint: Dataset) -> Estimator:
         """Fit the detector on all groups, and return `estimator` under this rule."""
-        detector, calibrated = detector_fitter(self.dropouts)(joint), is_calibrated(self.calibrate, joint.scale.umi)
-        neighbors = detector if isinstance(detector, NeighborDetector) else None
+        fit_detector = self.neighbors_of if is_named(self.dropouts, "neighbors") else detector_fitter(self.dropouts)
+        detector, calibrated = fit_detector(joint), is_calibrated(self.calibrate, joint.scale.umi)
+        neighbors = detector.neighbors if isinstance(detector, InflatedZeros) else None
+        if isinstance(detector, NeighborDetector):
+            neighbors = detector
         if neighbors is None and (calibrated or self.needs_evidence):
-            neighbors = fit_neighbor_detector(joint)
+            neighbors = self.neighbors_of(joint)
         status = np.full(len(joint.wanted), IMPUTED) if detector is None else detector.status
         if neighbors is not None and self.needs_evidence:
             status = np.where(status == IMPUTED, neighbors.status, status)
@@ -59,7 +65,8 @@ class FillRule:
             fit = estimator(dataset)
             allowed = status[fit.model.genes] == IMPUTED
             model = _Ruled(fit.model, detector, neighbors if calibrated else None, allowed, self.keep_measured)
-            return replace(fit, model=model, chosen={"calibrated": calibrated, **fit.chosen})
+            stored_name = fit.stored_model if neighbors is None else neighbors.stored_name or fit.stored_model
+            return replace(fit, model=model, chosen={"calibrated": calibrated, **fit.chosen}, stored_model=stored_name)
 
         return fit_group
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import scipy.sparse as sp
@@ -82,6 +82,11 @@ class Dataset:
             raise Declined(f"too few cells to learn from (only {len(self)}).", "too few cells")
         if (detected := np.count_nonzero(self.cells_per_gene)) < n_genes:
             raise Declined(f"too few detected genes to learn from (only {detected}).", "too few genes")
+
+    def part(self, chosen: np.ndarray) -> Dataset:
+        """Some of the cells, by a mask over the whole matrix. The genes' detections stay those of all of them."""
+        is_kept = chosen[self.rows]
+        return replace(self, rows=self.rows[is_kept], genes_per_cell=self.genes_per_cell[is_kept], samples={})
 
     def rng(self) -> np.random.Generator:
         """A fresh generator, so that no step's draws depend on which steps came before."""

@@ -52,6 +52,8 @@ class Fit:
     chosen: dict[str, Any] = field(default_factory=dict)
     #: Further dense layers, stored as `layers[f"{key_added}_{name}"]`: from some cells to cells × all genes.
     layers: dict[str, Callable[[Cells], np.ndarray]] = field(default_factory=dict)
+    #: The name of the object's stored factor model, if that was used in place of a new one.
+    stored_model: str | None = None
 
 
 #: Fits one `batch_key` group. It may raise `Declined`.

@@ -29,7 +29,8 @@ def remove_ambient(
     """Take out the molecules that came from other cells, and add nothing.
 
     Each run's soup is learned from the markers that turn up in cells that lack them, so it takes neither labels nor
-    empty droplets. Reads and TPM pass through. See :doc:`/methods/ambient`.
+    empty droplets. A model that :func:`~scimpute_tools.tl.fit_factors` has stored for these values is used as it
+    is, with the empty droplets that it was given. Reads and TPM pass through. See :doc:`/methods/ambient`.
 
     Parameters
     ----------
@@ -46,6 +47,5 @@ def remove_ambient(
     `uns[key_added]["ambient"]` has each run's share and leading genes.
     """
     options, params = split_arguments(locals())
-    options = with_reference_defaults(adata, options, reference, subspaces=False)
-    data, output = start(adata, "remove_ambient", options, params)
-    return run_cleaning(data, output, reference)
+    data, output = start(adata, "remove_ambient", with_reference_defaults(adata, options, reference), params)
+    return run_cleaning(data, output, options, reference)

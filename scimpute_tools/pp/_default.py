@@ -4,10 +4,8 @@ from anndata import AnnData
 
 from .._anndata import keys
 from .._anndata.batches import BatchKey
-from .._anndata.factors.placing import with_reference_defaults
 from .._anndata.factors.views import filling, run_view, view_method
 from .._anndata.options import GeneMask, Seed, split_arguments
-from .._anndata.output import start
 from .._anndata.prepared import Input
 from .._docs import documented
 from .._dropouts.detectors import Dropouts
@@ -45,7 +43,7 @@ def impute(
 
     A zero gets the count that the factor model expects there. It stays zero where the gene is off or only ambient,
     and in every gene that does not vary with the other genes. For a few genes, :func:`~scimpute_tools.get.imputed`
-    needs no layer.
+    needs no layer. A model that :func:`~scimpute_tools.tl.fit_factors` has stored for these values is used as it is.
 
     {imputing}
     {reference, use_rep, subspaces, dropouts}
@@ -57,12 +55,11 @@ def impute(
     also sets `obs[f"{key_added}_unexplained"]`.
     """
     options, params = split_arguments(locals())
-    options = with_reference_defaults(adata, options, reference, subspaces)
-    data, output = start(adata, "impute", options, params)
-    result = run_view(data, output, reference, subspaces, dropouts, filling(dropouts))
+    result = run_view(adata, "impute", options, params, dropouts, filling(dropouts))
     stored = adata if result is None else result
-    n_imputed, n_without = ((stored.var[keys.status(output.key)] == own).sum() for own in (IMPUTED, "no evidence"))
-    if 0 < n_imputed <= min(_BY_CHANCE, n_without / 100) and stored.uns[output.key]["n_filled"] != 0:
+    key = key_added or "imputed"
+    n_imputed, n_without = ((stored.var[keys.status(key)] == own).sum() for own in (IMPUTED, "no evidence"))
+    if 0 < n_imputed <= min(_BY_CHANCE, n_without / 100) and stored.uns[key]["n_filled"] != 0:
         warn(
             f"impute filled next to nothing: of {n_imputed + n_without:,} genes with zeros, the others predict only "
             f"{n_imputed}. If the zeros were set at random, as in a simulation, pp.scisr(adata, force=True) fills them."
@@ -103,9 +100,7 @@ def denoise(
     None, or a copy if `copy`. Sets what :func:`impute` sets. The layer is dense, unless `mask_var` chooses few genes.
     """
     options, params = split_arguments(locals())
-    options = with_reference_defaults(adata, options, reference, subspaces)
-    data, output = start(adata, "denoise", options, params)
-    return run_view(data, output, reference, subspaces, "all", View.denoised(keep_ambient))
+    return run_view(adata, "denoise", options, params, "all", View.denoised(keep_ambient))
 
 
 def impute_method(data: Input, params: Params) -> Method:

@@ -15,7 +15,7 @@ from .._anndata.output import start
 from .._anndata.prepared import Input
 from .._anndata.sinks import check_memory
 from .._docs import documented
-from .._dropouts.detectors import LEAST_GAP, Dropouts, InflatedZeros, fit_neighbor_detector, gap_above_zero, is_named
+from .._dropouts.detectors import LEAST_GAP, Dropouts, InflatedZeros, gap_above_zero, is_named
 from .._dropouts.hypergeometric import check_alpha, fit_hypergeometric_detector
 from .._dropouts.rule import Calibrate, is_calibrated, restricted
 from .._engine.dataset import Dataset
@@ -334,7 +334,7 @@ def scisr_method(data: Input, params: Params) -> Method:
         # The test knows nothing of cell types, and picks its zeros by the cell's depth. So it only chooses the genes.
         test = replace(test, by_gene=True)
         estimator = restricted(partial(fit, test=test, n_dropouts=n_zeros), test.status)
-        neighbors = fit_neighbor_detector(joint)
+        neighbors = rule.neighbors_of(joint)
         detector = InflatedZeros(neighbors, test) if gap_above_zero(joint, test) > LEAST_GAP else neighbors
         return replace(rule, dropouts=detector).fit(estimator, joint)
 

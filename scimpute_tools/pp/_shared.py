@@ -4,11 +4,12 @@ Each has a public function, and a `NAME_method` that builds its estimator. The e
 """
 
 from collections.abc import Callable, Mapping
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 
+from .._anndata.factors.reuse import neighbors_of
 from .._anndata.imputation import detector_of
 from .._anndata.prepared import Input
 from .._dropouts.rule import FillRule
@@ -22,7 +23,8 @@ Params: TypeAlias = Mapping[str, Any]
 
 def fill_rule(data: Input, params: Params) -> FillRule:
     detector = detector_of(data, params["dropouts"])
-    return FillRule(detector, params.get("calibrate", False), params.get("keep_measured", True))
+    calibrate, keep_measured = params.get("calibrate", False), params.get("keep_measured", True)
+    return FillRule(detector, calibrate, keep_measured, neighbors_of=partial(neighbors_of, data))
 
 
 def as_published(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -54,7 +54,7 @@ def fit_factors(
     was found.
     """
     options, params = split_arguments(locals())
-    options = with_reference_defaults(adata, options, reference, subspaces, places_anew=True)
+    options = with_reference_defaults(adata, options, reference, subspaces)
     data, output = start(adata, "fit_factors", options, params)
     runs = _runs(data, empty_droplets)
     if reference is None:

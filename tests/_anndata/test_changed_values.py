@@ -5,6 +5,7 @@ from pathlib import Path
 import anndata as ad
 import numpy as np
 import pytest
+import scanpy as sc
 import scipy.sparse as sp
 from helpers import cell_types, dense, read
 
@@ -133,3 +134,143 @@ def test_every_real_type_is_taken_with_few_genes_or_many(name, shared):
         for genes in by_level[:3], by_level[:100], rng.permutation(by_level)[:30], by_level[:-1]:
             part = adata[adata.obs["label"] == label, genes]
             assert np.isfinite(sit.get.imputed(part, part.var_names[:1]).X).all()
+
+
+def shallow_panel():
+    adata = cell_types((300, 200, 200), n_genes=200)
+    adata.X = sp.csr_matrix(thinned(dense(adata.X), 0.12), dtype=np.float32)
+    return adata
+
+
+def test_thinning_is_refused_after_filtering_cells_and_genes():
+    adata = sit.tl.fit_factors(cell_types((200, 150, 100), n_genes=200), copy=True)[100:].copy()
+    sc.pp.filter_genes(adata, min_cells=60)
+    assert adata.n_vars < 200
+    sit.get.imputed(adata, adata.var_names[0])
+    adata.X = sp.csr_matrix(thinned(dense(adata.X), 0.9), dtype=np.float32)
+    with pytest.raises(ValueError, match="no longer match"):
+        sit.get.imputed(adata, adata.var_names[0])
+
+
+@pytest.mark.parametrize("every", [100, 5000])
+def test_counts_with_a_few_fractions_are_taken_as_they_are(every):
+    adata = cell_types((200, 150, 100), n_genes=200)
+    adata.X.data[::every] -= 0.5
+    due = sit.pp.denoise(adata, copy=True).layers["denoised"]
+    sit.tl.fit_factors(adata)
+    np.testing.assert_allclose(sit.get.denoised(adata, adata.var_names).X, due, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["format 4", "format3.h5ad", "format2.h5ad"])
+def test_renamed_genes_keep_their_model_beside_raw(name):
+    if name.endswith("h5ad"):
+        adata = read(Path(__file__).parents[1] / "data" / name)
+    else:
+        adata = sit.tl.fit_factors(cell_types((200, 150, 100), n_genes=200), copy=True)
+    due = sit.get.imputed(adata, adata.var_names[:30]).X
+    adata.raw = adata
+    for names in (adata.var_names[:60].str.upper(), adata.var_names[:60][::-1]):  # new names, and each other's
+        part = adata[:, :60].copy()
+        part.var_names = names
+        np.testing.assert_allclose(sit.get.imputed(part, names[:30]).X, due, rtol=1e-5)
+
+
+def test_a_shallow_panel_is_taken_after_the_usual_steps():
+    adata = sit.tl.fit_factors(shallow_panel(), copy=True)
+    due = sit.get.imputed(adata, adata.var_names).to_df()
+    sc.pp.filter_cells(adata, min_counts=10)
+    sc.pp.filter_genes(adata, min_cells=15)
+    assert adata.n_vars < 190
+    sc.pp.normalize_total(adata)
+    sc.pp.log1p(adata)
+    found = sit.get.imputed(adata, adata.var_names, output_scale="counts").to_df()
+    np.testing.assert_allclose(found, due.loc[found.index, found.columns], rtol=1e-4)
+
+
+def _renamed(adata, rng):
+    adata.var_names, adata.obs_names = "x" + adata.var_names, "x" + adata.obs_names
+    return adata
+
+
+def _with_raw(adata, rng):
+    adata.raw = adata
+    return adata
+
+
+def _densified(adata, rng):
+    adata.X = dense(adata.X)
+    return adata
+
+
+def _in_place(function, **options):
+    def step(adata, rng):
+        function(adata, **options)
+        return adata
+
+    return step
+
+
+def _filtered(adata, rng):
+    detections = (dense(adata.X) > 0).sum(axis=0)
+    sc.pp.filter_genes(adata, min_cells=int(np.quantile(detections, 0.15)))
+    return adata
+
+
+#: Each may come at any time, but values are normalised only before they are logged.
+STEPS = {
+    "some cells": lambda adata, rng: adata[rng.random(adata.n_obs) < 0.6].copy(),
+    "one type": lambda adata, rng: adata[adata.obs["label"] == adata.obs["label"].iloc[0]].copy(),
+    "some genes": lambda adata, rng: adata[:, rng.random(adata.n_vars) < 0.6].copy(),
+    "new order": lambda adata, rng: adata[rng.permutation(adata.n_obs), rng.permutation(adata.n_vars)].copy(),
+    "filter_cells": _in_place(sc.pp.filter_cells, min_genes=12),
+    "filter_genes": _filtered,
+    "renamed": _renamed,
+    "raw": _with_raw,
+    "dense": _densified,
+    "joined": lambda adata, rng: ad.concat([adata[1::2], adata[::2]], merge="same", uns_merge="same"),
+    "to the median": _in_place(sc.pp.normalize_total),
+    "to 10,000": _in_place(sc.pp.normalize_total, target_sum=1e4),
+    "without the highest": _in_place(sc.pp.normalize_total, exclude_highly_expressed=True, max_fraction=0.2),
+    "log1p": _in_place(sc.pp.log1p),
+    "log2": _in_place(sc.pp.log1p, base=2),
+}
+RESCALING = list(STEPS)[-5:]
+
+
+@pytest.fixture(scope="module", params=["counts", "fractional", "logged", "size factors"])
+def start(request):
+    """A fitted object, and its imputed counts."""
+    adata = cell_types((200, 150, 100), n_genes=200)
+    if request.param == "fractional":
+        adata.X.data[::50] += 0.5
+    elif request.param == "logged":
+        sc.pp.normalize_total(adata)
+        sc.pp.log1p(adata)
+    elif request.param == "size factors":
+        adata.X = sp.csr_matrix(dense(adata.X) * np.random.default_rng(0).lognormal(0, 0.4, (450, 1)), dtype=np.float32)
+    adata.obs["row"], adata.var["column"] = np.arange(450), np.arange(200)
+    sit.tl.fit_factors(adata)
+    return adata, sit.get.imputed(adata, adata.var_names, output_scale="counts").X
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.filterwarnings("ignore")
+def test_any_chain_of_usual_steps_keeps_the_values_and_any_change_after_it_is_refused(start, seed):
+    adata, rng, taken = start[0].copy(), np.random.default_rng(seed), []
+    for name in rng.choice(list(STEPS), 7, replace=False):
+        if not (name in RESCALING and "log1p" in adata.uns) and not (name == "joined" and adata.raw is not None):
+            adata = STEPS[name](adata, rng)
+            taken.append(str(name))
+    due = start[1][np.ix_(adata.obs["row"], adata.var["column"])]
+    found = sit.get.imputed(adata, adata.var_names, output_scale="counts").X
+    np.testing.assert_allclose(found, due, rtol=1e-3, err_msg=str(taken))
+    sit.pp.impute(adata, output_scale="counts")
+    assert adata.uns["imputed"]["stored_model"] == adata.uns["factors"]["model"], taken
+    np.testing.assert_allclose(dense(adata.layers["imputed"]), due, rtol=1e-3, err_msg=str(taken))
+
+    values = dense(adata.X)
+    dropped, filled = values * (rng.random(values.shape) < 0.9), np.where(values > 0, values, values[values > 0].min())
+    for changed in (dropped, filled, np.sqrt(values), np.roll(values, 1, axis=0)):
+        adata.X = changed
+        with pytest.raises(ValueError, match="no longer match"):
+            sit.get.imputed(adata, adata.var_names[:1])

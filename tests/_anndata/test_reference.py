@@ -154,8 +154,7 @@ def test_its_own_model_keeps_its_groups_and_its_embedding(study):
     adata.obs["arm"] = np.resize(["a", "b"], adata.n_obs)
     adata.obsm["mine"] = np.random.default_rng(0).normal(np.eye(3)[adata.obs["label"].astype(int)], 0.1)
     sit.tl.fit_factors(adata, use_rep="mine")
-    with pytest.raises(ValueError, match="fitted with batch_key=None"):
-        sit.pp.impute(adata, reference=adata, batch_key="arm")
+    assert "stored_model" not in sit.pp.impute(adata, reference=adata, batch_key="arm", copy=True).uns["imputed"]
     before = adata.obsm["X_factors"]
     sit.tl.fit_factors(adata, reference=adata, batch_key="arm")
     np.testing.assert_allclose(adata.obsm["X_factors"], before, atol=1e-3)

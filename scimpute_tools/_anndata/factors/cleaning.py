@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -24,9 +24,11 @@ from ..._numerics.workers import serial_libraries
 from ..._problems import Declined
 from .. import keys
 from ..imputation import fit_groups, without_declined
+from ..options import Options
 from ..output import Output
 from ..prepared import Input
 from .ambient import ambient_record, runs_of
+from .reuse import stored_model
 from .views import given_model
 
 _READS = "these are reads or TPM. Ambient molecules are found by counting them, which takes UMIs."
@@ -74,9 +76,7 @@ def fit_ambient(dataset: Dataset, runs: Runs) -> FactorModel:
 
 def ambient_of(data: Input, rows: np.ndarray) -> dict[str, Any]:
     """The record of the ambient RNA in these cells, which are all UMIs or all reads."""
-    dataset = data.protocols[0]
-    genes_per_cell = dataset.genes_per_cell[np.isin(dataset.rows, rows)]
-    sample = replace(dataset, rows=rows, genes_per_cell=genes_per_cell, samples={})
+    sample = data.protocols[0].part(np.isin(np.arange(data.adata.n_obs), rows))
     try:
         with serial_libraries():
             model = fit_ambient(sample, runs_of(data))
@@ -85,14 +85,18 @@ def ambient_of(data: Input, rows: np.ndarray) -> dict[str, Any]:
     return ambient_record(model, data.adata.var_names)
 
 
-def run_cleaning(data: Input, output: Output, reference: AnnData | None) -> AnnData | None:
-    joined, reader = data.joined(), None
+def run_cleaning(data: Input, output: Output, asked: Options, reference: AnnData | None) -> AnnData | None:
+    stored = stored_model(data, asked)
+    if stored is not None and "share" not in stored.record.get(keys.AMBIENT, {}):
+        stored = None  # It is of reads, or from before models looked for ambient RNA.
+    given = given_model(data, output, reference if data.scale.umi else None, stored)
+    joined, reader, stored_name = data.joined(), None, None
     fits: list[FactorModel | Declined]
-    if reference is None or not data.scale.umi:
+    if given is None:
         fit = partial(fit_ambient, runs=runs_of(data))
         fits = fit_groups(joined, lambda joint: fit)
     else:
-        model, joined, reader = given_model(data, output, reference)
+        model, joined, reader, output, stored_name = given
         fits = [model]
     models = without_declined(joined, output.method, fits)
     written = output.write(output.key, joined, Cleaning.of(joined, models, reader), data.dtype, dense=False)
@@ -100,6 +104,7 @@ def run_cleaning(data: Input, output: Output, reference: AnnData | None) -> AnnD
     details = {
         keys.AMBIENT: next((ambient_record(model, data.adata.var_names) for model in models.values()), {}),
         "declined": next((str(fit) for fit in fits if isinstance(fit, Declined)), None),
+        keys.STORED_MODEL: stored_name,
     }
     obs = {keys.of(output.key, keys.AMBIENT): share * joined.usable}
     return output.store_from(joined, details, layers={output.key: written.values}, obs=obs)

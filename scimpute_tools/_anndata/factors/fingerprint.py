@@ -1,117 +1,172 @@
-"""What a stored model keeps of its values, so that changed ones give themselves away.
+"""What a stored model keeps of its counts, so that changed ones give themselves away.
 
-With all genes, each cell's total and number of genes are exact checks. With all cells, each gene's checksum is.
-A subset of both can only be compared with what the model expects.
+These are the witnesses: some entries of the matrix, zeros among them, each under the numbers of its cell and its gene.
+Whatever part of the object is left, and whatever it is called now, the witnesses in it must read as they did.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.sparse as sp
 
-from ..._engine.cells import Cells
+from ..._engine.cells import Cells, Reader
 from ..._factors.model import FactorModel
-from ..._factors.sample import Signal
-from ..._numerics.sparse import row_sums
+from ..._jit import kernel
+from ..._numerics.sparse import keep_columns, per_entry, scale_rows
 from ..._numerics.workers import spaced
 from .. import keys
-from ..arguments import places_by_name
+from ..network.attached import network_weight
 from ..prepared import Input
 
-PROBE_CELLS = 256
-#: The relative error of a sum of counts that were logged and rounded.
+#: At most so many cells have witnesses, and each of them so many.
+WITNESS_CELLS, WITNESSES_PER_CELL = 4096, 16
+#: A check reads so many of those cells, and a few others.
+PROBE_CELLS, OTHER_CELLS = 256, 32
+#: The relative error of a count that was logged and rounded.
 ROUNDING = 0.02
 
 
 def fingerprint(data: Input, model: FactorModel) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """The entries for `obs`, `var` and the record."""
-    rows, weights = _witnesses(model, data.adata.n_obs)
-    checksums = weights @ data.reader(data.matrix.take(rows), rows).counts if len(rows) else np.zeros(data.adata.n_vars)
-    return (
-        {keys.FACTOR_N_GENES: data.survey.genes_per_cell},
-        {keys.FACTOR_CHECKSUM: checksums.astype(np.float32)},
-        {"checksum": {"n_cells": data.adata.n_obs, "weight": weights.sum()}},
-    )
+    rng = np.random.default_rng(0)
+    rows = rng.permutation(np.flatnonzero(data.usable))[:WITNESS_CELLS]
+    probe_rows = np.sort(rows[:PROBE_CELLS])
+    probe = _read(data.reader, data.matrix.take(probe_rows), probe_rows)
+    witnesses = pd.concat([_one_of_each_gene(probe), *_drawn(data, np.sort(rows), rng)], ignore_index=True)
+    is_whole = (probe.counts.data % 1 == 0).all() and (witnesses["count"] % 1 == 0).all()
+    if not data.scale.recovered:
+        is_whole &= data.scale.kind == "log" or not data.survey.stats.fractional[data.usable].any()
+    obs = {keys.FACTOR_NUMBER: np.arange(data.adata.n_obs, dtype=np.int32)}
+    var = {keys.FACTOR_NUMBER: np.arange(data.adata.n_vars, dtype=np.int32)}
+    totals = probe.unit * probe.depth
+    has_one_total = np.ptp(totals) < 1e-3 * totals.max()
+    if data.scale.recovered and not has_one_total:
+        reader = data.reader
+        obs[keys.FACTOR_UNIT] = np.concatenate(list(data.blocks(lambda *block: reader(*block).unit, "Reading")))
+    record = {
+        "witnesses": witnesses,
+        "whole_counts": bool(is_whole),
+        "normalised_to": float(np.median(totals)) if has_one_total else 0.0,
+        "network_weight": network_weight(data.adata),
+    }
+    return obs, var, record
 
 
-def _witnesses(model: FactorModel, n_cells_fitted: int) -> tuple[np.ndarray, np.ndarray]:
-    """The cells of the checksums, and their weights. Both follow from a hash of the cell's place, not from its row."""
-    known = model.known
-    places = known.size.astype(np.float64) + (known.factors[:, 0].astype(np.float32) if known.factors.shape[1] else 0)
-    hashes = pd.util.hash_array(places)
-    rows = np.flatnonzero(model.usable & (hashes / 2**64 * n_cells_fitted < PROBE_CELLS))
-    rows = rows if len(rows) <= 4 * PROBE_CELLS else rows[:0]  # cells that all have one place
-    return rows, 1.0 + hashes[rows] % 1000
+def _read(reader: Reader, given: sp.csr_matrix, rows: np.ndarray) -> Cells:
+    """The counts as a stored model gets them back, which rounds none where some are fractions."""
+    cells = reader(given, rows)
+    if not reader.scale.estimated:
+        return cells
+    counts = scale_rows(reader.scale.unlog(keep_columns(given, reader.is_expression)), 1 / cells.unit)
+    return replace(cells, counts=counts.astype(np.float32))
+
+
+def _one_of_each_gene(cells: Cells) -> pd.DataFrame:
+    """A measured entry of each gene that these cells detect, so that a change to a single gene shows."""
+    counts = cells.counts
+    entry = np.full(counts.shape[1], -1)
+    entry[counts.indices] = np.arange(counts.nnz)
+    entry = entry[entry >= 0]
+    return _table(per_entry(counts, cells.rows)[entry], counts.indices[entry], counts.data[entry])
+
+
+def _drawn(data: Input, rows: np.ndarray, rng: np.random.Generator) -> list[pd.DataFrame]:
+    """Genes are drawn by how often they are detected, and not by their values in the cell, so that zeros are too."""
+    detections = data.survey.cells_per_gene.sum(axis=0)
+    genes = rng.choice(len(detections), (len(rows), WITNESSES_PER_CELL), p=detections / detections.sum())
+    return list(data.matrix.map(_Drawn(data.reader, rows, genes), rows, data.workers, "Reading"))
 
 
 @dataclass(frozen=True)
-class Fitted:
-    """What is known of the fitted values of some cells."""
-
-    model: FactorModel
+class _Drawn:
+    reader: Reader
     rows: np.ndarray
-    has_all: bool  # of the genes
-    has_totals: bool  # as depths. Recovered counts may have had more genes than the model saw
-    n_genes: np.ndarray  # detected in each of the cells; 0 if unknown
-    checksums: np.ndarray | None  # per gene, if all their cells are there
-    weights: np.ndarray  # of those cells
+    genes: np.ndarray  # `rows` × witnesses
+
+    def __call__(self, given: sp.csr_matrix, rows: np.ndarray) -> pd.DataFrame:
+        genes = self.genes[np.searchsorted(self.rows, rows)].ravel()
+        cells = np.repeat(np.arange(len(rows)), WITNESSES_PER_CELL)
+        return _table(rows[cells], genes, _values_at(_read(self.reader, given, rows).counts, cells, genes))
+
+
+def _table(cells: np.ndarray, genes: np.ndarray, counts: np.ndarray) -> pd.DataFrame:
+    return pd.DataFrame({"cell": cells.astype(np.int32), "gene": genes.astype(np.int32), "count": counts})
+
+
+@dataclass(frozen=True)
+class Witnesses:
+    """Those that are left in some cells of an object."""
+
+    rows: np.ndarray  # the cells to read, rising
+    cells: np.ndarray  # per witness: its place among `rows`
+    genes: np.ndarray  # its column
+    counts: np.ndarray
 
     @classmethod
     def of(
-        cls, model: FactorModel, record: Mapping[str, Any], obs: pd.DataFrame, var: pd.DataFrame, genes: pd.Index
-    ) -> Fitted:
-        """`var` is the model's, and `genes` are those of the values. A model of format 2 has no fingerprint."""
-        places, checksum, checksums = places_by_name(genes, var.index), record.get("checksum", {}), None
-        rows, weights = _witnesses(model, checksum.get("n_cells", 0))
-        if keys.FACTOR_CHECKSUM in var and len(rows) and weights.sum() == checksum.get("weight"):
-            checksums = np.where(places >= 0, var[keys.FACTOR_CHECKSUM].to_numpy()[places], np.nan)
-        else:
-            rows = spaced(np.flatnonzero(model.usable | ~model.usable.any()), PROBE_CELLS)
-        n_genes = np.asarray(obs.get(keys.FACTOR_N_GENES, np.zeros(len(obs))))[rows]
-        has_all = np.count_nonzero(places >= 0) == record["n_genes"]
-        return cls(model, rows, has_all, not record["counts_recovered"], n_genes, checksums, weights)
+        cls, record: Mapping[str, Any], obs: pd.DataFrame, gene_numbers: np.ndarray, model: FactorModel
+    ) -> Witnesses:
+        """`gene_numbers` has one for each column of the values, or -1."""
+        # Parts of different fits that were joined may have lost the table.
+        table = record.get("witnesses", _table(*np.empty((3, 0))))
+        rows = _places(table["cell"].to_numpy(), obs[keys.FACTOR_NUMBER].to_numpy())
+        genes = _places(table["gene"].to_numpy(), gene_numbers)
+        is_left = (rows >= 0) & (genes >= 0)
+        with_some, n_left = np.unique(rows[is_left], return_counts=True)
+        with_most = with_some[np.argsort(-n_left, kind="stable")[:PROBE_CELLS]]
+        others = spaced(np.flatnonzero(model.usable | ~model.usable.any()), OTHER_CELLS)
+        read = np.union1d(with_most, others)
+        is_read = is_left & np.isin(rows, read)
+        return cls(read, np.searchsorted(read, rows[is_read]), genes[is_read], table["count"].to_numpy()[is_read])
 
     @property
-    def is_exact(self) -> bool:
-        return self.has_all or self.checksums is not None
+    def show_units(self) -> bool:
+        """Whether they would notice counts that are off by a factor."""
+        return bool(self.counts.any())
 
-    def matches(self, cells: Cells, is_rough: bool = False) -> bool:
-        """Whether these are the fitted counts of `rows`. With `is_rough`, the cells' units are only estimates."""
-        gained, error = np.diff(cells.counts.indptr) - self.n_genes, 0.9 if is_rough else ROUNDING
-        if ((gained > 0) | ((gained < 0) & self.has_all))[self.n_genes > 0].any():
-            return False
-        if not self.model.common_size:
-            share = (row_sums(cells.counts) / cells.depth)[self.model.usable[self.rows]]
-            is_complete = self.has_all and (self.has_totals or np.count_nonzero(abs(share - 1) < 1e-4) > len(share) / 3)
-            if not ((share < 1 + error) & (share > is_complete - error)).all():
-                return False
-        if self.checksums is None:
-            return self._is_plausible(cells)
-        found = self.weights @ cells.counts
-        return not (abs(found - self.checksums) > error * np.maximum(found, self.checksums)).any()
+    def agree(self, cells: Cells, is_sure: np.ndarray) -> bool:
+        """Whether `cells`, which are the `rows`, have the fitted counts. Only those of a sure unit are compared."""
+        errors = abs(_values_at(cells.counts, self.cells, self.genes) - self.counts)
+        return bool((errors <= ROUNDING * self.counts)[is_sure[self.cells]].all())
 
-    def _is_plausible(self, cells: Cells) -> bool:
-        """Whether the genes' levels, and the differences between the cells, are about those that the model expects."""
-        placed = self.model.known[self.rows]
-        values = Signal.of(cells, placed.size, self.model.umi).values
-        genes = spaced(np.flatnonzero(self.model.genes.level > 0), 4000)
-        found, expected = values[:, genes].toarray(), self.model.with_genes(genes).expected(placed)
-        if not (len(genes) and self.model.usable.any()):
-            return bool(np.isfinite(values.data).all())
-        # The worst modelled types of real data are off by a factor of 1.2 in all, and of 1.8 in a typical gene.
-        sums = np.array([found.sum(axis=0), expected.sum(axis=0)], np.float64)
-        total, n_effective = np.log(np.divide(*(sums.sum(axis=1) + 1))), sums[1].sum() ** 2 / (sums[1] @ sums[1] + 1e-9)
-        ratios = np.log(np.divide(*(sums[:, sums.max(axis=0) >= 10] + 1)))
-        if len(ratios) and not (
-            abs(total) < np.log(1.3) + 2 / np.sqrt(n_effective) + 0.5 / np.sqrt(len(found))
-            and np.median(abs(ratios)) < np.log(1.8) + 2 / np.sqrt(len(ratios)) + 0.5 / np.sqrt(len(found))
-        ):
-            return False
-        # Within a gene, the slope of the values on the expected ones is 1, and 0 if the cells were shuffled.
-        changes = (expected - expected.mean(axis=0)) / (expected.mean(axis=0) + 1e-6)
-        above_a_third = ((found - found.mean(axis=0) - (expected - expected.mean(axis=0)) / 3) * changes).sum(axis=1)
-        return bool(len(found) < 20 or above_a_third.mean() > -4 * above_a_third.std() / np.sqrt(len(found)) - 1e-3)
+    def normalised_to(self, linear: sp.csr_matrix, depth: np.ndarray) -> float:
+        """The total that gives these unlogged values of the `rows`, if the cells were all normalised to one."""
+        measured = self.counts > 0
+        units = _values_at(linear, self.cells, self.genes)[measured] / self.counts[measured]
+        return float(np.median(units * depth[self.cells[measured]]))
+
+
+def _places(wanted: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Each wanted number's place among `numbers`, or -1. Those may repeat, or be -1 themselves."""
+    place = np.full(max(wanted.max(initial=0), numbers.max()) + 2, -1)
+    place[numbers] = np.arange(len(numbers))
+    return place[wanted]
+
+
+def _values_at(matrix: sp.csr_matrix, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """scipy would search each row from its start."""
+    entries = _entries_at(matrix.indices, matrix.indptr, rows.astype(np.int64), columns.astype(np.int64))
+    values = np.zeros(len(rows), matrix.dtype)
+    values[entries >= 0] = matrix.data[entries[entries >= 0]]
+    return values
+
+
+@kernel
+def _entries_at(indices: np.ndarray, indptr: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    entries = np.empty(len(rows), np.int64)
+    for at in range(len(rows)):
+        low, high = indptr[rows[at]], indptr[rows[at] + 1]
+        end = high
+        while low < high:
+            middle = (low + high) // 2
+            if indices[middle] < columns[at]:
+                low = middle + 1
+            else:
+                high = middle
+        entries[at] = low if low < end and indices[low] == columns[at] else -1
+    return entries

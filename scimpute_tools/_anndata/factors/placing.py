@@ -23,7 +23,7 @@ from ..._numerics.workers import serial_libraries, spaced
 from ..._problems import Declined, warn
 from .. import keys
 from ..arguments import check_adata, places_by_name
-from ..batches import as_key, columns_of, is_auto, sample_columns
+from ..batches import columns_of, is_auto, sample_columns
 from ..features import GeneMatch, match_genes
 from ..network.attached import attached_weights
 from ..options import Options
@@ -61,12 +61,9 @@ def with_all_cells(model: FactorModel, data: Input) -> FactorModel:
 
 
 def with_reference_defaults(
-    adata: AnnData, options: Options, reference: AnnData | None, subspaces: bool, places_anew: bool = False
+    adata: AnnData, options: Options, reference: AnnData | None, subspaces: bool = False
 ) -> Options:
-    """`options`, with the `batch_key` and `use_rep` of the reference where the data have them.
-
-    Unless a call `places_anew` the cells of a reference that is `adata` itself, it reads their stored places.
-    """
+    """`options`, with the `batch_key` and `use_rep` of the reference where the data have them."""
     if reference is None:
         return options
     check_adata(adata)
@@ -78,23 +75,11 @@ def with_reference_defaults(
         raise ValueError("The reference was fitted without use_rep, so leave it out.")
     if options.gene_symbols not in adata.var and options.gene_symbols in gene_tables(reference)[0]:
         options = replace(options, gene_symbols=None, reference_symbols=options.gene_symbols)
-    is_stored = reference is adata and not places_anew
     if is_auto(options.batch_key):
-        if not (columns and set(columns) <= set(adata.obs)):
-            columns = [] if reference is adata else sample_columns(adata.obs, even_one=True)
-        options = options.with_found_batches(columns)
-    elif is_stored and set(columns_of(options.batch_key)) != set(columns):
-        raise _fitted_otherwise("batch_key", as_key(columns))
-    if is_stored and options.use_rep not in (None, use_rep):
-        raise _fitted_otherwise("use_rep", use_rep)
-    return replace(options, use_rep=None if is_stored else options.use_rep or use_rep)
-
-
-def _fitted_otherwise(argument: str, fitted: object) -> ValueError:
-    return ValueError(
-        f"The stored model was fitted with {argument}={fitted!r}, and reference=adata uses it as it is. Leave "
-        f"{argument} out, or first run tl.fit_factors with the new one."
-    )
+        is_known = columns and set(columns) <= set(adata.obs)
+        options = options.with_found_batches(columns if is_known else sample_columns(adata.obs, even_one=True))
+    # Cells that are in the model already need no embedding. `in_reference` asks for that of the others.
+    return replace(options, use_rep=options.use_rep or (use_rep if use_rep in adata.obsm else None))
 
 
 def in_reference(data: Input, reference: AnnData, key: str, runs: Runs) -> FactorModel:
@@ -104,6 +89,10 @@ def in_reference(data: Input, reference: AnnData, key: str, runs: Runs) -> Facto
     if data.scale.umi != record["umi"]:
         theirs, ours = ("UMI counts", "reads or TPM") if record["umi"] else ("reads or TPM", "UMI counts")
         raise ValueError(f"The reference is a model of {theirs}, and these are {ours}. Fit a model of their own.")
+    if data.options.use_rep is None and (use_rep := record["params"].get("use_rep")):
+        raise ValueError(
+            f"The reference was fitted with use_rep={use_rep!r}, which is not in obsm. Name it with use_rep."
+        )
     with serial_libraries():
         cells = dataset.take(spaced(dataset.rows, PROBE_CELLS))
         model = _over_shared_genes(reference, data, cells)
@@ -111,20 +100,14 @@ def in_reference(data: Input, reference: AnnData, key: str, runs: Runs) -> Facto
         model, is_new = with_all_cells(model.with_groups(places, data.group_of), data), data.is_grouped & (places < 0)
         usable = data.usable.copy()
         for are_new in (False, True):
-            own = _part(dataset, is_new[data.group_of] == are_new)
+            own = dataset.part(is_new[data.group_of] == are_new)
             usable[own.rows] = ~unexplained(model, own, own_levels=are_new)
-        if len(explained := _part(dataset, usable & is_new[data.group_of])):
+        if len(explained := dataset.part(usable & is_new[data.group_of])):
             model = refine_groups(model, explained, among_themselves=False)
-        model = with_ambient(model, _part(dataset, usable), runs)
+        model = with_ambient(model, dataset.part(usable), runs)
     _warn_of_unexplained(data, usable, key)
     undetected = (dataset.cells_per_gene == 0) & (model.genes.level > 0)
     return replace(model.switched_off(undetected), usable=usable)
-
-
-def _part(dataset: Dataset, chosen: np.ndarray) -> Dataset:
-    """`chosen` is per cell of the whole matrix."""
-    own = chosen[dataset.rows]
-    return replace(dataset, rows=dataset.rows[own], genes_per_cell=dataset.genes_per_cell[own], samples={})
 
 
 def _over_shared_genes(reference: AnnData, data: Input, cells: Cells) -> FactorModel:

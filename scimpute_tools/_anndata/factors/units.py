@@ -1,6 +1,7 @@
 """Whether the values at hand are those that a stored model was fitted on, and how to get their counts back.
 
-They may since have been normalised, logged, cut down or reordered along with `obs` and `var`, and nothing else.
+There is one rule. Undoing a logarithm and a factor for each cell must give back what the model recorded of its counts:
+its witnesses, its cells' totals, and whether they were whole. A few cells show which logarithm and which factors do.
 """
 
 from __future__ import annotations
@@ -8,31 +9,39 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 import scipy.sparse as sp
 from anndata import AnnData
 
 from ..._engine.cells import Cells
-from ..._engine.fill import Reads
 from ..._engine.matrix import Matrix
-from ..._engine.scales.scale import Scale
+from ..._engine.scales.scale import Scale, as_counts
 from ..._factors.model import FactorModel
 from ..._numerics.sparse import keep_columns, per_entry, row_minima, row_sums, with_data
+from ..._numerics.workers import Workers
+from .. import keys
+from ..arguments import places_by_name
 from ..features import expression_columns
-from ..prepared import Input
-from .fingerprint import Fitted
-from .stored import fitted_scale, gene_tables, model_record
+from .checksums import Checksums
+from .fingerprint import ROUNDING, Witnesses
+from .stored import fitted_scale, gene_tables, load_model, model_record
 
-#: With fewer genes in a cell, its values no longer tell what one count is worth.
-MIN_DETECTED = 30
+#: The counts of fewer genes may well have a common divisor, so that a cell's values do not show what one is worth.
+MIN_DETECTED = 6
+#: With so many genes in a typical cell, that unit is believed even where nothing recorded can confirm it.
+MANY_DETECTED = 30
 
 _CHANGED = (
     "The values no longer match the stored factor model. They may be normalised and logged, but not thinned, "
     "corrected, imputed, or reordered without obs and var, and a subset of the genes must keep whole counts "
     "recognisable. Name the original values with layer= or use_raw=, or run tl.fit_factors again."
 )
+
+#: What one count is worth in each cell: known for all of them, or else found from some cells' unlogged values and rows.
+Units: TypeAlias = np.ndarray | Callable[[sp.csr_matrix, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -47,92 +56,218 @@ class KnownUnits:
 
     def __call__(self, given: sp.csr_matrix, rows: np.ndarray) -> Cells:
         linear = self.scale.unlog(keep_columns(given, self.is_expression))
-        counts = linear.data / per_entry(linear, self.unit[rows])
-        counts = np.maximum(counts.round(), 1) if self.whole else counts
-        return Cells(with_data(linear, counts.astype(np.float32)), self.unit[rows], self.depth[rows], rows, self.scale)
+        counts = _divided(linear, self.unit[rows], self.whole)
+        return Cells(counts, self.unit[rows], self.depth[rows], rows, self.scale)
 
 
-def known_units(
-    adata: AnnData, model: FactorModel, data: AnnData, layer: str | None, matrix: Matrix, inspect: Callable[[], Input]
-) -> KnownUnits:
-    """The reader that gives the fitted counts back from `matrix`, which is this `layer` of `data`, or else an error.
+def _divided(linear: sp.csr_matrix, unit: np.ndarray, whole: bool) -> sp.csr_matrix:
+    counts = linear.data if (unit == 1).all() else linear.data / per_entry(linear, unit)
+    counts = np.maximum(counts.round(), 1) if whole else counts
+    return with_data(linear, counts.astype(np.float32, copy=False))
 
-    A few cells settle the usual cases. Only if cells have factors of their own are all looked at, through `inspect`.
+
+def gene_places(adata: AnnData, data: AnnData) -> np.ndarray:
+    """For each gene of `data`, which is `adata` or its `raw`: its place in `gene_tables`, or -1.
+
+    Genes go by their numbers in the fit, which outlast a change of names. Those that have none go by name.
+    """
+    table, var = gene_tables(adata)[0], data.var
+    is_own = keys.FACTOR_MODEL in var and var[keys.FACTOR_MODEL].isin([model_record(adata)["model"]]).all()
+    if not is_own:
+        return places_by_name(var.index, table.index)
+    if len(var) == len(table) and data is adata:
+        return np.arange(len(var))
+    # Before format 4 genes had no numbers, and their parameters tell them apart instead.
+    names = [keys.FACTOR_NUMBER] if keys.FACTOR_NUMBER in table else list(table.filter(regex=f"^{keys.FACTORS}_"))
+    if not set(names) <= set(var):
+        return places_by_name(var.index, table.index)
+    ours, theirs = (_row_keys(each[names].select_dtypes("number")) for each in (var, table))
+    return places_by_name(ours, theirs)
+
+
+def _row_keys(table: pd.DataFrame) -> pd.Index:
+    return pd.Index(pd.util.hash_pandas_object(table.astype(np.float64), index=False))
+
+
+def fitted_values(
+    adata: AnnData, data: AnnData, layer: str | None, matrix: Matrix, workers: Workers
+) -> tuple[FactorModel, KnownUnits]:
+    """The stored model over the genes of `data`, and the reader that gives its counts back; or else a ValueError.
+
+    `data` is `adata` or its `raw`, and `matrix` is this `layer` of it.
     """
     record, result = model_record(adata), None if layer is None else adata.uns.get(layer)
     if isinstance(result, Mapping) and "n_filled" in result and layer != record["params"].get("layer"):
         raise ValueError(_CHANGED)
-    fitted = Fitted.of(model, record, adata.obs, gene_tables(adata)[0], data.var_names)
-    depth, whole = np.maximum(model.known.size / model.size_factor, 1e-9), bool(record["whole_counts"])
-    is_expression = expression_columns(data)
-    probe = keep_columns(matrix.take(fitted.rows), is_expression)
-    if (probe.data > 0).all():
-        for scale, unit in _usual_steps(adata, fitted, probe, depth):
-            units = KnownUnits(scale, is_expression, unit, depth, whole=False)
-            with np.errstate(over="ignore", invalid="ignore"):  # of a step that was not taken
-                counts = units(probe, fitted.rows).counts.data
-                is_whole = (abs(counts - np.maximum(counts.round(), 1)) < 0.01 + 1e-5 * counts).all()
-                if (is_whole or not whole) and fitted.matches(replace(units, whole=whole)(probe, fitted.rows)):
-                    return replace(units, whole=whole)
-    try:
-        measured = inspect()
-    except ValueError as error:
-        raise ValueError(f"{_CHANGED} {error}") from None
-    return _own_factors(measured, fitted, probe, depth, record)
+    places = gene_places(adata, data)
+    model = load_model(adata).with_genes(places)
+    counts, is_expression = _RecordedCounts.of(adata, model, places), expression_columns(data)
+    probe = keep_columns(matrix.take(counts.marks.rows), is_expression)
+    if not ((probe.data > 0) & np.isfinite(probe.data)).all():
+        raise ValueError(f"{_CHANGED} Some are negative or not finite, as after scaling.")
+    for scale in counts.scales(adata.uns.get("log1p")):
+        linear = scale.unlog(probe)
+        for step, units in counts.steps(scale, linear):
+            if counts.are_given_by(linear, step, units):
+                unit = _of_all_cells(units, step, is_expression, matrix, workers)
+                return model, KnownUnits(step, is_expression, unit, counts.depth, counts.whole)
+    raise ValueError(_CHANGED)
 
 
-def _own_factors(
-    data: Input, fitted: Fitted, probe: sp.csr_matrix, depth: np.ndarray, record: Mapping[str, Any]
-) -> KnownUnits:
-    """For cells that were normalised in another way, as with size factors."""
-    model, whole = fitted.model, bool(record["whole_counts"])
-    unit, total, is_whole = np.hstack(list(data.blocks(partial(_unit_and_total, data.reader), "Reading")))
-    if fitted.has_all and not (whole or model.common_size):  # whatever the normalisation, the total tells the unit
-        unit = np.where(total > 0, unit * total / depth, 1)
-    units = KnownUnits(replace(data.scale, recovered=True), data.is_expression, unit, depth, whole)
-    is_readable = fitted.has_all or np.median(data.survey.genes_per_cell) >= MIN_DETECTED
-    if whole:
-        is_readable &= is_whole[model.usable].mean() > 0.9
-    elif not fitted.has_all:
-        is_readable &= data.scale.kind == record["scale"]
-    elif not model.umi and fitted.checksums is None:  # then a factor per cell would hide any change of the totals
-        is_readable &= unit[model.usable].std() < 1e-3 * unit[model.usable].mean()
-    is_rough = data.scale.estimated and not fitted.has_all
-    if not (is_readable and fitted.matches(units(probe, fitted.rows), is_rough=is_rough)):
-        raise ValueError(_CHANGED)
-    return units
+def _of_all_cells(
+    units: Units, scale: Scale, is_expression: np.ndarray, matrix: Matrix, workers: Workers
+) -> np.ndarray:
+    if not callable(units):
+        return units
+
+    def of_block(given: sp.csr_matrix, rows: np.ndarray) -> np.ndarray:
+        return units(scale.unlog(keep_columns(given, is_expression)), rows)
+
+    return np.concatenate(list(matrix.map(of_block, np.arange(matrix.shape[0]), workers, "Reading")))
 
 
-def _usual_steps(
-    adata: AnnData, fitted: Fitted, probe: sp.csr_matrix, depth: np.ndarray
-) -> Iterator[tuple[Scale, np.ndarray]]:
-    """What `normalize_total` and `log1p` can have made of the fitted values: scales, each with the cells' units."""
-    record, note = model_record(adata), adata.uns.get("log1p")
-    scale, whole = fitted_scale(record), record["whole_counts"]
-    steps = [scale] * (scale.kind == "log" or (note is not None) == record["log1p_noted"])
-    if whole or fitted.is_exact:  # otherwise nothing could prove a step
-        bases = [(note or {}).get("base") or np.e, np.e, 2.0, 10.0]
-        steps += [*(Scale("log", scale.umi, base) for base in bases), scale, Scale("linear", scale.umi)]
-    for step in dict.fromkeys(replace(each, recovered=False) for each in steps):
-        if whole or not scale.recovered:
-            yield step, np.ones(len(depth))
-        if not fitted.model.common_size and probe.nnz:
-            for total in filter(None, _totals(step.unlog(probe), depth[fitted.rows], fitted, record)):
-                yield replace(step, kind="log" if step.kind == "log" else "linear", recovered=True), total / depth
+@dataclass(frozen=True)
+class _RecordedCounts:
+    """What a model knows of the counts of these cells and genes."""
+
+    record: Mapping[str, Any]
+    model: FactorModel
+    marks: Witnesses | Checksums
+    depth: np.ndarray  # per cell
+    fitted_unit: np.ndarray | None  # per cell, if the fitted values had size factors
+    has_all_genes: bool
+
+    @classmethod
+    def of(cls, adata: AnnData, model: FactorModel, places: np.ndarray) -> _RecordedCounts:
+        record, obs, var = model_record(adata), adata.obs, gene_tables(adata)[0]
+        marks: Witnesses | Checksums
+        if keys.FACTOR_NUMBER in obs and keys.FACTOR_NUMBER in var:
+            numbers = np.where(places >= 0, var[keys.FACTOR_NUMBER].to_numpy()[places], -1)
+            marks = Witnesses.of(record, obs, numbers, model)
+        else:
+            marks = Checksums.of(record, obs, var, places, model)
+        return cls(
+            record=record,
+            model=model,
+            marks=marks,
+            depth=np.maximum(model.known.size / model.size_factor, 1e-9),
+            fitted_unit=obs[keys.FACTOR_UNIT].to_numpy(np.float64) if keys.FACTOR_UNIT in obs else None,
+            has_all_genes=len(places) == len(np.unique(places[places >= 0])) == record["n_genes"],
+        )
+
+    @property
+    def whole(self) -> bool:
+        return bool(self.record["whole_counts"])
+
+    @property
+    def has_totals(self) -> bool:
+        """Whether the cells' depths are the sums of their counts of these genes."""
+        return self.has_all_genes and not self.model.common_size
+
+    def scales(self, note: Mapping[str, Any] | None) -> list[Scale]:
+        """Those that the values may have now, the likeliest first. `note` is scanpy's of a logarithm."""
+        fitted = replace(fitted_scale(self.record), recovered=False)
+        scales = [fitted] if fitted.kind == "log" or (note is not None) == self.record["log1p_noted"] else []
+        if self.whole or self.has_all_genes or self.marks.show_units:  # otherwise nothing could prove a step
+            bases = [(note or {}).get("base") or np.e, np.e, 2.0, 10.0]
+            scales += [*(Scale("log", fitted.umi, base) for base in bases), fitted, Scale("linear", fitted.umi)]
+        return list(dict.fromkeys(scales))
+
+    def steps(self, scale: Scale, linear: sp.csr_matrix) -> Iterator[tuple[Scale, Units]]:
+        """The units that the cells may have on this scale, the cheapest first. `linear` has the marks' rows."""
+        fitted = fitted_scale(self.record)
+        normalised = replace(scale, kind="log" if scale.kind == "log" else "linear", recovered=True)
+        if self.whole or self.marks.show_units or not fitted.recovered:
+            yield scale, np.ones(len(self.depth))
+        if self.model.common_size or not linear.nnz:
+            return
+        if self.fitted_unit is not None:
+            yield normalised, self.fitted_unit
+        for total in filter(None, self._totals(linear)):
+            yield normalised, total / self.depth
+        if self.has_totals:
+            yield normalised, partial(_units_by_totals, self.depth)
+        if not (self.marks.show_units or np.median(np.diff(linear.indptr)) >= MANY_DETECTED):
+            return
+        expected = self.model.known.size * self.model.genes.share.sum()
+        if self.whole or (fitted.recovered and fitted.umi):
+            by_lattice = _UnitsByValues(partial(_lattice_units, fitted.umi), expected)
+            yield replace(normalised, estimated=not self.whole), by_lattice
+        elif fitted.umi:
+            yield normalised, _UnitsByValues(_low_values, expected)
+
+    def _totals(self, linear: sp.csr_matrix) -> Iterator[float]:
+        """To which all cells may have been normalised, while they had all their genes."""
+        depth = self.depth[self.marks.rows]
+        if self.marks.show_units:
+            yield self.marks.normalised_to(linear, depth)
+            return
+        if self.has_totals:
+            yield float(np.median(row_sums(linear)))
+        yield self.record["normalised_to"]
+        if self.whole:  # a cell's smallest value is mostly one count
+            filled = np.diff(linear.indptr) > 0
+            yield from np.quantile(row_minima(linear[filled]) * depth[filled], [0.2, 0], method="lower")
+            yield from (1e4, 1e6)
+
+    def are_given_by(self, linear: sp.csr_matrix, scale: Scale, units: Units) -> bool:
+        """The rule, for the unlogged values of the marks' rows."""
+        rows = self.marks.rows
+        unit = units(linear, rows) if callable(units) else units[rows]
+        is_sure = self.model.known.size[rows] > 0  # empty barcodes have no recorded total
+        if isinstance(units, _UnitsByValues):
+            is_sure &= np.diff(linear.indptr) >= MIN_DETECTED
+            if is_sure.mean() < 0.5:
+                return False
+        elif self.whole and not _are_nearly_whole(_divided(linear, unit, whole=False).data):
+            return False
+        cells = Cells(_divided(linear, unit, self.whole), unit, self.depth[rows], rows, scale)
+        return self.marks.agree(cells, is_sure) and self._totals_agree(cells, is_sure)
+
+    def _totals_agree(self, cells: Cells, is_sure: np.ndarray) -> bool:
+        if self.model.common_size:
+            return True
+        share = (row_sums(cells.counts) / cells.depth)[is_sure]
+        error = 0.9 if self.record.get("counts_estimated") else ROUNDING
+        # Counts that were recovered may have been normalised with more genes than the model saw.
+        was_complete = not self.record["counts_recovered"] or np.count_nonzero(abs(share - 1) < 1e-4) > len(share) / 3
+        least = 1 - error if self.has_totals and was_complete else 0
+        return bool(((least <= share) & (share < 1 + error)).all())
 
 
-def _totals(linear: sp.csr_matrix, depth: np.ndarray, fitted: Fitted, record: Mapping[str, Any]) -> Iterator[float]:
-    """To which the cells may have been normalised."""
-    if fitted.checksums is not None:
-        yield ((fitted.weights * depth) @ linear).sum() / max(np.nansum(fitted.checksums), 1e-9)
-    elif fitted.has_all:
-        yield float(np.median(row_sums(linear)))
-    yield record["normalised_to"]
-    if record["whole_counts"]:  # a cell's smallest value is mostly one count
-        filled = np.diff(linear.indptr) > 0
-        yield from (*np.quantile(row_minima(linear[filled]) * depth[filled], [0.2, 0], method="lower"), 1e4, 1e6)
+def _are_nearly_whole(counts: np.ndarray) -> bool:
+    """Format 3 also called counts whole that had a few fractions."""
+    is_off = abs(counts - np.maximum(counts.round(), 1)) > ROUNDING * counts
+    return bool(np.count_nonzero(is_off) <= 0.05 * len(counts))
 
 
-def _unit_and_total(reader: Reads, given: sp.csr_matrix, rows: np.ndarray) -> np.ndarray:
-    cells = reader(given, rows)
-    return np.array([cells.unit, row_sums(cells.counts), row_sums(with_data(cells.counts, cells.counts.data % 1)) == 0])
+def _units_by_totals(depth: np.ndarray, linear: sp.csr_matrix, rows: np.ndarray) -> np.ndarray:
+    totals = row_sums(linear)
+    return np.where(totals > 0, totals / depth[rows], 1)
+
+
+@dataclass(frozen=True)
+class _UnitsByValues:
+    """The unit that a cell's own values show. Of a few genes, the fraction of it that best fits the cell's total."""
+
+    find: Callable[[sp.csr_matrix], np.ndarray]
+    expected_totals: np.ndarray  # per cell, of the genes that are left
+
+    def __call__(self, linear: sp.csr_matrix, rows: np.ndarray) -> np.ndarray:
+        unit = self.find(linear)
+        totals = np.maximum(row_sums(linear) / unit, 1)
+        divisor = np.maximum(np.round(self.expected_totals[rows] / totals), 1)
+        return np.where(np.diff(linear.indptr) < MIN_DETECTED, unit / divisor, unit)
+
+
+def _lattice_units(umi: bool, linear: sp.csr_matrix) -> np.ndarray:
+    return as_counts(linear, Scale("linear", umi, recovered=True))[1]
+
+
+def _low_values(linear: sp.csr_matrix) -> np.ndarray:
+    """Where a few UMI counts are fractions, a cell's value at the sixth from the bottom is still one molecule."""
+    n_genes = np.diff(linear.indptr)
+    rising = linear.data[np.lexsort((linear.data, per_entry(linear, np.arange(len(n_genes)))))]
+    unit = np.ones(len(n_genes))
+    unit[n_genes > 0] = rising[(linear.indptr[:-1] + n_genes // 6)[n_genes > 0]]
+    return unit

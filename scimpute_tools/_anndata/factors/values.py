@@ -18,11 +18,9 @@ from ..._methods.factors import View, view_of
 from ..._numerics.workers import Workers, slices
 from ..._problems import check_choice
 from ..arguments import gene_columns, gene_names, layer_names, open_matrix, starts_non_negative
-from ..options import Options
-from ..prepared import prepare
 from ..raw import raw_data
-from .stored import fitted_scale, gene_tables, load_model, model_record
-from .units import KnownUnits, known_units
+from .stored import fitted_scale, gene_tables, model_record
+from .units import KnownUnits, fitted_values
 
 
 @dataclass(frozen=True)
@@ -65,9 +63,8 @@ def source_of(
             bool(record["params"].get("use_raw")) or values is None or not (has_genes and starts_non_negative(values))
         )
     data, layer = (raw_data(adata), None) if use_raw else (adata, layer)
-    matrix, model = open_matrix(data, layer), load_model(adata, data.var_names)
-    options = Options(layer, n_jobs=n_jobs, umi=model.umi)
-    reader = known_units(adata, model, data, layer, matrix, lambda: prepare(data, options))
+    matrix = open_matrix(data, layer)
+    model, reader = fitted_values(adata, data, layer, matrix, workers)
     return Source(data, matrix, reader, model, workers)
 
 

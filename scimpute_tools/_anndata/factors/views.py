@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from anndata import AnnData
@@ -22,17 +23,20 @@ from ..._methods.factors import View, subspace_axes, view_of
 from .. import keys
 from ..imputation import detector_of, run_method
 from ..network.attached import attached_weights
-from ..output import Output
+from ..options import Options
+from ..output import Output, start
 from ..prepared import Input
 from .ambient import ambient_record, runs_of
-from .placing import in_reference
-from .stored import fitted_scale, load_model, model_record
-from .units import known_units
+from .placing import in_reference, with_reference_defaults
+from .reuse import Stored, derives_from, lacks_network, stored_model
+from .stored import fitted_scale
 
 _ADVICE = (
     "Only zeros of genes that the other genes predict are filled. More cells or more genes may help. If the zeros "
     "were set at random, as in a simulation, pp.scisr(adata, force=True) fills them without that test."
 )
+#: The arguments that shape a model. The record of a call that takes a stored one has those of its fit.
+_SHAPING = ("batch_key", "auto_batches", "use_rep", "subspaces", "rng")
 
 
 class GivenModel(NamedTuple):
@@ -41,31 +45,45 @@ class GivenModel(NamedTuple):
     model: FactorModel
     data: Input  # joined, with the cells and genes that the model answers for
     reader: Reads | None  # if the input's own would not give the fitted counts back
+    output: Output  # whose record has the arguments of a stored model
+    stored_name: str | None
 
 
-def given_model(data: Input, output: Output, reference: AnnData) -> GivenModel:
+def given_model(data: Input, output: Output, reference: AnnData | None, stored: Stored | None) -> GivenModel | None:
+    """The `stored` model, unless it is not that of the `reference`; or else the cells placed in the reference."""
     joined = data.joined()
-    if reference is not output.adata:
-        model = in_reference(data, reference, output.key, runs_of(data))
-        return GivenModel(model, replace(joined, usable=model.usable), None)
-    model = load_model(reference, data.adata.var_names)
-    # As in `get`: a subset of the genes or the cells changes neither a depth nor which genes are filled.
-    reader = known_units(reference, model, data.adata, data.options.layer, data.matrix, lambda: data)
-    check_output_scale(data.options.layer_scale, fitted_scale(model_record(reference)))
-    wanted = data.selected & (model.genes.level > 0)
-    return GivenModel(model, replace(joined, wanted=wanted[None], usable=model.usable), reader)
+    if stored is not None and (reference is None or derives_from(stored.record, reference)):
+        model = stored.model
+        check_output_scale(data.options.layer_scale, fitted_scale(stored.record))
+        # As in `get`: a subset of the genes or the cells changes neither a depth nor which genes are filled.
+        wanted = data.selected & (model.genes.level > 0)
+        joined = replace(joined, wanted=wanted[None], usable=model.usable)
+        fitted = {name: stored.record["params"].get(name) for name in _SHAPING if name in output.params}
+        output = replace(output, params={**output.params, **fitted})
+        return GivenModel(model, joined, stored.reader, output, stored.record["model"])
+    if reference is None:
+        return None
+    model = in_reference(data, reference, output.key, runs_of(data))
+    return GivenModel(model, replace(joined, usable=model.usable), None, output, None)
 
 
 def run_view(
-    data: Input, output: Output, reference: AnnData | None, subspaces: bool, dropouts: Dropouts, view: View
+    adata: AnnData, method: str, asked: Options, params: Mapping[str, Any], dropouts: Dropouts, view: View
 ) -> AnnData | None:
-    run = partial(run_method, output=output, keep_measured=not view.denoises, advice=_ADVICE)
-    if reference is None:
-        return run(data.joined(), view_method(data, dropouts, view, subspaces))
-    given = given_model(data, output, reference)
-    method = _ruled(data, dropouts, view, lambda dataset: _fit_of(data, given.model, given.data.wanted[0], view))
-    obs = {keys.of(output.key, keys.UNEXPLAINED): ~given.model.usable}
-    return run(given.data, method, obs=obs, reader=given.reader)
+    """`params` are the public function's own arguments, among them `reference` and `subspaces`."""
+    reference, subspaces = params["reference"], params["subspaces"]
+    data, output = start(adata, method, with_reference_defaults(adata, asked, reference, subspaces), params)
+    stored = stored_model(data, asked, subspaces)
+    if stored is not None and reference is None and lacks_network(stored.record, data):
+        stored = None
+    run = partial(run_method, keep_measured=not view.denoises, advice=_ADVICE)
+    if (given := given_model(data, output, reference, stored)) is None:
+        return run(data.joined(), view_method(data, dropouts, view, subspaces), output)
+    fit = replace(_fit_of(data, given.model, given.data.wanted[0], view), stored_model=given.stored_name)
+    obs = {} if reference is None else {keys.of(output.key, keys.UNEXPLAINED): ~given.model.usable}
+    return run(
+        given.data, _ruled(data, dropouts, view, lambda dataset: fit), given.output, obs=obs, reader=given.reader
+    )
 
 
 def filling(dropouts: Dropouts) -> View:
@@ -78,6 +96,8 @@ def view_method(data: Input, dropouts: Dropouts, view: View, subspaces: bool = F
     network, runs = attached_weights(data.adata), runs_of(data)
 
     def estimator(dataset: Dataset) -> Fit:
+        if isinstance(dropouts, NeighborDetector) and dropouts.stored_name and network is None:
+            return _fit_of(data, dropouts.model, dataset.wanted, view)
         if isinstance(dropouts, NeighborDetector) and network is None and not subspaces:
             model = dropouts.model
         else:

@@ -23,6 +23,11 @@ def attached_weights(adata: AnnData) -> sp.csr_matrix | None:
     return attached_network(adata).weights if keys.NETWORK in adata.varp else None
 
 
+def network_weight(adata: AnnData) -> float:
+    """A number that tells the attached network from others. Without one it is zero."""
+    return float(abs(adata.varp[keys.NETWORK]).sum()) if keys.NETWORK in adata.varp else 0.0
+
+
 def attached_network(adata: AnnData) -> Network:
     """The attached network, checked. Warns if genes have lost predictors since it was attached."""
     check_adata(adata)

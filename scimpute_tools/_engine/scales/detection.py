@@ -28,6 +28,7 @@ from .transforms import (
 PROBE_CELLS = 500
 PROBE_VALUES = 500_000
 _MIN_GENES = 30  # with fewer, a cell without a lattice has no shape to go by
+_FEW_FRACTIONS = 0.05  # of the non-zeros of counts
 
 _MAX_DEPTH = 200_000  # counts; beyond this, float32 cannot show that a depth is whole
 
@@ -129,7 +130,8 @@ def _detect(values: CellSubset, hints: Hints) -> tuple[Scale, np.ndarray]:
 def _are_whole_counts(values: CellSubset) -> bool:
     """Whole numbers are counts, unless one molecule is worth more than 1, and not the same in all cells."""
     stats = values.stats
-    if stats.fractional.any():
+    # Pipelines that share out ambiguous reads leave a few fractions. A cell on another scale has little else.
+    if stats.fractional.sum() > _FEW_FRACTIONS * values.n_genes.sum() or (stats.fractional > values.n_genes / 2 + 1).any():
         return False
     is_low = stats.highest.max() <= LOG_MILLION
     lacks_ones = (stats.lowest > 1) & (stats.tied >= 8) & (stats.highest > stats.lowest)
