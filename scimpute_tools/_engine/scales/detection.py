@@ -131,7 +131,10 @@ def _are_whole_counts(values: CellSubset) -> bool:
     """Whole numbers are counts, unless one molecule is worth more than 1, and not the same in all cells."""
     stats = values.stats
     # Pipelines that share out ambiguous reads leave a few fractions. A cell on another scale has little else.
-    if stats.fractional.sum() > _FEW_FRACTIONS * values.n_genes.sum() or (stats.fractional > values.n_genes / 2 + 1).any():
+    if (
+        stats.fractional.sum() > _FEW_FRACTIONS * values.n_genes.sum()
+        or (stats.fractional > values.n_genes / 2 + 1).any()
+    ):
         return False
     is_low = stats.highest.max() <= LOG_MILLION
     lacks_ones = (stats.lowest > 1) & (stats.tied >= 8) & (stats.highest > stats.lowest)
