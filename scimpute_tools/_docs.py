@@ -37,7 +37,7 @@ _PARAGRAPHS = {
         The scale of the whole result: `"input"` for that of your data, `"counts"`, or `"log1p"` for
         log(1 + counts per 10,000).""",
     "reference": """
-        An AnnData with a model from :func:`~scimpute_tools.tl.fit_factors`, or `adata` itself. Its model is used
+        An AnnData with a model from :func:`~scimpute_tools.tl.fit_factors`. Its model is used
         instead of a new one, and genes are matched by name. Cells that it explains badly are flagged, not filled.""",
     "scale": """
         What the values are: `"counts"`, `"linear"` (normalised counts, CPM, TPM, expected counts), `"log"`, or

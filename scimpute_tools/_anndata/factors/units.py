@@ -194,7 +194,7 @@ class _RecordedCounts:
             by_lattice = _UnitsByValues(partial(_lattice_units, fitted.umi), expected)
             yield replace(normalised, estimated=not self.whole), by_lattice
         elif fitted.umi:
-            yield normalised, _UnitsByValues(_low_values, expected)
+            yield normalised, _UnitsByValues(_lowest_frequent, expected)
 
     def _totals(self, linear: sp.csr_matrix) -> Iterator[float]:
         """To which all cells may have been normalised, while they had all their genes."""
@@ -264,10 +264,10 @@ def _lattice_units(umi: bool, linear: sp.csr_matrix) -> np.ndarray:
     return as_counts(linear, Scale("linear", umi, recovered=True))[1]
 
 
-def _low_values(linear: sp.csr_matrix) -> np.ndarray:
-    """Where a few UMI counts are fractions, a cell's value at the sixth from the bottom is still one molecule."""
-    n_genes = np.diff(linear.indptr)
-    rising = linear.data[np.lexsort((linear.data, per_entry(linear, np.arange(len(n_genes)))))]
-    unit = np.ones(len(n_genes))
-    unit[n_genes > 0] = rising[(linear.indptr[:-1] + n_genes // 6)[n_genes > 0]]
+def _lowest_frequent(linear: sp.csr_matrix) -> np.ndarray:
+    """Where a few UMI counts are fractions, one molecule is still the lowest value that a cell has often."""
+    unit = np.ones(linear.shape[0])
+    for cell in np.flatnonzero(np.diff(linear.indptr)):
+        values, times = np.unique(linear.data[linear.indptr[cell] : linear.indptr[cell + 1]], return_counts=True)
+        unit[cell] = values[np.argmax(times >= times.max() / 4)]
     return unit
