@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import random
 import warnings
+from collections.abc import Callable
+from functools import partial
 from itertools import product
 
 import anndata as ad
@@ -12,11 +14,12 @@ import numpy as np
 import pandas as pd
 import scanpy as sc
 from common import write_table
+from embedding import ADVISED
 from scipy import stats
 from sklearn.cluster import KMeans
 from sklearn.manifold import TSNE
 from sklearn.neighbors import kneighbors_graph
-from studies_data import NOTHING, Case
+from studies_data import EMBED, NOTHING, Case
 from umap import UMAP
 
 import scimpute_tools as sit
@@ -32,11 +35,19 @@ def k_means(points: np.ndarray, n_types: int, seed: int) -> np.ndarray:
     return KMeans(n_types, n_init=10, random_state=seed).fit_predict(points)
 
 
-def leiden(points: np.ndarray, n_types: int, seed: int) -> np.ndarray:
-    """At resolution 1, as users run it: it is not told the number of types."""
+def leiden(points: np.ndarray, n_types: int, seed: int, resolution: float = 1) -> np.ndarray:
+    """As users run it: it is not told the number of types."""
     graph = igraph.Graph(len(points), np.transpose(kneighbors_graph(points, N_NEIGHBORS).nonzero())).simplify()
     igraph.set_random_number_generator(random.Random(seed))
-    return np.array(graph.community_leiden("modularity", n_iterations=2).membership)
+    return np.array(graph.community_leiden("modularity", resolution=resolution, n_iterations=2).membership)
+
+
+def _clusterings(case: Case, algorithm: Callable[..., np.ndarray]) -> dict[str, Callable[[int, int], np.ndarray]]:
+    found = {method: partial(algorithm, points) for method, points in case.points.items()}
+    if algorithm is leiden:
+        for method in (NOTHING, EMBED):
+            found[f"{method}, at {ADVISED}"] = partial(leiden, case.points[method], resolution=ADVISED)
+    return found
 
 
 def clustering(cases: dict[str, Case]) -> None:
@@ -44,9 +55,9 @@ def clustering(cases: dict[str, Case]) -> None:
         rows = []
         for name, case in cases.items():
             labels = case.adata.obs["label"].to_numpy()
-            for method, points in case.points.items():
+            for method, cluster in _clusterings(case, algorithm).items():
                 for seed in range(N_SEEDS):
-                    clusters = algorithm(points, len(set(labels)), seed)
+                    clusters = cluster(len(set(labels)), seed)
                     scores = {score: agreement(labels, clusters) for score, agreement in AGREEMENTS.items()}
                     rows.append({"Method": method, "data": name, **scores})
         scores = pd.DataFrame(rows).groupby(["Method", "data"], sort=False).mean()

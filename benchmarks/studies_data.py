@@ -20,6 +20,7 @@ import scimpute_tools as sit
 from scimpute_tools._table import METHODS
 
 NOTHING = "nothing"
+EMBED = "tl.embed"
 MAX_CELLS = 1000
 MAX_ENTRIES = 2_000_000
 
@@ -39,9 +40,11 @@ class Case:
 
     @cached_property
     def points(self) -> dict[str, np.ndarray]:
-        """Per method, the cells in 30 principal components."""
+        """Per method, the cells in 30 principal components; and the coordinates of `tl.embed`."""
         pca = PCA(30, svd_solver="randomized", random_state=0)
-        return {method: pca.fit_transform(self.logged(values)) for method, values in self.answers.items()}
+        points = {method: pca.fit_transform(self.logged(values)) for method, values in self.answers.items()}
+        measured = _unannotated(self.adata[:, self.real], self.is_logged)
+        return points | {EMBED: sit.tl.embed(measured, copy=True).obsm["X_denoised"]}
 
     def logged(self, values: np.ndarray) -> np.ndarray:
         """The real genes as log values, over the measured depth."""
@@ -85,11 +88,15 @@ def answer(method: str, adata: ad.AnnData, **options: Any) -> np.ndarray:
     return result.toarray() if sp.issparse(result) else result
 
 
+def _unannotated(adata: ad.AnnData, is_logged: bool) -> ad.AnnData:
+    values = sp.csr_matrix(adata.X, dtype=np.float32)
+    return ad.AnnData(values, var=adata.var[[]], uns={"log1p": {"base": 2}} if is_logged else {})
+
+
 def imputed(folder: Folder, adata: ad.AnnData, is_logged: bool = False, has_network: bool = True) -> Case:
     """Every method at its defaults. Only `network` is given the network, and none is given labels or truth."""
-    values = sp.csr_matrix(adata.X, dtype=np.float32)
-    given = ad.AnnData(values, var=adata.var[[]], uns={"log1p": {"base": 2}} if is_logged else {})
-    answers = {NOTHING: values.toarray()}
+    given = _unannotated(adata, is_logged)
+    answers = {NOTHING: given.X.toarray()}
     for method in METHODS:
         if method != "network":
             answers[method] = answer(method, given)

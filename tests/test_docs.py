@@ -96,6 +96,13 @@ def test_a_marker_fills_in_among_its_own_cells(tasks):
     assert not imputed[(measured == 0) & (types == "CD14+ Monocyte")].any()
 
 
+def test_the_neighbours_of_b_cells_are_b_cells(tasks):
+    is_b = (tasks.adata.obs["bulk_labels"] == "CD19+ B").to_numpy()
+    edges = tasks.adata.obsp["connectivities"][is_b]
+    assert tasks.adata.uns["neighbors"]["params"]["use_rep"] == "X_denoised"
+    assert edges[:, is_b].sum() > 0.85 * edges.sum()
+
+
 def test_shares_rise_where_a_gene_is_on_and_few_cells_are_double_positive(tasks):
     cd3g = tasks.shares.xs("CD3G", level="gene")
     assert cd3g.loc["CD4+/CD25 T Reg", "low"] > cd3g.loc["CD4+/CD25 T Reg", "measured"]

@@ -87,6 +87,8 @@ def _names(method: str, key: str, params: Mapping[str, Any], groups: range) -> d
             return {"var": [key]}
         case "markers" | "responses":
             return {"obs": beside([keys.GROUPS])}
+        case "embed":
+            return {"obsm": [key]}
         case "coexpression":
             return {"varp": [key]}
     return {}

@@ -8,6 +8,7 @@ if TYPE_CHECKING:  # for editors
     from ._answers import markers as markers
     from ._assess import assess as assess
     from ._assess import evaluate_methods as evaluate_methods
+    from ._embed import embed as embed
     from ._fit_factors import fit_factors as fit_factors
     from ._network import add_network as add_network
     from ._network import learn_network as learn_network
@@ -20,6 +21,7 @@ if TYPE_CHECKING:  # for editors
 _MODULES = {
     "_answers": ["coexpression", "markers"],
     "_assess": ["assess", "evaluate_methods"],
+    "_embed": ["embed"],
     "_fit_factors": ["fit_factors"],
     "_network": ["add_network", "learn_network", "score_network"],
     "_responses": ["responses"],
