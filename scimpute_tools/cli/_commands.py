@@ -70,9 +70,9 @@ def _impute(arguments: Namespace) -> None:
             options |= chosen_mask(adata, arguments)
         _attach_network(adata, arguments)
         _say(f"Running {arguments.method} on {adata.n_obs:,} cells × {adata.n_vars:,} genes")
-        if arguments.reference and is_same_file(arguments.reference, arguments.input):
-            options["reference"] = adata
         function(adata, **options)
+    if keys.STORED_MODEL in adata.uns[key]:
+        _say("The input's stored model was used, so none was fitted.")
     _say_samples(adata, key)
     if not is_cleaning:
         print(_summary(adata, key))

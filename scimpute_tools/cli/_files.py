@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from .._anndata import keys
 from .._anndata.arguments import gene_mask, gene_names
 from .._anndata.sinks import Sink
 from .._engine.layer import Layer
@@ -55,7 +56,7 @@ def files(arguments: Namespace, is_copy: bool = False) -> Iterator[tuple[InputFi
 def editing(arguments: Namespace, options: dict[str, Any], key: str, in_memory: bool = False) -> Iterator[AnnData]:
     """The input as an AnnData. The output is the input with what is changed in it."""
     with files(arguments, is_copy=True) as (file, draft):
-        adata = file.data(options, key, in_memory=in_memory)
+        adata = file.data(options, key, keys.FACTORS, in_memory=in_memory)
         compression = arguments.compression
         if compression == "auto" and draft.suffix != ".zarr":
             compression = file.compression(options)
@@ -73,7 +74,7 @@ def into_table(arguments: Namespace, options: dict[str, Any], key: str, in_memor
     if not arguments.genes:
         raise ValueError("A CSV table is for a few genes: name them with --genes. For all genes, write an .h5ad file.")
     with files(arguments) as (file, draft):
-        adata = file.data(options, key, in_memory=in_memory)
+        adata = file.data(options, key, keys.FACTORS, in_memory=in_memory)
         columns = np.flatnonzero(gene_mask(adata, **chosen_mask(adata, arguments)))
         require_memory(_BYTES_PER_CSV_VALUE * adata.n_obs * len(columns), "The table", "Name fewer genes.")
         sink = _ColumnSink(file.scratch, columns)

@@ -16,11 +16,12 @@ from anndata import AnnData
 from ..._anndata import keys
 from ..._anndata.arguments import groups_of
 from ..._anndata.batches import columns_of
+from ..._anndata.factors.reuse import neighbors_of
 from ..._anndata.imputation import detector_of, run_method
 from ..._anndata.options import Options
 from ..._anndata.output import reserve
 from ..._anndata.prepared import Input, prepare
-from ..._dropouts.detectors import Detector, Dropouts, NeighborDetector, fit_neighbor_detector, is_named
+from ..._dropouts.detectors import Detector, Dropouts, NeighborDetector, is_named
 from ..._dropouts.rule import Calibrate
 from ..._engine.dataset import Dataset
 from ..._engine.model import Method
@@ -70,10 +71,10 @@ def members_of(
     return {name: imputers.get(id(function), function) for name, function in functions.items()}
 
 
-def _neighbors(joint: Dataset) -> NeighborDetector | str:
+def _neighbors(data: Input, joint: Dataset) -> NeighborDetector | str:
     """Where no detector can be fitted, its name. Whoever tries again then declines, and says why."""
     try:
-        return fit_neighbor_detector(joint)
+        return neighbors_of(data, joint)
     except Declined:
         return "neighbors"
 
@@ -95,7 +96,7 @@ class Given:
 
     @cached_property
     def neighbors(self) -> NeighborDetector | str:
-        return self._known() if self._known else _neighbors(self.data.protocols[0])
+        return self._known() if self._known else _neighbors(self.data, self.data.protocols[0])
 
 
 class Members:
@@ -114,8 +115,8 @@ class Members:
         #: What members are told. A mask is applied to their answers instead.
         self.dropouts: str | None = dropouts if dropouts is None or isinstance(dropouts, str) else "all"
         self._mask = None if dropouts is None or isinstance(dropouts, str) else detector_of(data, dropouts)
-        #: By whether they are UMIs: the "neighbors" detector of the user's values, fitted when it is first asked for.
-        self.neighbors = {joint.scale.umi: cache(partial(_neighbors, joint)) for joint in data.protocols}
+        #: By whether they are UMIs: the "neighbors" detector of the user's values, once it is first asked for.
+        self.neighbors = {joint.scale.umi: cache(partial(_neighbors, data, joint)) for joint in data.protocols}
         self.problems: dict[str, str] = {}
         self._error: Exception | None = None
         self._any_ran = False
