@@ -21,7 +21,9 @@ from .strata import Strata, dose_exposure
 #: Options for the shape of the gamma distribution of doses among similar cells.
 DOSE_SHAPES = np.geomspace(0.3, 50, 12)
 #: Doses vary between droplets if their relative variance is at least this, and so many standard errors above zero.
-LEAST_VARIANCE, LEAST_ERRORS = 0.02, 4
+LEAST_VARIANCE, LEAST_ERRORS = 0.02, 3
+#: A cell with this many times the usual strays may hold a second cell.
+DOUBLET = 3
 
 
 def doses_vary(cells: Cells, strata: Strata, is_ambient: np.ndarray) -> bool:
@@ -29,18 +31,25 @@ def doses_vary(cells: Cells, strata: Strata, is_ambient: np.ndarray) -> bool:
 
     Some droplets hold more soup than others. Markers that are truly a little on everywhere do not rise together.
     """
+    is_even = np.arange(is_ambient.shape[1]) % 2 == 0
+    rows = rows_of(cells.counts)
+    strays = np.array([_masked_sums(*rows, is_ambient & genes, strata.state) for genes in (is_even, ~is_even)])
     stratum = strata.run * len(strata.centres) + strata.state
-    residuals, expected = [], []
-    for is_even in (True, False):
-        genes = (np.arange(is_ambient.shape[1]) % 2 == 0) == is_even
-        strays = _masked_sums(*rows_of(cells.counts), is_ambient & genes, strata.state)
-        rate = np.bincount(stratum, strays)[stratum] / np.bincount(stratum, cells.depth)[stratum]
-        expected.append(rate * cells.depth)
-        residuals.append(strays - expected[-1])
+
+    def expected_of(is_used: np.ndarray) -> np.ndarray:
+        depth = np.bincount(stratum, cells.depth * is_used)[stratum] + 1e-9
+        return np.array([np.bincount(stratum, half * is_used)[stratum] for half in strays]) * cells.depth / depth
+
+    # A few doublets would drown the evidence of all the other cells.
+    is_single = np.ones(len(stratum), bool)
+    for _ in range(2):
+        usual = expected_of(is_single).sum(axis=0)
+        is_single = strays.sum(axis=0) <= DOUBLET * (usual + np.sqrt(usual) + 1)
+    expected = expected_of(is_single)
     # The weights keep the deepest cells from deciding alone.
-    weights = 1 / (1 + expected[0] + expected[1]) ** 2
-    products = weights * residuals[0] * residuals[1]
-    variance = products.sum() / (weights @ (expected[0] * expected[1]) + 1e-9)
+    weights = is_single / (1 + expected.sum(axis=0)) ** 2
+    products = weights * (strays - expected).prod(axis=0)
+    variance = products.sum() / (weights @ expected.prod(axis=0) + 1e-9)
     return bool(variance > LEAST_VARIANCE and products.sum() > LEAST_ERRORS * np.linalg.norm(products))
 
 

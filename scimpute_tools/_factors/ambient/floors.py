@@ -26,6 +26,7 @@ LEAKS = 2.0 ** np.arange(1, 7)
 class Floors:
     level: np.ndarray  # per gene, as a multiple of the scale
     on_floor: np.ndarray  # states × genes
+    at_peak: np.ndarray  # states × genes: far above the floor
     width: np.ndarray  # per gene: the share of the cells that are on its floor
     height: np.ndarray  # per gene: how many times as high as its floor it gets
 
@@ -37,8 +38,8 @@ class Floors:
             level = (sum_where(totals, on_floor) + 0.5) / (sum_where(scale, on_floor) + 1e-9)
             expected = scale * level
             on_floor = totals <= expected + 1 + 2 * deviation(expected)
-        height = (totals / (expected + 1)).max(axis=0)
-        return cls(level, on_floor, share_of_cells @ on_floor, height)
+        heights = totals / (expected + 1)
+        return cls(level, on_floor, heights > SHARP / 2, share_of_cells @ on_floor, heights.max(axis=0))
 
     def with_foreign(self, is_foreign: np.ndarray) -> Floors:
         """Markers of cells that the data lack have no peak to be seen, and are surely off in the others."""

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.cluster import hierarchy
 
 from .floors import GENE_ERROR, Floors, deepest_floors, purity, slope_of_floors, sum_where
-from .spill import FloorCounts, Spill, fit_spill
+from .spill import MAX_WEIGHT, FloorCounts, Spill, fit_spill
 from .strata import Strata
 
 #: The states are joined into so many kinds, each of which may burst more or less readily than the others.
@@ -18,8 +18,12 @@ N_KINDS = 24
 MIN_MOLECULES, MIN_MARKERS, MARKERS_PER_KIND = 200, 5, 10
 #: Floors are not soup if their `slope_of_floors` reaches this.
 SLOPED = 1.8
-#: A marker that gets this many times as high as its floor is taken to be off there, without further proof.
-PLAIN_HEIGHT = 60
+#: A marker that gets this many times as high as its floor is taken to be off there, without further proof, provided
+#: that this share of all markers lie on the same floor.
+PLAIN_HEIGHT, PLAIN_SHARE = 60, 0.3
+#: Most of a soup is inferred from the share of it that lies on floors. Below these shares, that would be a guess, and
+#: it fades out. In a library of one type, nothing shows that its main genes spill at all.
+SEEN = 0.005, 0.01
 #: The cells' account of a run's soup counts as much as this many molecules of empty droplets.
 PRIOR_MOLECULES = 10_000
 #: A gene that is this many times as frequent in the empty droplets as in the cells is a marker of cells that are gone.
@@ -97,11 +101,22 @@ def fit_soup(strata: Strata, droplets: np.ndarray) -> Soup | None:
     is_ambient = np.zeros(totals.shape, bool)
     is_ambient[:, genes] = floors.on_floor & (is_pure > 0.5)
 
+    at_peak = np.zeros(totals.shape, bool)
+    at_peak[:, genes] = floors.at_peak
+    has_source = _has_source(strata.masked_sums(is_ambient), strata.masked_sums(at_peak) + sources.droplets)
+    seen = (doses @ is_ambient) * molecules * has_source
+    molecules *= np.interp(seen.sum(axis=1) / (molecules.sum(axis=1) + 1e-9), SEEN, (0, 1))[:, None]
+
     exposure = strata.exposures.sum(axis=0) @ spill.of_state
     dose_rates = np.outer(molecules.sum(axis=1) / (exposure + 1e-9), spill.of_state)
     heights = floors.height[is_pure > 0.5]
-    is_plain = np.count_nonzero(heights > PLAIN_HEIGHT) >= MIN_MARKERS or np.isinf(heights).any()
-    return Soup(molecules, dose_rates, is_ambient, totals, bool(is_plain))
+    return Soup(molecules, dose_rates, is_ambient, totals, _is_plain(heights, floors.is_marker.sum()))
+
+
+def _is_plain(heights: np.ndarray, n_markers: int) -> bool:
+    """`heights` are those of the markers on the soup's floor. Among random levels, only a few fall there by chance."""
+    are_deep = np.count_nonzero(heights > PLAIN_HEIGHT) >= MIN_MARKERS
+    return bool(np.isinf(heights).any() or (are_deep and len(heights) > PLAIN_SHARE * n_markers))
 
 
 def _spill(
@@ -127,7 +142,7 @@ def _spill(
     on_floor = np.array([deepest_floors(halves[other], scale[other], source, MARKERS_PER_KIND) for other in (1, 0)])
     chosen = np.flatnonzero(on_floor.any(axis=(0, 1)))
     halves, scale, on_floor = halves[..., chosen], scale[..., chosen], on_floor[..., chosen]
-    counts = _floor_counts(strata, sources, genes[markers[chosen]], on_floor)
+    counts = _floor_counts(strata, sources, genes[markers[chosen]], on_floor, floors.at_peak[:, markers[chosen]])
     if start is not None:
         return fit_spill(counts, start)[0]
     levels = (counts.by_state.sum(axis=0) + 0.5) / (scale * on_floor).sum(axis=(0, 1))
@@ -138,9 +153,20 @@ def _spill(
     return spill if slope < SLOPED else None
 
 
-def _floor_counts(strata: Strata, sources: _Sources, genes: np.ndarray, on_floor: np.ndarray) -> FloorCounts:
+def _floor_counts(
+    strata: Strata, sources: _Sources, genes: np.ndarray, on_floor: np.ndarray, at_peak: np.ndarray
+) -> FloorCounts:
     strata = strata.with_genes(genes)
     counts = strata.sums(strata.stratum, int(np.prod(strata.shape))).reshape(*strata.shape, -1)
     counts *= on_floor[:, None]
+    at_peaks = strata.masked_sums(at_peak) + sources.droplets[:, genes]
+    has_source = _has_source(counts.sum(axis=(0, 2)), at_peaks)[:, None]
+    counts *= has_source
     by_run, by_state = counts.sum(axis=(0, 2)), counts.sum(axis=(0, 1))
-    return FloorCounts(on_floor.astype(float), by_run, by_state, strata.exposures, sources.apart(strata, genes))
+    apart = sources.apart(strata, genes) * has_source
+    return FloorCounts(on_floor.astype(float), by_run, by_state, strata.exposures, apart)
+
+
+def _has_source(on_floors: np.ndarray, at_peaks: np.ndarray) -> np.ndarray:
+    """From runs × genes of molecules. A floor can have spilled only from a large enough peak in its own run."""
+    return on_floors < MAX_WEIGHT * (on_floors + at_peaks)

@@ -9,8 +9,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from ..._engine.cells import Cells
+from ..._jit import kernel
 from ..._numerics.kmeans import nearest_centre
-from ..._numerics.products import sparse_product
+from ..._numerics.products import rows_of, sparse_product
 from ..._numerics.sparse import membership, select_columns, with_data
 from ..._numerics.workers import spaced
 from ..landmarks import fit_landmarks
@@ -54,6 +55,12 @@ class Strata:
             members = with_data(members, weights[members.indices])
         return sparse_product(members, self.counts)
 
+    def masked_sums(self, masks: np.ndarray) -> np.ndarray:
+        """Runs × genes: the counts where `masks`, which is states × genes, is set."""
+        sums = np.zeros((self.n_runs, self.counts.shape[1]), np.float32)
+        _add_masked(*rows_of(self.counts), masks, self.state, self.run, sums)
+        return sums
+
     @property
     def shape(self) -> tuple[int, int, int]:
         return 2, self.n_runs, len(self.centres)
@@ -72,3 +79,19 @@ class Strata:
     def share_of_cells(self) -> np.ndarray:
         """Per state."""
         return self.exposures.sum(axis=(0, 1)) / self.exposure.sum()
+
+
+@kernel
+def _add_masked(
+    data: np.ndarray,
+    indices: np.ndarray,
+    indptr: np.ndarray,
+    masks: np.ndarray,
+    state: np.ndarray,
+    run: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    for cell in range(len(state)):
+        mask, total = masks[state[cell]], sums[run[cell]]
+        for entry in range(np.uint64(indptr[cell]), np.uint64(indptr[cell + 1])):
+            total[indices[entry]] += data[entry] * np.float32(mask[indices[entry]])
