@@ -52,6 +52,7 @@ FOR_FOLDER = {
     "members": Part("members:main"),
     "speed": Part("speed:main", is_timed=True),
     "embed_speed": Part("embedding:speed", is_timed=True),
+    "ambient": Part("ambient:main", is_timed=True),
     "scisr": Part("scisr:main", is_timed=True),
     "routines": Part("routines:main", is_timed=True),
     "functions": Part("functions:main", is_timed=True),
