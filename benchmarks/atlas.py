@@ -14,6 +14,8 @@ from yardstick import deviance
 import scimpute_tools as sit
 
 SEX_GENES = ["XIST", "RPS4Y1", "DDX3Y", "UTY", "NLGN4Y", "EIF1AY"]
+#: The settings that the means of similar cells may choose from.
+RESOLUTIONS, NEIGHBOURS, THRESHOLDS = (1, 4, 16), (15, 50), (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.7)
 
 
 def members(labels: np.ndarray) -> sp.csr_matrix:
@@ -39,38 +41,93 @@ def _answers(adata: ad.AnnData, genes: np.ndarray, **options: object) -> tuple[n
     return sit.get.denoised(adata, names, keep_ambient=True).X, sit.get.imputed(adata, names).X
 
 
-def _answers_of(peer: str, adata: ad.AnnData, genes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    values = peers.answer(peer, adata)[:, genes]
-    return values, values
+class MarkerTrial:
+    """Half of the molecules, with no column of `obs` but those in `keep`, and the genes that a method is asked for."""
+
+    def __init__(self, adata: ad.AnnData, keep: tuple[str, ...] = ()) -> None:
+        rng = np.random.default_rng(0)
+        counts = sp.csr_matrix(adata.X)
+        counts = counts[:, counts.getnnz(axis=0) >= 10]
+        observed = counts.copy()
+        observed.data = rng.binomial(counts.data.astype(np.int64), 0.5).astype(np.float32)
+        observed.eliminate_zeros()
+        deep = np.ravel(observed.sum(axis=1)) >= 50
+        counts, observed = counts[deep], observed[deep]
+        self.by_type = members(adata.obs["label"].astype(str).to_numpy()[deep])
+        self.marked, markers, self.off = sharpest_markers(counts, self.by_type)
+        others = rng.permutation(np.setdiff1d(np.arange(counts.shape[1]), markers))[:1200]
+        self.genes = np.r_[markers, others]
+        self.given = ad.AnnData(observed, adata.obs.loc[deep, list(keep)])
+        self.measured = observed[:, self.genes].toarray()
+        self.hidden = counts[:, self.genes].toarray() - self.measured
+        self.depth = np.ravel(observed.sum(axis=1))
+
+    def scores(self, denoised: np.ndarray, imputed: np.ndarray) -> dict[str, float]:
+        return self.level_scores(denoised) | self.fill_scores(imputed)
+
+    def level_scores(self, denoised: np.ndarray) -> dict[str, float]:
+        n, hidden = len(self.marked), self.hidden
+        flat = np.outer(self.depth, (self.measured.sum(axis=0) + 0.5) / self.depth.sum())
+        guess = 0.98 * denoised + 0.02 * flat
+        estimated, true = self.by_type @ denoised[:, :n], self.by_type @ hidden[:, :n]
+        kept = estimated[self.marked, np.arange(n)] / true[self.marked, np.arange(n)]
+        is_rare = self.by_type.getnnz(axis=1)[self.marked] < 0.01 * len(self.depth)
+        return {
+            "recovery": 1 - deviance(hidden[:, n:], guess[:, n:]) / deviance(hidden[:, n:], flat[:, n:]),
+            "kept_rare": np.median(kept[is_rare]) if is_rare.any() else np.nan,
+            "leak": np.median((estimated.sum(axis=0, where=self.off) + 1) / (true.sum(axis=0, where=self.off) + 1)),
+        }
+
+    def fill_scores(self, imputed: np.ndarray) -> dict[str, float]:
+        n = len(self.marked)
+        is_zero = self.measured[:, :n] == 0
+        zeros = self.by_type @ is_zero.astype(np.float32)
+        fills = self.by_type @ (is_zero & (imputed[:, :n] > 0)).astype(np.float32)
+        in_its_type = self.marked, np.arange(n)
+        return {
+            "misplaced": np.mean(fills.sum(axis=0, where=self.off) / np.maximum(fills.sum(axis=0), 1)),
+            "filled": np.mean(fills[in_its_type] / np.maximum(zeros[in_its_type], 1)),
+        }
 
 
-def type_scores(adata: ad.AnnData, keep: tuple[str, ...] = (), peer: str | None = None) -> dict[str, float]:
-    """The model sees half of the molecules, and no column of `obs` but those in `keep`."""
-    rng, counts = np.random.default_rng(0), sp.csr_matrix(adata.X)
-    counts = counts[:, counts.getnnz(axis=0) >= 10]
-    seen = counts.copy()
-    seen.data = rng.binomial(counts.data.astype(np.int64), 0.5).astype(np.float32)
-    seen.eliminate_zeros()
-    deep = np.ravel(seen.sum(axis=1)) >= 50
-    counts, seen, by_type = counts[deep], seen[deep], members(adata.obs["label"].astype(str).to_numpy()[deep])
-    own, markers, off = sharpest_markers(counts, by_type)
-    others = rng.permutation(np.setdiff1d(np.arange(counts.shape[1]), markers))[:1200]
-    genes, n, at = np.r_[markers, others], len(markers), (own, np.arange(len(markers)))
+def type_scores(adata: ad.AnnData, keep: tuple[str, ...] = ()) -> dict[str, float]:
+    trial = MarkerTrial(adata, keep)
+    return trial.scores(*_answers(trial.given, trial.genes))
 
-    given = ad.AnnData(seen, adata.obs.loc[deep, list(keep)])
-    denoised, imputed = _answers_of(peer, given, genes) if peer else _answers(given, genes)
-    measured, depth = seen[:, genes].toarray(), np.ravel(seen.sum(axis=1))
-    hidden, flat = counts[:, genes].toarray() - measured, np.outer(depth, (measured.sum(axis=0) + 0.5) / depth.sum())
-    estimated, true, guess = by_type @ denoised[:, :n], by_type @ hidden[:, :n], 0.98 * denoised + 0.02 * flat
-    zeros = (measured[:, :n] == 0).astype(np.float32)
-    fills, rare = by_type @ (zeros * (imputed[:, :n] > 0)), by_type.getnnz(axis=1)[own] < 0.01 * len(depth)
-    return {
-        "recovery": 1 - deviance(hidden[:, n:], guess[:, n:]) / deviance(hidden[:, n:], flat[:, n:]),
-        "kept_rare": np.median((estimated[at] / true[at])[rare]) if rare.any() else np.nan,
-        "leak": np.median(((estimated * off).sum(axis=0) + 1) / ((true * off).sum(axis=0) + 1)),
-        "misplaced": np.mean((fills * off).sum(axis=0) / np.maximum(fills.sum(axis=0), 1)),
-        "filled": np.mean(fills[at] / np.maximum((by_type @ zeros)[at], 1)),
-    }
+
+def _pooled_rates(trial: MarkerTrial, pools: sp.csr_matrix) -> np.ndarray:
+    """Pools × genes, from a matrix of pools × cells."""
+    return pools @ trial.measured / (pools @ trial.depth)[:, None].astype(np.float32)
+
+
+def _at_best_threshold(trial: MarkerTrial, rates: np.ndarray) -> dict[str, float]:
+    """A zero is filled where its pool has some share of the gene's top rate, that of its 30th highest cell."""
+    of_markers = rates[:, : len(trial.marked)]
+    top = np.partition(of_markers, -30, axis=0)[-30]
+    tried = [trial.fill_scores(of_markers > share * top) | {"threshold": share} for share in THRESHOLDS]
+    return trial.level_scores(rates * trial.depth[:, None]) | max(tried, key=_net_fills)
+
+
+def _net_fills(scores: dict[str, float]) -> float:
+    return scores["filled"] - scores["misplaced"]
+
+
+def means_of_similar_cells(trial: MarkerTrial) -> dict[str, dict[str, float]]:
+    """What a user can do with scanpy alone. Each rival gets the settings that turn out best on these very data."""
+    import embedding  # and with it scanpy, which those who borrow from this file do not need
+    from sklearn.neighbors import kneighbors_graph
+
+    points = embedding.usual(trial.given)
+    cells = embedding.with_neighbours(points)
+    clusters, neighbours = {}, {}
+    for resolution in RESOLUTIONS:
+        pools = members(embedding.leiden(cells, resolution))
+        rates = pools.T @ _pooled_rates(trial, pools)
+        clusters[f"means of Leiden clusters, resolution {resolution}"] = _at_best_threshold(trial, rates)
+    for count in NEIGHBOURS:
+        pools = kneighbors_graph(points, count, include_self=True).astype(np.float32)
+        neighbours[f"means of {count} neighbours"] = _at_best_threshold(trial, _pooled_rates(trial, pools))
+    return dict(max(tried.items(), key=lambda item: _net_fills(item[1])) for tried in (clusters, neighbours))
 
 
 def one_type_responds(adata: ad.AnnData) -> dict[str, float]:
@@ -96,10 +153,15 @@ def one_type_responds(adata: ad.AnnData) -> dict[str, float]:
 
 
 def types(folder: Folder) -> None:
-    runs = [(atlases.planted, peer) for peer in [None, *peers.installed()]]
     rows = []
-    for make, peer in [*runs, (atlases.grown, None), (atlases.joined, None)]:
-        rows.append({"data": make.__name__, "method": peer or "default"} | type_scores(make(folder), peer=peer))
+    for make in (atlases.planted, atlases.grown, atlases.joined):
+        trial = MarkerTrial(make(folder))
+        scores = {"default": trial.scores(*_answers(trial.given.copy(), trial.genes))}
+        scores |= means_of_similar_cells(trial)
+        for peer in peers.installed() if make is atlases.planted else []:
+            values = peers.answer(peer, trial.given)[:, trial.genes]
+            scores[peer] = trial.scores(values, values)
+        rows += [{"data": make.__name__, "method": method} | found for method, found in scores.items()]
     write_table("atlas_types", rows)
 
 
