@@ -1,5 +1,7 @@
 """`use_raw`: the genes of `raw`, as an AnnData that a call can work on."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
@@ -9,14 +11,14 @@ from .._network.graph import moved
 from .._problems import listing
 from . import keys
 from .arguments import places_by_name
-from .sinks import stand_in
 
 
 def raw_data(adata: AnnData) -> AnnData:
     """`raw` with the object's cells, their annotation and `uns`. No matrix is copied."""
     if adata.raw is None:
         raise ValueError("use_raw=True, but adata.raw is empty. Leave use_raw out to read X, or name a layer.")
-    return stand_in(adata, adata.raw.X, adata.raw.var.copy(), obsm=dict(adata.obsm))
+    with warnings.catch_warnings(action="ignore"):  # about duplicate names, which the user has heard of
+        return AnnData(adata.raw.X, adata.obs.copy(deep=False), adata.raw.var.copy(), dict(adata.uns), dict(adata.obsm))
 
 
 def widened(adata: AnnData) -> tuple[AnnData, np.ndarray]:

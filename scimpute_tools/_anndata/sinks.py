@@ -1,10 +1,13 @@
 """Where layers go. This module has memory and dask; `_io` has a file and a cluster."""
 
-import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
+import numpy as np
+import scipy.sparse as sp
 from anndata import AnnData
 
 from .._engine.disk import DiskMatrix, StripedMatrix
@@ -62,22 +65,28 @@ class DaskSink(Sink):
         return matrix.map_lazily(layer.fill, layer.shape[1], layer.dtype, layer.dense)
 
 
-class FileData(AnnData):
-    """What the command line has opened. As with a backed AnnData, the object knows where its results go."""
+#: The sink for matrices that lie in an open file, or None if no file is open.
+FILE_SINK: ContextVar[Sink | None] = ContextVar("sink of the open file", default=None)
 
-    sink = Sink()
+
+@contextmanager
+def using_sink(sink: Sink) -> Iterator[None]:
+    """Meanwhile, matrices in files are read through `sink`, and the layers made from them go there."""
+    token = FILE_SINK.set(sink)
+    try:
+        yield
+    finally:
+        FILE_SINK.reset(token)
 
 
 def sink_of(adata: AnnData) -> Sink:
-    return adata.sink if isinstance(adata, FileData) else Sink()
-
-
-def stand_in(adata: AnnData, matrix: Any, var: pd.DataFrame, **slots: Any) -> AnnData:
-    """The cells, `uns` and sink of `adata`, with another matrix and other genes. No matrix is copied."""
-    with warnings.catch_warnings(action="ignore"):  # about duplicate names, which the user has heard of
-        data = FileData(matrix, adata.obs.copy(deep=False), var, dict(adata.uns), **slots)
-    data.sink = sink_of(adata)
-    return data
+    """Copies in memory, such as those that the ensemble tries its members on, keep their results in memory."""
+    sink = FILE_SINK.get()
+    if sink is None or adata.isbacked or adata.is_view:
+        return Sink()
+    matrices = [adata.X, *adata.layers.values(), None if adata.raw is None else adata.raw.X]
+    in_memory = all(matrix is None or isinstance(matrix, np.ndarray) or sp.issparse(matrix) for matrix in matrices)
+    return Sink() if in_memory else sink
 
 
 def check_memory(n_bytes: int) -> None:

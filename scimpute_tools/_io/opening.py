@@ -21,7 +21,7 @@ from .._anndata import keys
 from .._anndata.arguments import layer_names
 from .._anndata.batches import columns_of
 from .._anndata.factors.stored import model_record
-from .._anndata.sinks import FileData, Sink, check_memory
+from .._anndata.sinks import FILE_SINK, Sink, check_memory, using_sink
 from .._anndata.study import is_study_column
 from .._problems import check_choice, listing
 from . import cell_ranger, companions, tables
@@ -73,7 +73,7 @@ class InputFile:
         stored = read_slot(self.root, slot, lambda names: [name for name in names if name in chosen])
         return stored | {name: shared[name] for name in chosen if name in shared}
 
-    def data(self, options: Mapping[str, Any], *written: str, in_memory: bool = False) -> FileData:
+    def data(self, options: Mapping[str, Any], *written: str, in_memory: bool = False) -> AnnData:
         """The parts that a function with these `options` may need, and the results that it may replace or remove.
 
         `var` is read whole, and of the other slots what `_wanted` picks. Matrices stay on disk, but with `in_memory`
@@ -102,9 +102,7 @@ class InputFile:
                 raw["varm"] = read_slot(root["raw"], "varm") if keys.FACTORS in results else None
             slots = {slot: self.read(slot, partial(_wanted, slot, options, results)) for slot in _SMALL_SLOTS}
             obs, var = pd.DataFrame(slots.pop("obs"), read_index(root["obs"])), ad.io.read_elem(root["var"])
-            adata = FileData(main, obs, var, layers=layers, raw=raw, **slots)
-        adata.sink = Sink(self.scratch)
-        return adata
+            return AnnData(main, obs, var, layers=layers, raw=raw, **slots)
 
     def compression(self, options: Mapping[str, Any]) -> str:
         """That of the matrix which a function with these options reads."""
@@ -146,6 +144,8 @@ def opened(
         if scratch is None:
             stack.enter_context(writing("temporary files", "Set TMPDIR to a folder with more room."))
             scratch = Path(stack.enter_context(TemporaryDirectory()))
+        if FILE_SINK.get() is None:  # a second file, such as a reference, shares the room of the first
+            stack.enter_context(using_sink(Sink(scratch)))
         with reading(source):
             path = source if kind == "anndata" and _is_current(source) else scratch / "input"
             if path != source:

@@ -135,7 +135,8 @@ def _learn_network(arguments: Namespace) -> None:
 
 
 def _assess(arguments: Namespace) -> None:
-    from ._report import gene_panels, own_genes, report_html, verdict_in_commands
+    from ._examples import chosen_columns, find_examples
+    from ._report import report_html, verdict_in_commands
 
     if (arguments.genes or arguments.basis) and not arguments.output:
         raise ValueError("--genes and --basis choose what the report draws. Add --report report.html.")
@@ -143,12 +144,13 @@ def _assess(arguments: Namespace) -> None:
     with files(arguments) as (file, draft):
         adata, symbols = file.data(options), arguments.gene_symbols
         _attach_network(adata, arguments)
-        genes = own_genes(adata, arguments.genes, symbols, options.get("use_raw", False)) if arguments.genes else None
+        use_raw = options.get("use_raw", False)
+        genes = chosen_columns(adata, arguments.genes, symbols, use_raw) if arguments.genes else None
         basis = file.basis(arguments.basis) if draft else None
         table = tl.assess(adata, **options)
         if draft:
-            panels = gene_panels(adata, genes, basis, symbols, arguments.n_jobs)
-            draft.write_text(report_html(adata, arguments.input.name, panels), encoding="utf-8")
+            examples = find_examples(adata, genes, basis, symbols, arguments.n_jobs)
+            draft.write_text(report_html(adata, arguments.input.name, examples), encoding="utf-8")
     verdict = verdict_in_commands(adata.uns[keys.ASSESSMENT], str(arguments.input))
     print(table.T.to_string(na_rep=""), verdict, sep="\n\n")
     _print_ambient(adata.uns[keys.ASSESSMENT])

@@ -16,7 +16,7 @@ from anndata import AnnData
 
 from .._anndata import keys
 from .._anndata.arguments import gene_mask, gene_names
-from .._anndata.sinks import Sink
+from .._anndata.sinks import Sink, using_sink
 from .._engine.layer import Layer
 from .._engine.memory import require_memory
 from .._io.cluster import ClusterSink
@@ -62,9 +62,7 @@ def editing(arguments: Namespace, options: dict[str, Any], key: str, in_memory: 
             compression = file.compression(options)
         address = getattr(arguments, "scheduler", None)
         sink = ClusterSink(file, draft, compression, address) if address else FileSink(file, draft, compression)
-        with sink, sink.recording(adata):
-            if not in_memory:
-                adata.sink = sink
+        with sink, sink.recording(adata), nullcontext() if in_memory else using_sink(sink):
             yield adata
 
 
@@ -78,9 +76,8 @@ def into_table(arguments: Namespace, options: dict[str, Any], key: str, in_memor
         columns = np.flatnonzero(gene_mask(adata, **chosen_mask(adata, arguments)))
         require_memory(_BYTES_PER_CSV_VALUE * adata.n_obs * len(columns), "The table", "Name fewer genes.")
         sink = _ColumnSink(file.scratch, columns)
-        if not in_memory:
-            adata.sink = sink
-        yield adata
+        with nullcontext() if in_memory else using_sink(sink):
+            yield adata
         values = dense(adata.layers[key][:, columns]) if in_memory else sink.layers[key]
         names = gene_names(adata, arguments.gene_symbols)[columns]
         # By way of text, so that a float32 is not written with the digits of a float64.

@@ -9,19 +9,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
 
-import numpy as np
 from anndata import AnnData
 
-from .. import pl, pp
+from .. import pl
 from .._anndata import keys
-from .._anndata.arguments import gene_columns, gene_mask, gene_names
 from .._anndata.batches import columns_of
 from .._anndata.factors.ambient import ambient_in_words
-from .._anndata.options import Options
-from .._anndata.prepared import Input, prepare
-from .._anndata.raw import raw_data
-from .._engine.model import IMPUTED
-from .._evaluation.assess.groups import principal_map
 from .._evaluation.assess.verdict import (
     HELPS,
     NO_GAIN,
@@ -29,114 +22,38 @@ from .._evaluation.assess.verdict import (
     SCORES,
     advise,
     as_text,
-    helpful,
     is_outside,
 )
-from .._evaluation.methods import ANSWER, as_by_default, as_data, options_for, sample_of
-from .._io.genes import chosen_genes
-from .._numerics.sparse import dense
-from .._numerics.workers import serial_libraries
-from .._problems import ImputationWarning
 from ..pl._canvas import stored
 from ._arguments import in_flags
-
-N_BEST, MAX_GENES = 6, 24
-#: In the sample: the key of the result, and that of the embedding.
-LAYER, BASIS = ANSWER, "X_shown"
-_WHY_NOT = {
-    "no evidence": "it does not vary with the other genes beyond chance, so similar cells say nothing about its zeros",
-    "too rare": "too few cells detect it to learn from",
-    "not detected": "none of these cells detects it",
-    "no zeros": "every cell detects it, so there is nothing to fill",
-    "not gene expression": "it is not gene expression, according to its name or var['feature_types']",
-    "not in the network": "the network has no predictors for it",
-    "too few cells": "there are too few cells to learn it from",
-    "too few genes": "too few genes are detected to predict it from",
-    "too few dropouts": "too few of its zeros were taken for dropouts",
-    "no mixture": "its values could not be parted into dropouts and expression",
-    "undecided": "no method was clearly the best for it",
-}
+from ._examples import BASIS, LAYER, Example, Examples
 
 
-def own_genes(adata: AnnData, words: list[str], symbols: str | None, use_raw: bool) -> np.ndarray:
-    """The columns that --genes names."""
-    data = raw_data(adata) if use_raw else adata
-    chosen = chosen_genes(words, data.var, gene_names(data, symbols))
-    columns = np.flatnonzero(gene_mask(data, chosen))
-    if not 0 < len(columns) <= MAX_GENES:
-        raise ValueError(f"--genes names {len(columns):,} genes. A report draws from 1 to {MAX_GENES}.")
-    return columns
-
-
-def gene_panels(
-    adata: AnnData, own: np.ndarray | None, basis: tuple[str, Any] | None, symbols: str | None, n_jobs: int | None
-) -> str:
-    """After `tl.assess`: a sample of the cells before and after, for the user's `own` genes or else the best."""
-    record = adata.uns[keys.ASSESSMENT]
-    helping = helpful(record["scores"])
-    method = helping[0] if helping else record["scores"].index[1]
-    best = record["genes"]["gene"][record["genes"]["method"] == method][: N_BEST if helping else 0]
-    if own is None and best.empty:
+def _examples(examples: Examples | None, n_cells: int) -> str:
+    if examples is None:
         return ""
-    arguments = "layer", "use_raw", "scale", "batch_key", "auto_batches", "rng", "umi"
-    assessed = {name: record["params"].get(name) for name in arguments}
-    given = prepare(adata, Options(**assessed, n_jobs=n_jobs))
-    columns = gene_columns(given.adata.var_names, list(best)) if own is None else own
-    with serial_libraries():
-        cells = sample_of(given, record["params"]["n_cells"])
-        points = principal_map(cells, given.seed) if basis is None else basis[1][cells.rows]
-    data = _imputed(given, cells.rows, method, columns)
-    data.obsm[BASIS], key = points, basis[0] if basis else None
-    if not (placed := np.isfinite(points).all(axis=1)).any():
-        raise ValueError(f"obsm[{key!r}] holds only NaN or infinity. Choose another embedding with --basis.")
-    data, names = data if placed.all() else data[placed].copy(), gene_names(given.adata, symbols)
-    genes = "The genes that were recovered best" if own is None else "The genes that you chose"
-    drawn = "all cells" if data.n_obs == adata.n_obs else f"{data.n_obs:,} of the {adata.n_obs:,} cells"
-    placing = f"“{key}”" if key else "two principal components, since the file has no embedding"
-    words = f"{genes}, before and after {method}, in {drawn}. The cells are placed by {placing}. Zeros are grey."
-    if data.n_obs < adata.n_obs:
+    n_drawn = examples.sample.n_obs
+    genes = "The genes that you chose" if examples.were_chosen else "The genes that were recovered best"
+    drawn = "all cells" if n_drawn == n_cells else f"{n_drawn:,} of the {n_cells:,} cells"
+    placing = f"“{examples.basis}”" if examples.basis else "two principal components, since the file has no embedding"
+    words = f"{genes}, before and after {examples.method}, in {drawn}. "
+    words += f"The cells are placed by {placing}. Zeros are grey."
+    if n_drawn < n_cells:
         words += " A run on the whole file may find evidence for more genes."
-    figures = "\n".join(_panel(data, column, str(names[column]), method) for column in columns)
+    figures = "\n".join(_panel(examples.sample, gene, examples.method) for gene in examples.genes)
     return f'<h2>Genes before and after</h2>\n<p>{escape(words)}</p>\n<div class="panels">{figures}</div>'
 
 
-def _imputed(given: Input, rows: np.ndarray, method: str, columns: np.ndarray) -> AnnData:
-    """Those cells, with all that was measured in them, and the method's result for the `columns`."""
-    genes = np.arange(given.adata.n_vars)
-    data = as_data(given, given.scale, given.matrix.take(rows), rows, genes)
-    data.obs_names, data.var_names = rows.astype(str), genes.astype(str)  # the user's names may repeat
-    function = getattr(pp, method)
-    with warnings.catch_warnings(action="ignore", category=ImputationWarning):  # each gene's status says it
-        function(data, mask_var=np.isin(genes, columns), **options_for(function, as_by_default(given, function)))
-    return data
-
-
-def _outcome(data: AnnData, column: int, method: str) -> str:
-    """Whether the gene was imputed, and why."""
-    status = str(data.var[keys.status(LAYER)].iloc[column])
-    before, after = (dense(matrix[:, [column]]) for matrix in (data.X, data.layers[LAYER]))
-    n_zeros, n_filled = np.count_nonzero(before == 0), np.count_nonzero((before == 0) & (after > 0))
-    if status != IMPUTED:
-        evened = " Only its counting noise was evened out." if n_filled else ""
-        return f"Not imputed: {_WHY_NOT.get(status, status)}.{evened}"
-    if not n_filled:
-        return f"No zero was filled: {'none was taken for a dropout' if n_zeros else _WHY_NOT['no zeros']}."
-    why = f"{method} takes these zeros for dropouts"
-    if (reliability := keys.of(LAYER, "reliability")) in data.var:
-        why = f"it varies with the other genes, which explain {data.var[reliability].iloc[column]:.0%} of its variation"
-    return f"Imputed: {why}. Zeros filled: {n_filled:,} of {n_zeros:,}."
-
-
-def _panel(data: AnnData, column: int, name: str, method: str) -> str:
+def _panel(data: AnnData, gene: Example, method: str) -> str:
     from matplotlib.figure import Figure
 
     figure = Figure((5.6, 2.6), layout="constrained")
     axes = figure.subplots(1, 2)
-    pl.genes(data, str(column), key=LAYER, basis=BASIS, size=min(15_000 / data.n_obs, 20), ax=axes, show=False)
+    pl.genes(data, str(gene.column), key=LAYER, basis=BASIS, size=min(15_000 / data.n_obs, 20), ax=axes, show=False)
     for panel, title in zip(axes, ["measured", f"after {method}"], strict=True):
         panel.set(ylabel="", title=title)
-    picture = _image(figure, f"{name} on the embedding, measured and after {method}")
-    caption = f"<h3>{escape(name)}</h3>{escape(_outcome(data, column, method))}"
+    picture = _image(figure, f"{gene.name} on the embedding, measured and after {method}")
+    caption = f"<h3>{escape(gene.name)}</h3>{escape(gene.outcome)}"
     return f"<figure><figcaption>{caption}</figcaption>{picture}</figure>"
 
 
@@ -188,12 +105,17 @@ _ORDER = list(dict.fromkeys([*_HELPS, *_INVENTS, *SCORES]))
 def verdict_in_commands(record: Mapping[str, Any], source: str) -> str:
     """The verdict, with advice for the command line."""
     params = record["params"]
-    flags = ["--layer", params["layer"]] if "layer" in params else ["--use-raw"] * bool(params["use_raw"])
+    flags = ["--use-raw"] if params["use_raw"] else []
+    if "layer" in params:
+        flags = ["--layer", params["layer"]]
     named = [] if params.get("auto_batches") else columns_of(params.get("batch_key"))
 
     def impute(method: str) -> str:
-        options = ["--method", method] * (method != "impute") + ["--batch-key", ",".join(named)] * bool(named)
-        options += ["--scale", params["scale"]] * (params["scale"] != "auto")
+        options = [] if method == "impute" else ["--method", method]
+        if named:
+            options += ["--batch-key", ",".join(named)]
+        if params["scale"] != "auto":
+            options += ["--scale", params["scale"]]
         return _command("impute", source, "imputed.h5ad", *options, *flags)
 
     markers = _command("markers", source, "--groupby", params.get("groupby", "COLUMN"), *flags)
@@ -205,7 +127,7 @@ def _command(*words: str) -> str:
     return f"run “{shlex.join(['scimpute-tools', *words])}”"
 
 
-def report_html(adata: AnnData, title: str, panels: str = "") -> str:
+def report_html(adata: AnnData, title: str, examples: Examples | None = None) -> str:
     """The page for `uns["assessment"]`, to be written as UTF-8. `title` is the name of the input."""
     record = stored(adata, keys.ASSESSMENT, "verdict", "tl.assess")
     helps = (record["scores"]["verdict"] == HELPS).any()
@@ -221,9 +143,9 @@ def report_html(adata: AnnData, title: str, panels: str = "") -> str:
 </head>
 <body>
 <h1>{escape(title)}</h1>
-<p class="verdict{" good" * int(helps)}">{escape(verdict_in_commands(record, title))}</p>
+<p class="{"verdict good" if helps else "verdict"}">{escape(verdict_in_commands(record, title))}</p>
 {_reasons(record)}
-{panels}
+{_examples(examples, adata.n_obs)}
 <h2>Scores</h2>
 {_scores(record, scores)}
 <h2>Does it help?</h2>
