@@ -121,7 +121,7 @@ class Run:
 
     def report(self, names: Iterable[str]) -> None:
         for name in names:
-            print(f"{name}: {'FAILED after ' * (name in self.failed)}{self.seconds[name]:.0f} s", flush=True)
+            print(f"{name}: {'FAILED after ' if name in self.failed else ''}{self.seconds[name]:.0f} s", flush=True)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -137,7 +137,8 @@ def _cell_zeros(compared: np.ndarray, cells: Cells) -> np.ndarray:
 def _count_zeros_up_to(compared: np.ndarray, limits: tuple[np.ndarray, ...], cells: Cells) -> tuple[np.ndarray, ...]:
     """For each of `limits`, per gene: its zeros in cells that have at most so many zeros."""
     cell_zeros = _cell_zeros(compared, cells)
-    ordered, entries = np.sort(cell_zeros), rows_of(cells.counts)[1:]
+    ordered = np.sort(cell_zeros)
+    entries = rows_of(cells.counts)[1:]
     return tuple(
         np.searchsorted(ordered, limit, side="right") - _detections_up_to(limit, cell_zeros, *entries)
         for limit in limits
@@ -182,7 +183,8 @@ def thresholds(gene_zeros: np.ndarray, n_cells: int, n_genes: int, alpha: float,
     """
     found = np.empty(len(gene_zeros), np.int64)
     for gene in range(len(gene_zeros)):
-        low, high = -1, n_genes + 1
+        low = -1
+        high = n_genes + 1
         while high - low > 1:
             middle = (low + high) // 2
             if (_p_value(gene_zeros[gene], middle, n_cells, n_genes, over) < alpha) == over:

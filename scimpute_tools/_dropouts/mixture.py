@@ -89,9 +89,11 @@ def fit_mixture(
     n_clusters = n_clusters or int(np.clip(len(sample) // _CELLS_PER_CLUSTER, 1, _MAX_CLUSTERS))
     groups_of: Callable[[sp.csr_matrix, np.ndarray], np.ndarray]
     if labels is None:
-        groups_of, n_groups = _cluster(excess, sample.rows, n_clusters, dataset.rng(), dataset.workers), n_clusters
+        groups_of = _cluster(excess, sample.rows, n_clusters, dataset.rng(), dataset.workers)
+        n_groups = n_clusters
     else:
-        groups_of, n_groups = partial(_given_labels, labels), labels.max() + 1
+        groups_of = partial(_given_labels, labels)
+        n_groups = labels.max() + 1
     groups = groups_of(excess, sample.rows)
     wanted = dataset.wanted | (not only_wanted)
     fitted = dataset.workers.map(lambda group: _fit_group(excess[groups == group], wanted), range(n_groups), "Mixtures")
@@ -113,7 +115,8 @@ def _given_labels(labels: np.ndarray, excess: sp.csr_matrix, rows: np.ndarray) -
 
 def _fit_group(excess: sp.csr_matrix, wanted: np.ndarray) -> np.ndarray:
     """Further genes are fitted only until it is clear that the group has enough valid ones."""
-    parameters, others = _fit_genes(keep_columns(excess, wanted)), np.flatnonzero(~wanted)
+    parameters = _fit_genes(keep_columns(excess, wanted))
+    others = np.flatnonzero(~wanted)
     for part in slices(len(others), 1000):
         if np.isfinite(parameters[:, 0]).sum() >= _MIN_VALID_GENES:
             break
@@ -124,10 +127,12 @@ def _fit_group(excess: sp.csr_matrix, wanted: np.ndarray) -> np.ndarray:
 def mixture_sample(dataset: Dataset, labels: np.ndarray | None) -> Cells:
     if labels is None or len(dataset) <= SAMPLE_SIZE:
         return dataset.sample(SAMPLE_SIZE)
-    rng, own, drawn = dataset.rng(), labels[dataset.rows], []
-    for label, size in zip(*np.unique(own, return_counts=True), strict=True):
+    rng = dataset.rng()
+    row_labels = labels[dataset.rows]
+    drawn = []
+    for label, size in zip(*np.unique(row_labels, return_counts=True), strict=True):
         quota = max(_CELLS_PER_LABEL, size * SAMPLE_SIZE // len(dataset))
-        drawn.append(rng.permutation(dataset.rows[own == label])[:quota])
+        drawn.append(rng.permutation(dataset.rows[row_labels == label])[:quota])
     return dataset.take(np.sort(np.concatenate(drawn)))
 
 
@@ -189,7 +194,8 @@ class Clusters:
         places = places_in(self.rows, rows)
         labels = self.labels[places]
         if (unseen := places < 0).any():
-            points, known = self.embedding.components.scores(excess[unseen]), self.embedding.points[self.labels >= 0]
+            points = self.embedding.components.scores(excess[unseen])
+            known = self.embedding.points[self.labels >= 0]
             closest = nearest(points, known, 1)[0][:, 0]
             is_near = np.linalg.norm(points - known[closest], axis=1) <= self.outlier_distance
             labels[unseen] = np.where(is_near, self.labels[self.labels >= 0][closest], -1)
@@ -207,7 +213,8 @@ def _cluster(
     gaps = np.linalg.norm(points - points[neighbors[:, 0]], axis=1)
     lower, upper = np.quantile(gaps, [0.25, 0.75])
     limit = float(upper + 1.5 * (upper - lower))
-    graph, inside = neighbor_graph(neighbors, len(points)).astype(np.float64), gaps <= limit
+    graph = neighbor_graph(neighbors, len(points)).astype(np.float64)
+    inside = gaps <= limit
     labels = np.full(len(points), -1, np.int32)
     labels[inside] = _spectral((graph + graph.T)[inside][:, inside], n_clusters, rng)
     return Clusters(embedding, rows, labels, limit)
@@ -215,7 +222,8 @@ def _cluster(
 
 def _spectral(graph: sp.csr_matrix, n_clusters: int, rng: np.random.Generator) -> np.ndarray:
     """Spectral clustering (Ng, Jordan & Weiss), regularised so that disconnected parts give no equal eigenvalues."""
-    n, regularisation = graph.shape[0], 0.1
+    n = graph.shape[0]
+    regularisation = 0.1
     scaling = 1 / np.sqrt(np.asarray(graph.sum(axis=1)).ravel() + regularisation)
 
     def spread(vector: np.ndarray) -> np.ndarray:
@@ -246,7 +254,8 @@ def probability(values: np.ndarray, parameters: np.ndarray, rows: np.ndarray) ->
     """Of the gamma part, for each value under the row of `parameters` that `rows` names."""
     out = np.empty(len(values))
     for at in range(len(values)):
-        value, row = values[at], parameters[rows[at]]
+        value = values[at]
+        row = parameters[rows[at]]
         if row[1] <= _MAX_SHAPE and value * row[2] > _FAR_ABOVE:
             out[at] = 0
         else:
@@ -281,7 +290,9 @@ def _fit_columns(values: np.ndarray, logs: np.ndarray, indptr: np.ndarray, n_cel
 def _fit_gene(values: np.ndarray, logs: np.ndarray, n_cells: int, out: np.ndarray) -> None:
     """EM, in which the zeros are one weighted point. A failed fit leaves `out` as it is."""
     n_zeros = n_cells - len(values)
-    share, shape, rate = n_zeros / n_cells if n_zeros else 0.01, 0.5, 1.0
+    share = n_zeros / n_cells if n_zeros else 0.01
+    shape = 0.5
+    rate = 1.0
     mean = deviation = previous = 0.0
     for value in values:
         mean += value / len(values)
@@ -316,11 +327,16 @@ def _fit_gene(values: np.ndarray, logs: np.ndarray, n_cells: int, out: np.ndarra
             previous = likelihood
         if done == 101:
             break
-        share, mean = lost / n_cells, mean + kept_sum / kept
+        share = lost / n_cells
+        mean = mean + kept_sum / kept
         deviation = math.sqrt(max(kept_squares / kept - (kept_sum / kept) ** 2, 0.0))
         shape = _gamma_shape(math.log(lost_sum / lost) - lost_logs / lost)
         rate = shape * lost / lost_sum
-    out[0], out[1], out[2], out[3], out[4] = share, shape, rate, mean, deviation
+    out[0] = share
+    out[1] = shape
+    out[2] = rate
+    out[3] = mean
+    out[4] = deviation
 
 
 @kernel

@@ -49,7 +49,8 @@ class FillRule:
     def fit(self, estimator: Estimator, joint: Dataset) -> Estimator:
         """Fit the detector on all groups, and return `estimator` under this rule."""
         fit_detector = self.neighbors_of if is_named(self.dropouts, "neighbors") else detector_fitter(self.dropouts)
-        detector, calibrated = fit_detector(joint), is_calibrated(self.calibrate, joint.scale.umi)
+        detector = fit_detector(joint)
+        calibrated = is_calibrated(self.calibrate, joint.scale.umi)
         neighbors = detector.neighbors if isinstance(detector, InflatedZeros) else None
         if isinstance(detector, NeighborDetector):
             neighbors = detector

@@ -147,10 +147,13 @@ def _surprisal(
 ) -> np.ndarray:
     surprisal, shares = np.empty(len(profile), np.float32), np.empty(log_shares.shape[1], np.float32)
     for cell in range(len(profile)):
-        counts, genes = data[indptr[cell] : indptr[cell + 1]], indices[indptr[cell] : indptr[cell + 1]]
-        own, depth, total = log_shares[profile[cell]], np.float32(0), np.float32(0)
+        counts = data[indptr[cell] : indptr[cell + 1]]
+        genes = indices[indptr[cell] : indptr[cell + 1]]
+        of_profile = log_shares[profile[cell]]
+        depth = np.float32(0)
+        total = np.float32(0)
         for at in range(len(counts)):
-            shares[at] = own[genes[at]]
+            shares[at] = of_profile[genes[at]]
             depth += counts[at]
         offset = log(depth) + np.float32(1)
         for at in range(len(counts)):
@@ -164,7 +167,8 @@ def _fit_profiles(cells: Cells, rng: np.random.Generator) -> _Profiles:
     counts = _capped(cells)
     by_gene = counts.T.tocsr()
     overall = row_sums(by_gene) + 0.5
-    profile, typical = rng.integers(N_PROFILES, size=len(cells)), np.arange(len(cells)) % 2 == 0
+    profile = rng.integers(N_PROFILES, size=len(cells))
+    typical = np.arange(len(cells)) % 2 == 0
     for _ in range(6):
         pooled = product(by_gene, np.eye(N_PROFILES)[profile] * typical[:, None]) + 0.1 / N_PROFILES * overall[:, None]
         log_shares = np.log(pooled / pooled.sum(axis=0)).astype(np.float32)
@@ -185,7 +189,7 @@ def _standardised(surprisal: np.ndarray, profile: np.ndarray, genes_per_cell: np
     """Residuals of surprisal on log depth within each profile, as z-scores by the median absolute deviation."""
     excess = np.zeros(len(surprisal))
     for kind in np.unique(profile):
-        own = profile == kind
-        depth = np.vander(np.log(genes_per_cell[own]), 2)
-        excess[own] = surprisal[own] - depth @ np.linalg.lstsq(depth, surprisal[own])[0]
+        is_member = profile == kind
+        depth = np.vander(np.log(genes_per_cell[is_member]), 2)
+        excess[is_member] = surprisal[is_member] - depth @ np.linalg.lstsq(depth, surprisal[is_member])[0]
     return excess / max(1.48 * np.median(np.abs(excess)), 0.1)

@@ -20,9 +20,12 @@ class DiskMatrix(Matrix):
     """A group in anndata's encoding of a CSR matrix. Only its row offsets are held in memory."""
 
     def __init__(self, group: Any, shape: tuple[int, int] | None = None) -> None:
-        self.data, self.indices = group["data"], group["indices"]
+        self.data = group["data"]
+        self.indices = group["indices"]
         self.indptr = np.asarray(group["indptr"][:], np.int64)
-        self.shape, self.dtype, self.is_sparse = shape or _shape(group), np.dtype(self.data.dtype), True
+        self.shape = shape or _shape(group)
+        self.dtype = np.dtype(self.data.dtype)
+        self.is_sparse = True
         fits = len(self.indptr) == self.shape[0] + 1 and self.indptr[-1] <= min(self.data.size, self.indices.size)
         if not fits or (np.diff(self.indptr) < 0).any():
             raise OSError(f"The matrix {group.name} is damaged: its offsets do not fit its values.")
@@ -47,7 +50,9 @@ class StripedMatrix(Matrix):
     """A CSC matrix on disk, rewritten once into `scratch` as stripes of columns, each of them CSR."""
 
     def __init__(self, group: Any, scratch: Path, shape: tuple[int, int] | None = None) -> None:
-        self.shape, self.dtype, self.is_sparse = shape or _shape(group), np.dtype(group["data"].dtype), True
+        self.shape = shape or _shape(group)
+        self.dtype = np.dtype(group["data"].dtype)
+        self.is_sparse = True
         indptr = np.asarray(group["indptr"][:], np.int64)
         cuts = [0, *np.flatnonzero(np.diff(indptr[:-1] // (4 * READ_ENTRIES))) + 1, self.shape[1]]
         self.stripes = []

@@ -43,7 +43,7 @@ class Filler:
         if len(kinds) == 1:
             return self._fill_alike(given, rows)
         members = [np.flatnonzero(kind_of == kind) for kind in kinds]
-        parts = [self._fill_alike(given[own], rows[own]) for own in members]
+        parts = [self._fill_alike(given[alike], rows[alike]) for alike in members]
         blocks = [part.values for part in parts]
         stacked = np.vstack(blocks) if self.dense else sp.vstack(blocks, format="csr")
         tallies: Counter[str] = Counter()
@@ -53,7 +53,8 @@ class Filler:
 
     def _fill_alike(self, given: sp.csr_matrix, rows: np.ndarray) -> Filled:
         group = self.group_of[rows[0]]
-        model, reader = self.models[group], self.readers[group]
+        model = self.models[group]
+        reader = self.readers[group]
         if model is None or len(model.genes) == 0 or not self.usable[rows[0]]:
             if self.output_scale != "input":
                 cells = reader(given, rows)
@@ -61,9 +62,11 @@ class Filler:
             return Filled(given.toarray() if self.dense else given)
         cells = reader(given, rows)
         estimate = model.predict(cells)
-        genes, values = model.genes, estimate.values
+        genes = model.genes
+        values = estimate.values
         if not (wanted := self.wanted[group, genes]).all():
-            genes, values = genes[wanted], values.compress(wanted, axis=1)
+            genes = genes[wanted]
+            values = values.compress(wanted, axis=1)
         values = np.ascontiguousarray(values, np.float32)
         depth = cells.depth if estimate.depth is None else estimate.depth
         if self.output_scale == "input":
@@ -85,7 +88,8 @@ class Filler:
             counts = np.log1p(counts * (LOG1P_TOTAL / per_entry(cells.counts, depth)))
         if len(counts) == given.nnz:
             return with_data(given, counts.astype(given.dtype))
-        data, is_gene = given.data.copy(), cells.counts.getnnz(axis=0) > 0
+        data = given.data.copy()
+        is_gene = cells.counts.getnnz(axis=0) > 0
         data[is_gene[given.indices]] = counts
         return with_data(given, data)
 
@@ -114,7 +118,9 @@ def merge(
     place = (-1 - np.searchsorted(genes, np.arange(given.shape[1]))).astype(np.int32)
     place[genes] = np.arange(len(genes))
     room = values.size + given.nnz + 1  # what is never written costs no memory
-    data, indices, indptr = np.empty(room, given.dtype), np.empty(room, np.int32), np.zeros_like(given.indptr)
+    data = np.empty(room, given.dtype)
+    indices = np.empty(room, np.int32)
+    indptr = np.zeros_like(given.indptr)
     n_filled = _merge_sparse(*arguments, place, data, indices, indptr)
     return sp.csr_matrix((data[: indptr[-1]], indices[: indptr[-1]], indptr), shape=given.shape), n_filled
 
@@ -161,7 +167,8 @@ def _merge_dense(
         for entry in range(indptr[cell], indptr[cell + 1]):
             row[indices[entry]] = data[entry]
         for column in range(len(genes)):
-            measured, value = row[genes[column]], values[cell, column]
+            measured = row[genes[column]]
+            value = values[cell, column]
             usable = (value > 0) & (value < np.inf)
             n_filled += usable & (measured == 0)
             row[genes[column]] = measured if keep_measured and measured > 0 else value if usable else 0
@@ -181,10 +188,12 @@ def _merge_sparse(
     out_indices: np.ndarray,
     out_indptr: np.ndarray,
 ) -> int:
-    end, n_measured = np.uint64(0), 0
+    end = np.uint64(0)
+    n_measured = 0
     others = np.empty(len(place) + 1, np.int64)  # a cell's entries outside `genes`
     for cell in range(len(values)):
-        row, n_others = values[cell], 0
+        row = values[cell]
+        n_others = 0
         for at in range(len(row)):  # apart, since this loop vectorises
             row[at] = row[at] if row[at] < np.inf else 0
         for entry in range(indptr[cell], indptr[cell + 1]):
@@ -200,11 +209,13 @@ def _merge_sparse(
             last = np.uint64(len(genes) if other == n_others else -1 - place[indices[others[other]]])
             for kept in range(first, last):  # written first and kept by advancing, since no branch could be predicted
                 estimate = row[kept]
-                out_data[end], out_indices[end] = estimate, genes[kept]
+                out_data[end] = estimate
+                out_indices[end] = genes[kept]
                 end += np.uint64(estimate > 0)
             first = last
             if other < n_others:
-                out_data[end], out_indices[end] = data[others[other]], indices[others[other]]
+                out_data[end] = data[others[other]]
+                out_indices[end] = indices[others[other]]
                 end += np.uint64(1)
         out_indptr[cell + 1] = end
     return int(end) - n_measured

@@ -63,7 +63,8 @@ class Layer:
 def collect_dense(
     blocks: Iterable[np.ndarray], shape: tuple[int, int], dtype: np.dtype, workers: Workers
 ) -> np.ndarray:
-    array, start = np.empty(shape, dtype), 0
+    array = np.empty(shape, dtype)
+    start = 0
     with _Copier(workers) as copier:
         for block in blocks:
             copier.put(array[start : start + len(block)], block)
@@ -80,7 +81,8 @@ def collect_sparse(
     row = 0
     with _Copier(workers) as copier:
         for block in blocks:
-            start, end = indptr[row], indptr[row] + block.nnz
+            start = indptr[row]
+            end = indptr[row] + block.nnz
             if end > len(data):
                 copier.wait()
                 data.resize(end + end // 8, refcheck=False)

@@ -32,7 +32,7 @@ def canonical(block: Any) -> sp.csr_matrix:
         block = block.tocsr()
         types = (block.data, dtype), (block.indices, np.int32), (block.indptr, np.int32)
         # Kernels are compiled for writable arrays, though none writes to these.
-        data, indices, indptr = (np.require(part, own, ["C", "W", "E"]) for part, own in types)
+        data, indices, indptr = (np.require(part, kind, ["C", "W", "E"]) for part, kind in types)
         result = csr_of(data[: indptr[-1]], indices[: indptr[-1]], indptr, block.shape)
         if _is_canonical(result.data, result.indices, result.indptr):
             result.has_canonical_format = True
@@ -113,7 +113,8 @@ def read_columns(matrix: Matrix, columns: np.ndarray, workers: Workers) -> sp.cs
 
 @kernel
 def _find(indices: np.ndarray, place: np.ndarray) -> np.ndarray:
-    found, count = np.empty(len(indices), np.int64), 0
+    found = np.empty(len(indices), np.int64)
+    count = 0
     for entry in range(len(indices)):
         if place[indices[entry]] >= 0:
             found[count] = entry

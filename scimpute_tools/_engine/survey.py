@@ -20,7 +20,9 @@ class BadValue(Exception):
 
     def __init__(self, cell: int, gene: int, value: float) -> None:
         super().__init__(cell, gene, value)
-        self.cell, self.gene, self.value = cell, gene, value
+        self.cell = cell
+        self.gene = gene
+        self.value = value
 
 
 class CellStats(NamedTuple):
@@ -41,17 +43,21 @@ class Survey:
     def __init__(
         self, matrix: Matrix, is_expression: np.ndarray, group_of: np.ndarray, workers: Workers, signed: bool
     ) -> None:
-        self.matrix, self.is_expression, self.group_of, self.workers = matrix, is_expression, group_of, workers
+        self.matrix = matrix
+        self.is_expression = is_expression
+        self.group_of = group_of
+        self.workers = workers
         self.genes_per_cell = np.zeros(matrix.shape[0], np.int32)
         sizes = np.bincount(group_of)  # thousands of groups are small ones, whose counts fit a byte or two
         self.cells_per_gene = np.zeros((len(sizes), matrix.shape[1]), np.min_scalar_type(-1 - sizes.max()))
         self.largest = self.smallest = 0.0
         stats = np.zeros((len(CellStats._fields), matrix.shape[0]), np.float32)
-        for rows, per_cell, groups, per_gene, own in self._blocks(np.arange(matrix.shape[0]), signed):
+        for rows, per_cell, groups, per_gene, block_stats in self._blocks(np.arange(matrix.shape[0]), signed):
             self.genes_per_cell[rows] = per_cell
             self.cells_per_gene[groups] += per_gene
-            stats[:, rows] = own.clip(-1e38, 1e38)
-            self.largest, self.smallest = max(self.largest, own[2].max()), min(self.smallest, own[1].min())
+            stats[:, rows] = block_stats.clip(-1e38, 1e38)
+            self.largest = max(self.largest, block_stats[2].max())
+            self.smallest = min(self.smallest, block_stats[1].min())
         self.stats = CellStats(*stats)
 
     def exclude(self, rows: np.ndarray) -> None:
@@ -90,7 +96,8 @@ def _tally(
     data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, group: np.ndarray, per_gene: np.ndarray, out: np.ndarray
 ) -> None:
     for cell in range(len(group)):
-        values, detections = data[indptr[cell] : indptr[cell + 1]], per_gene[group[cell]]
+        values = data[indptr[cell] : indptr[cell + 1]]
+        detections = per_gene[group[cell]]
         if len(values) == 0:
             continue
         for gene in indices[indptr[cell] : indptr[cell + 1]]:
@@ -98,7 +105,11 @@ def _tally(
         lowest = highest = values[0]
         for value in values:
             lowest, highest = value if value < lowest else lowest, value if value > highest else highest
-        total, fractional, ones, few, tied = 0.0, 0, 0, 0, 0
+        total = 0.0
+        fractional = 0
+        ones = 0
+        few = 0
+        tied = 0
         for entry in range(len(values)):
             value = values[entry]
             whole = np.rint(value)
@@ -107,7 +118,10 @@ def _tally(
             ones += whole == 1
             few += whole <= 5
             tied += value == lowest
-        out[0, cell], out[1, cell], out[2, cell], out[3, cell] = total, lowest, highest, fractional
+        out[0, cell] = total
+        out[1, cell] = lowest
+        out[2, cell] = highest
+        out[3, cell] = fractional
         out[4, cell], out[5, cell], out[6, cell] = ones, few, tied
 
 
@@ -129,7 +143,7 @@ def near_empty(genes_per_cell: np.ndarray, group_of: np.ndarray) -> np.ndarray:
     rows = np.flatnonzero(genes_per_cell)
     rows = rows[np.argsort(group_of[rows], kind="stable")]
     groups = np.split(rows, np.flatnonzero(np.diff(group_of[rows])) + 1) if len(rows) else []
-    found = [own[genes_per_cell[own] < _fewest_genes(genes_per_cell[own])] for own in groups]
+    found = [members[genes_per_cell[members] < _fewest_genes(genes_per_cell[members])] for members in groups]
     return np.sort(np.concatenate([rows[:0], *found]))
 
 

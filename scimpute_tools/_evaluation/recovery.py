@@ -34,15 +34,21 @@ class HiddenValues:
     """
 
     def __init__(self, trial: Trial, workers: Workers) -> None:
-        self.trial, self.workers, self.measured = trial, workers, non_zeros(trial.seen)
-        self.band, step = trial.depth_bands(40, 8), block_rows(4 * trial.n_real)
+        self.trial = trial
+        self.workers = workers
+        self.measured = non_zeros(trial.observed)
+        self.band = trial.depth_bands(40, 8)
+        step = block_rows(4 * trial.n_real)
         bands = [np.flatnonzero(self.band == number) for number in range(self.band.max() + 1)]
         self.blocks = [cells[part] for cells in bands for part in slices(len(cells), step)]
         self.behind_zeros = trial.hidden - trial.hidden.multiply(self.measured)
         order = np.concatenate(self.blocks)
         entries = self.behind_zeros[order].tocoo()
-        self.values, self.cell, self.gene = entries.data.astype(np.float64), order[entries.row], entries.col
-        self.place, self.size = self.band[self.cell] * trial.n_real + self.gene, trial.size[self.cell]
+        self.values = entries.data.astype(np.float64)
+        self.cell = order[entries.row]
+        self.gene = entries.col
+        self.place = self.band[self.cell] * trial.n_real + self.gene
+        self.size = trial.size[self.cell]
         #: Bands × genes: the sizes of the cells with a zero, summed.
         self.exposure = self._at_zeros(self.band, trial.size.astype(np.float64)).clip(1e-9)
         self.flat = self.size / self.exposure.take(self.place)
@@ -51,8 +57,9 @@ class HiddenValues:
         self.possible = self.values * np.log(perfect / self.flat)
         self.totals = self.by_gene(self.values)
         if trial.molecules:
-            batch, depth = np.unique(trial.batch, return_inverse=True)[1], row_sums(trial.seen)
-            rates = (membership(batch) @ trial.seen).toarray().clip(0.5) / np.bincount(batch, depth)[:, None]
+            batch = np.unique(trial.batch, return_inverse=True)[1]
+            depth = row_sums(trial.observed)
+            rates = (membership(batch) @ trial.observed).toarray().clip(0.5) / np.bincount(batch, depth)[:, None]
             self.null = rates[batch[self.cell], self.gene] * depth[self.cell]
             self.null_totals = (rates * self._at_zeros(batch, depth)).sum(axis=0)
 
@@ -66,13 +73,14 @@ class HiddenValues:
 
     def fills(self, answer: np.ndarray | sp.csr_matrix, by_cell: bool = False) -> Fills:
         """`answer` is on the user's scale, in the shape of `Trial.given`."""
-        trial, per_cell = self.trial, np.zeros((2, len(self.band)))
+        trial = self.trial
+        per_cell = np.zeros((2, len(self.band)))
         if answer is trial.given:
             return Fills(0 * self.values, 0 * self.exposure, np.zeros(trial.n_real), per_cell)
 
         def read(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             block = trial.signal(answer[cells], cells)[:, : trial.n_real]
-            block[trial.seen[cells].nonzero()] = 0
+            block[trial.observed[cells].nonzero()] = 0
             if by_cell:
                 per_cell[:, cells] = block.sum(axis=1), np.count_nonzero(block > 0, axis=1)
             return block[self.behind_zeros[cells].nonzero()], block.sum(axis=0)
@@ -96,7 +104,8 @@ class HiddenValues:
 
     def prediction(self, fills: Fills, bias: float) -> tuple[np.ndarray, np.ndarray]:
         """At each hidden value, and per gene over all its zeros. A gene that was left alone gets the null model."""
-        weight, floor = (1 - NULL_WEIGHT) / bias, np.where(fills.by_gene > 0, NULL_WEIGHT, 1)
+        weight = (1 - NULL_WEIGHT) / bias
+        floor = np.where(fills.by_gene > 0, NULL_WEIGHT, 1)
         at_hidden = weight * fills.at_hidden + floor[self.gene] * self.null
         return at_hidden, weight * fills.by_gene + floor * self.null_totals
 
@@ -104,6 +113,7 @@ class HiddenValues:
         """Beyond the null model, once the bias is taken out of both."""
         if np.isnan(bias := self.bias(fills)):
             return 0.0
-        (predicted, totals), total = self.prediction(fills, bias), self.values.sum()
+        predicted, totals = self.prediction(fills, bias)
+        total = self.values.sum()
         null = self.values @ np.log(self.values / (self.null * total / self.null_totals.sum()))
         return 1 - (self.values @ np.log(self.values / predicted) + totals.sum() - total) / max(null, 1e-9)

@@ -42,7 +42,7 @@ def masking_for(scale: Scale, hidden_molecules: float, kind: str = "auto", share
 
 
 class Split:
-    """Cells whose counts are parted into seen and hidden. It keeps `genes`, or those that several cells still show."""
+    """Counts parted into observed and hidden. It keeps `genes`, or those that several cells still show."""
 
     def __init__(
         self,
@@ -52,18 +52,26 @@ class Split:
         rng: np.random.Generator,
         genes: np.ndarray | None = None,
     ) -> None:
-        seen, hidden = _masked(cells, masking, rng)
+        observed, hidden = _masked(cells, masking, rng)
         if genes is None:
-            genes = np.flatnonzero(seen.getnnz(axis=0) >= np.clip(len(cells) // 100, 3, 10))
-        seen, hidden = seen[:, genes], hidden[:, genes]
+            genes = np.flatnonzero(observed.getnnz(axis=0) >= np.clip(len(cells) // 100, 3, 10))
+        observed = observed[:, genes]
+        hidden = hidden[:, genes]
         # A cell that is left near empty would pass through, and stand out in every gene.
-        detected = np.diff(seen.indptr)
+        detected = np.diff(observed.indptr)
         if not (kept := detected > 2 * ALWAYS_EMPTY * min(np.median(detected), WHOLE_TRANSCRIPTOME)).all():
-            cells, batch, seen, hidden = cells[kept], batch[kept], seen[kept], hidden[kept]
-        self.cells, self.batch, self.genes, self.seen, self.hidden = cells, batch, genes, seen, hidden
+            cells = cells[kept]
+            batch = batch[kept]
+            observed = observed[kept]
+            hidden = hidden[kept]
+        self.cells = cells
+        self.batch = batch
+        self.genes = genes
+        self.observed = observed
+        self.hidden = hidden
         self.molecules = masking.kind == "molecules"  # were split, rather than whole entries hidden
         # Genes that were dropped after normalising still count towards the depth.
-        self.depth = row_sums(seen) + (cells.depth - row_sums(cells.counts)).clip(0) * (1 - (masking.share or 0))
+        self.depth = row_sums(observed) + (cells.depth - row_sums(cells.counts)).clip(0) * (1 - (masking.share or 0))
         scale = cells.scale
         self.has_equal_totals = scale.kind != "counts" and cells.depth.std() < 0.01 * cells.depth.mean()
         #: To each cell's total, rather than logarithms that someone else has put on a common scale.
@@ -85,7 +93,7 @@ class Trial:
     """
 
     def __init__(self, split: Split, decoys: Decoys | None = None) -> None:
-        cells, seen, hidden = split.cells, split.seen, split.hidden
+        cells, observed, hidden = split.cells, split.observed, split.hidden
         added, models, self.marked = decoys or Decoys(np.zeros((len(cells), 0)), np.zeros(0, int), np.zeros(0, int))
         scale, unit = cells.scale, cells.unit
         if split.molecules:
@@ -96,19 +104,23 @@ class Trial:
         else:
             if split.has_equal_totals and not scale.recovered:
                 # Were the totals to differ by what was hidden, a method that reads them would make markers of decoys.
-                refill = (cells.depth - added.sum(axis=1)).clip(cells.depth / 10) / row_sums(seen)
-                seen, hidden = scale_rows(seen, refill), scale_rows(hidden, refill)
-            depth, totals = np.diff(seen.indptr), row_sums(seen) + added.sum(axis=1)
+                refill = (cells.depth - added.sum(axis=1)).clip(cells.depth / 10) / row_sums(observed)
+                observed, hidden = scale_rows(observed, refill), scale_rows(hidden, refill)
+            depth = np.diff(observed.indptr)
+            totals = row_sums(observed) + added.sum(axis=1)
             factor = np.ones(len(cells)) if scale.kind == "log" else 1e6 / (unit * totals)
         #: On the user's scale: the real genes, and then the decoys.
-        self.given = scale_rows(sp.hstack([seen, sp.csr_matrix(added, dtype=np.float32)], format="csr"), unit)
+        self.given = scale_rows(sp.hstack([observed, sp.csr_matrix(added, dtype=np.float32)], format="csr"), unit)
         scale.apply_log(self.given.data)
         if not split.molecules:
-            seen, hidden = (scale_rows(part, unit * factor).log1p() for part in (seen, hidden))
-        self.seen, self.hidden = seen, hidden  # the signal of the real genes
+            observed, hidden = (scale_rows(part, unit * factor).log1p() for part in (observed, hidden))
+        self.observed, self.hidden = observed, hidden  # the signal of the real genes
         self.rows, self.columns = cells.rows, np.r_[split.genes, split.genes[models]]  # in the user's matrix
-        self.n_real, self.n_noise = len(split.genes), len(models) - len(self.marked)
-        self.batch, self.scale, self.molecules = split.batch, scale, split.molecules
+        self.n_real = len(split.genes)
+        self.n_noise = len(models) - len(self.marked)
+        self.batch = split.batch
+        self.scale = scale
+        self.molecules = split.molecules
         self.depth = depth.astype(np.float32)  # each cell's molecules, or else its detected genes
         self.factor = factor.astype(np.float32)  # from unlogged values to counts, or to the values that are logged
         #: Per cell: what the signal of a gene without structure is proportional to.
@@ -136,8 +148,9 @@ class Trial:
 
 
 def _masked(cells: Cells, masking: Masking, rng: np.random.Generator) -> tuple[sp.csr_matrix, sp.csr_matrix]:
-    """The seen and the hidden counts. Hidden molecules are scaled so that they are expected to equal the seen."""
-    counts, (kind, share) = cells.counts, masking
+    """The observed and the hidden counts. Hidden molecules are scaled to have the same expectation."""
+    counts = cells.counts
+    kind, share = masking
     if share is None:
         return split_entries(counts, _dropout_rates(cells), rng)
     if kind == "uniform":
@@ -148,24 +161,24 @@ def _masked(cells: Cells, masking: Masking, rng: np.random.Generator) -> tuple[s
     if cells.scale.estimated:  # a count of 1.1 is then one molecule, and must not land on both sides
         molecules = np.maximum(counts.data.round(), 1)
         worth = with_data(counts, counts.data / molecules)
-        seen, hidden = (own.multiply(worth) for own in split_molecules(with_data(counts, molecules), share, rng))
+        observed, hidden = (part.multiply(worth) for part in split_molecules(with_data(counts, molecules), share, rng))
     else:
-        seen, hidden = split_molecules(counts, share, rng)
-    return seen, hidden * np.float32((1 - share) / share)
+        observed, hidden = split_molecules(counts, share, rng)
+    return observed, hidden * np.float32((1 - share) / share)
 
 
 def split_molecules(
     counts: sp.csr_matrix, share: float, rng: np.random.Generator
 ) -> tuple[sp.csr_matrix, sp.csr_matrix]:
-    """Binomial thinning (count splitting): the seen counts, and those hidden with probability `share`.
+    """Binomial thinning (count splitting): the observed counts, and those hidden with probability `share`.
 
     Given a cell's true expression the two are independent, and the hidden counts are expected to be
-    `share / (1 - share)` times the seen. The fraction of an expected count goes whole to one side, as a molecule does.
+    `share / (1 - share)` times the observed. The fraction of an expected count goes whole to one side, like a molecule.
     """
     whole = np.floor(counts.data)
     hidden = rng.binomial(whole.astype(np.int64), share).astype(counts.dtype)
     if (fraction := counts.data - whole).any():
-        hidden += fraction * (rng.random(counts.nnz) < share)
+        hidden += np.where(rng.random(counts.nnz) < share, fraction, 0)
     return _parts(counts, hidden)
 
 
@@ -174,7 +187,7 @@ def split_entries(
 ) -> tuple[sp.csr_matrix, sp.csr_matrix]:
     """Hide each non-zero entry with probability `share`, which may be per gene: for reads and TPM."""
     chance = np.broadcast_to(share, values.shape[1])[values.indices]
-    return _parts(values, values.data * (rng.random(values.nnz) < chance))
+    return _parts(values, np.where(rng.random(values.nnz) < chance, values.data, 0))
 
 
 def _parts(values: sp.csr_matrix, hidden: np.ndarray) -> tuple[sp.csr_matrix, sp.csr_matrix]:
@@ -188,7 +201,8 @@ def _dropout_rates(cells: Cells) -> np.ndarray:
     """Per gene, the share of zeros that is usual at its mean: a cubic spline with knots at the deciles."""
     logged = cells.log_normalized()
     means = column_sums(logged) / len(cells)
-    zeros, detected = 1 - logged.getnnz(axis=0) / len(cells), means > 0
+    zeros = 1 - logged.getnnz(axis=0) / len(cells)
+    detected = means > 0
     knots = np.quantile(means[detected], np.arange(1, 10) / 10)
     basis = np.hstack([np.vander(means, 4), np.maximum(means[:, None] - knots, 0) ** 3])
     return np.clip(basis @ np.linalg.lstsq(basis[detected], zeros[detected])[0], 0, 1)
@@ -203,16 +217,20 @@ def comparable(groups: np.ndarray, batch: np.ndarray) -> np.ndarray:
 
 def draw_decoys(split: Split, groups: np.ndarray, rng: np.random.Generator) -> Decoys:
     """Noise, and markers of those `groups` that have two others to compare."""
-    totals, depth, n_genes = column_sums(split.seen), split.depth, len(split.genes)
+    totals = column_sums(split.observed)
+    depth = split.depth
+    n_genes = len(split.genes)
     # An abundant decoy would be noise in the depth itself, and so in every real gene.
     noise = rng.choice(np.flatnonzero(totals <= np.quantile(totals, 0.98)), np.clip(n_genes // 5, 20, 300))
     is_large = comparable(groups, split.batch)
     candidates = np.flatnonzero(is_large[is_large.sum(axis=1) >= 3].any(axis=0))
     n_markers = np.clip(n_genes // 30, 6, 60) if len(candidates) else 0
     # Common enough to show a difference, with zeros left to fill.
-    fitting = np.argsort(np.abs(split.seen.getnnz(axis=0) / len(groups) - 0.25), kind="stable")[: 3 * n_markers]
-    markers, marked = rng.permutation(fitting)[:n_markers], np.resize(rng.permutation(candidates), n_markers)
-    models, is_marked = np.r_[noise, markers], groups[:, None] == marked
+    fitting = np.argsort(np.abs(split.observed.getnnz(axis=0) / len(groups) - 0.25), kind="stable")[: 3 * n_markers]
+    markers = rng.permutation(fitting)[:n_markers]
+    marked = np.resize(rng.permutation(candidates), n_markers)
+    models = np.r_[noise, markers]
+    is_marked = groups[:, None] == marked
     if not split.molecules:
         return Decoys(_shuffled(split, models, np.pad(is_marked, ((0, 0), (len(noise), 0))), rng), models, marked)
 
@@ -228,13 +246,13 @@ def draw_decoys(split: Split, groups: np.ndarray, rng: np.random.Generator) -> D
 
 def _shuffled(split: Split, models: np.ndarray, is_marked: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Real genes' normalised values, permuted across cells. Marked cells tend to get the highest."""
-    cells, seen = split.cells, split.seen
+    cells, observed = split.cells, split.observed
     size = (1 / cells.unit if cells.scale.kind == "log" else cells.depth)[:, None]
-    places = np.argsort(rng.random(is_marked.shape) + 0.6 * is_marked, axis=0)
+    places = np.argsort(rng.random(is_marked.shape) + np.where(is_marked, 0.6, 0), axis=0)
     decoys = np.empty(is_marked.shape)
-    np.put_along_axis(decoys, places, np.sort(seen[:, models].toarray() / size, axis=0), axis=0)
+    np.put_along_axis(decoys, places, np.sort(observed[:, models].toarray() / size, axis=0), axis=0)
     decoys *= size
     if split.is_relative:
         # A value that the cell could not have measured would mislead a method about the cell's depth.
-        decoys = np.where(decoys > 0, np.maximum(decoys, row_minima(seen)[:, None]), 0)
-    return decoys if (seen.data % 1).any() else decoys.round()
+        decoys = np.where(decoys > 0, np.maximum(decoys, row_minima(observed)[:, None]), 0)
+    return decoys if (observed.data % 1).any() else decoys.round()

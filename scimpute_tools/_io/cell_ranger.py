@@ -72,7 +72,8 @@ def matrix_group(file: h5py.Group) -> h5py.Group:
 def convert_h5(group: h5py.Group, root: h5py.File, compression: str) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Write `X` block by block, and return `obs` and `var`."""
     check_filters(group)
-    obs, var = pd.DataFrame(index=_column(group["barcodes"])), _features(group)
+    obs = pd.DataFrame(index=_column(group["barcodes"]))
+    var = _features(group)
     if "filtered_barcodes" in group:
         obs["filtered_barcodes"] = group["filtered_barcodes"][:].astype(bool)
     matrix = DiskMatrix(group, (len(obs), len(var)))  # genes × cells by columns is cells × genes by rows

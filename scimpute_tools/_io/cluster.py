@@ -88,8 +88,11 @@ class ClusterMatrix(Matrix):
     """A matrix on disk, each block of which is read and worked on by the cluster."""
 
     def __init__(self, matrix: Matrix, workers: ClusterWorkers) -> None:
-        self.shape, self.dtype, self.is_sparse = matrix.shape, matrix.dtype, matrix.is_sparse
-        self.matrix, self.workers = matrix, workers
+        self.shape = matrix.shape
+        self.dtype = matrix.dtype
+        self.is_sparse = matrix.is_sparse
+        self.matrix = matrix
+        self.workers = workers
 
     def take(self, rows: np.ndarray) -> sp.csr_matrix:
         return self.matrix.take(rows)

@@ -104,7 +104,8 @@ def _joined(obs: pd.DataFrame, path: Path) -> pd.DataFrame:
             pd.Index(frame["fov"].astype(str) + "_" + frame["cell_ID"].astype(str)) for frame in (obs, table)
         )
     else:
-        cells, listed = obs.index, pd.Index(table.pop(table.columns[0]))
+        cells = obs.index
+        listed = pd.Index(table.pop(table.columns[0]))
     rows = places_by_name(cells, listed)
     if (unlisted := rows < 0).any():
         outcome = "It is left out" if unlisted.all() else "They get no position or annotation from it"

@@ -152,7 +152,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {name: _plain(item) for name, item in value.items()}
     if isinstance(value, pd.DataFrame):
-        index, columns = _plain_index(value.index), {name: _plain(column) for name, column in value.items()}
+        index = _plain_index(value.index)
+        columns = {name: _plain(column) for name, column in value.items()}
         return pd.DataFrame({name: pd.Series(column, index, column.dtype) for name, column in columns.items()}, index)
     if not isinstance(value, pd.Series):
         return value

@@ -22,7 +22,8 @@ def chosen_genes(words: list[str], var: pd.DataFrame, symbols: pd.Index) -> str 
         return words[0]
     # The name of a file is seldom long, and a long list of genes makes an invalid one.
     in_file = len(words) == 1 and len(words[0].rpartition("/")[2]) < 200 and Path(words[0]).is_file()
-    folded, known = genes.str.casefold(), set(genes)
+    folded = genes.str.casefold()
+    known = set(genes)
     names = _read(Path(words[0]), set(folded)) if in_file else _split(",".join(words), set(folded))
     inexact = {name.casefold(): name for name in names if name not in known}
     if unknown := [inexact[name] for name in inexact.keys() - set(folded)]:

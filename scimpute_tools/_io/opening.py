@@ -92,7 +92,8 @@ class InputFile:
 
         with reading(self.name):
             # The matrices come first, since they tell whether a plugin of HDF5 is missing.
-            use_raw, layer = bool(options.get("use_raw")), options.get("layer")
+            use_raw = bool(options.get("use_raw"))
+            layer = options.get("layer")
             main = matrix(root.get("X"), layer is None and not use_raw)
             layers = {name: matrix(element, name == layer) for name, element in elements(root, "layers").items()}
             raw = None
@@ -101,7 +102,8 @@ class InputFile:
                 raw = {"X": matrix(root["raw/X"], use_raw), "var": ad.io.read_elem(root["raw/var"])}
                 raw["varm"] = read_slot(root["raw"], "varm") if keys.FACTORS in results else None
             slots = {slot: self.read(slot, partial(_wanted, slot, options, results)) for slot in _SMALL_SLOTS}
-            obs, var = pd.DataFrame(slots.pop("obs"), read_index(root["obs"])), ad.io.read_elem(root["var"])
+            obs = pd.DataFrame(slots.pop("obs"), read_index(root["obs"]))
+            var = ad.io.read_elem(root["var"])
             return AnnData(main, obs, var, layers=layers, raw=raw, **slots)
 
     def compression(self, options: Mapping[str, Any]) -> str:

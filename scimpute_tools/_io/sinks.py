@@ -45,7 +45,9 @@ class FileSink(Sink, ExitStack):
     def __init__(self, source: InputFile, draft: Path, compression: str) -> None:
         Sink.__init__(self, draft.parent)
         ExitStack.__init__(self)
-        self.source, self.draft, self.compression = source, draft, compression
+        self.source = source
+        self.draft = draft
+        self.compression = compression
         self.is_zarr = draft.suffix == ".zarr"
         self.ended = threading.Event()
         self.converts = not (source.path.is_dir() if self.is_zarr else source.path.is_file())

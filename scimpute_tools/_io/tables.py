@@ -74,10 +74,12 @@ def convert(
         else:
             _check_layout(rows.index[kept], columns.index, cells_in_rows)
         if cells_in_rows:
-            obs, var = rows.iloc[kept], columns
+            obs = rows.iloc[kept]
+            var = columns
             blocks = matrix.map(lambda block, _: block, kept, Workers(1), "Converting")
         else:
-            obs, var = columns, rows.iloc[kept]
+            obs = columns
+            var = rows.iloc[kept]
             by_cell = StripedMatrix(file["X"], Path(folder), (len(columns), len(rows)))
             blocks = by_cell.map(lambda block, _: block[:, kept], np.arange(len(obs)), Workers(1), "Converting")
         largest = np.concatenate(table.largest)[kept].max(initial=0)
@@ -249,7 +251,8 @@ class _Spreads(NamedTuple):
 
 
 def _spreads(matrix: DiskMatrix, rows: np.ndarray) -> _Spreads:
-    row_totals, column_totals = [], np.zeros(matrix.shape[1])
+    row_totals = []
+    column_totals = np.zeros(matrix.shape[1])
     for block in matrix.map(lambda block, _: abs(block), rows, Workers(1), "Reading"):
         row_totals.append(row_sums(block))
         column_totals += column_sums(block)

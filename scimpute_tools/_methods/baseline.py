@@ -29,7 +29,8 @@ class Levels:
 
 
 def fit_levels(dataset: Dataset) -> Levels:
-    totals, highest = np.zeros(len(dataset.cells_per_gene)), 0.0
+    totals = np.zeros(len(dataset.cells_per_gene))
+    highest = 0.0
     for block_totals, block_highest in dataset.map(_summarize, "Gene means"):
         totals += block_totals
         highest = max(highest, block_highest)
@@ -51,7 +52,8 @@ class _Baseline:
         if not self.cell_offset:  # all cells have the same logarithms
             normalized = unlogged(self.levels.means[None, self.genes], np.ones(1))
             return Estimate(normalized * (1 / cells.to_normalized[:, None]).astype(np.float32))
-        deviations, values = self.levels.deviations(cells), np.empty((len(cells), len(self.genes)), np.float32)
+        deviations = self.levels.deviations(cells)
+        values = np.empty((len(cells), len(self.genes)), np.float32)
         values[:] = (row_sums(deviations) / np.diff(deviations.indptr))[:, None]
         return Estimate(self.levels.as_counts(values, self.genes, cells))
 

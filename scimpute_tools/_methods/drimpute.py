@@ -93,13 +93,15 @@ def fit_drimpute(dataset: Dataset, ks: Sequence[int], linear: bool) -> Fit:
 
 
 def _cluster(landmarks: Cells, ks: Sequence[int], dataset: Dataset) -> tuple[_Clusterings, dict[str, int]]:
-    logged, n_genes, workers = landmarks.log_normalized(), int(dataset.reader.is_expression.sum()), dataset.workers
+    logged = landmarks.log_normalized()
+    n_genes = int(dataset.reader.is_expression.sum())
+    workers = dataset.workers
     embedded = workers.map(lambda ranked: _embed(logged, ranked, n_genes, dataset.rng()), [True, False])
     embeddings, points = zip(*embedded, strict=True)
     n_starts = int(np.clip(600_000 // points[0].size, 5, 100))  # many on small data, where they are cheap
-    tasks = [(own, k) for own in points for k in ks]
+    tasks = [(space, k) for space in points for k in ks]
     labels = workers.map(lambda task: hartigan_kmeans(*task, n_starts, dataset.rng()), tasks, "Clustering")
-    centres = [(at // len(ks), averaging(own) @ tasks[at][0]) for at, own in enumerate(labels)]
+    centres = [(at // len(ks), averaging(clusters) @ tasks[at][0]) for at, clusters in enumerate(labels)]
     first = np.cumsum([0, *(k for _, k in tasks[:-1])])
     clusterings = _Clusterings(landmarks.rows, np.column_stack(labels) + first, embeddings, centres, first)
     return clusterings, {"n_dims": points[0].shape[1], "n_starts": n_starts}
@@ -117,7 +119,8 @@ def _embed(
     # The spectrum is flat where it is cut off, so the iteration needs much oversampling.
     components, scores = principal_components(profiles.T, n_dims, rng, n_rounds=3, n_spare=100)
     singular = np.maximum(np.linalg.norm(scores, axis=0), 1e-6)
-    points, left = components.axes, scores / singular
+    points = components.axes
+    left = scores / singular
     stretch = np.median(np.linalg.norm(points * singular, axis=1)) / singular
     return _Embedding(ranked, n_genes, widened(product(by_gene, left)), offsets @ left, stretch), points
 
@@ -136,11 +139,12 @@ def _ranks(logged: sp.csr_matrix, n_genes: int) -> sp.csr_matrix:
 @kernel
 def _average_ties(keys: np.ndarray, indptr: np.ndarray, n_genes: int, ranks: np.ndarray) -> None:
     for cell in range(len(indptr) - 1):
-        own, first = keys[indptr[cell] : indptr[cell + 1]], 0
-        for end in range(1, len(own) + 1):
-            if end == len(own) or own[end] >> 32 != own[first] >> 32:
+        cell_keys = keys[indptr[cell] : indptr[cell + 1]]
+        first = 0
+        for end in range(1, len(cell_keys) + 1):
+            if end == len(cell_keys) or cell_keys[end] >> 32 != cell_keys[first] >> 32:
                 for at in range(first, end):
-                    ranks[own[at] & 0xFFFFFFFF] = (first + end + n_genes - len(own)) / 2
+                    ranks[cell_keys[at] & 0xFFFFFFFF] = (first + end + n_genes - len(cell_keys)) / 2
                 first = end
 
 
@@ -157,7 +161,8 @@ def _standardised(logged: sp.csr_matrix, ranked: bool, n_genes: int) -> tuple[sp
 def _correlations(values: sp.csr_matrix, by_gene: sp.csr_matrix, offsets: np.ndarray) -> np.ndarray:
     """Of standardised cells: by dense products over the common genes, and a sparse one over the many rare ones."""
     is_common = np.diff(by_gene.indptr) > _COMMON * len(offsets)
-    result, common = sparse_product(keep_columns(values, ~is_common), by_gene), np.flatnonzero(is_common)
+    result = sparse_product(keep_columns(values, ~is_common), by_gene)
+    common = np.flatnonzero(is_common)
     for part in slices(len(common), 4096):
         block = by_gene[common[part]].toarray()
         result += block.T @ block

@@ -59,12 +59,18 @@ class Smoother:
 
 def fit_knn_smoothing(dataset: Dataset, k: int, n_comps: int, dither: float) -> Fit:
     dataset.require(k, 2)
-    sample, rng, workers = dataset.sample(max(SAMPLE_SIZE, 2 * k)), dataset.rng(), dataset.workers
-    counts, totals, places = sample.counts, row_sums(sample.counts), np.arange(len(sample))
+    sample = dataset.sample(max(SAMPLE_SIZE, 2 * k))
+    rng = dataset.rng()
+    workers = dataset.workers
+    counts = sample.counts
+    totals = row_sums(sample.counts)
+    places = np.arange(len(sample))
     fitted = spaced(places, max(PCA_CELLS, 2 * n_comps))
     others = np.delete(places, fitted)
-    blocks, order = [others[part] for part in slices(len(others), _BLOCK_CELLS)], np.argsort(np.r_[fitted, others])
-    neighbors, guess = np.empty((len(sample), 0), np.int32), None
+    blocks = [others[part] for part in slices(len(others), _BLOCK_CELLS)]
+    order = np.argsort(np.r_[fitted, others])
+    neighbors = np.empty((len(sample), 0), np.int32)
+    guess = None
     rounds: list[_Round] = []
 
     def project(components: Components, total: float, neighbors: np.ndarray, cells: np.ndarray) -> np.ndarray:
@@ -94,20 +100,25 @@ def _stabilised(counts: sp.csr_matrix, sample: sp.csr_matrix, neighbors: np.ndar
 
 
 @kernel
-def _pool(own: Csr, sample: Csr, neighbors: np.ndarray, n_genes: int, total: float, out: Csr) -> np.uint64:
+def _pool(block: Csr, sample: Csr, neighbors: np.ndarray, n_genes: int, total: float, out: Csr) -> np.uint64:
     """Returns the number of entries. A row's genes come out in no order."""
     data, indices, indptr = out
-    sums, end, one = np.zeros(n_genes, np.float32), np.uint64(0), np.float32(1)
+    sums = np.zeros(n_genes, np.float32)
+    end = np.uint64(0)
+    one = np.float32(1)
     for cell in range(len(neighbors)):
-        start, end = end, _add_cell(own, cell, sums, indices, end)
+        start = end
+        end = _add_cell(block, cell, sums, indices, end)
         for other in neighbors[cell]:
             end = _add_cell(sample, other, sums, indices, end)
         depth = np.float32(0)
         for entry in range(start, end):
             gene = np.uint32(indices[entry])
-            data[entry], sums[gene] = sums[gene], 0
+            data[entry] = sums[gene]
+            sums[gene] = 0
             depth += data[entry]
-        factor, values = np.float32(total / depth), data[start:end]
+        factor = np.float32(total / depth)
+        values = data[start:end]
         for entry in range(len(values)):
             scaled = values[entry] * factor
             values[entry] = np.sqrt(scaled) + np.sqrt(scaled + one) - one  # less 1, which keeps the matrix sparse
@@ -122,6 +133,7 @@ def _add_cell(counts: Csr, cell: int, sums: np.ndarray, listed: np.ndarray, end:
     for entry in range(np.uint64(indptr[cell]), np.uint64(indptr[cell + 1])):
         gene = indices[entry]
         before = sums[gene]
-        listed[end], sums[gene] = gene, before + data[entry]
+        listed[end] = gene
+        sums[gene] = before + data[entry]
         end += np.uint64((before == 0) & (data[entry] > 0))
     return end

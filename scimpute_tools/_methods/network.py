@@ -44,8 +44,10 @@ class _NetworkModel:
 
     def predict(self, cells: Cells) -> Estimate:
         data, indices, indptr = rows_of(self.levels.deviations(cells))
-        values, rows = np.empty((len(cells), len(self.genes)), np.float32), self.place[self.genes].view(np.uint32)
-        tile, unknown = aligned_zeros((len(self.is_target), LANES)), np.empty((len(self.is_target), LANES), bool)
+        values = np.empty((len(cells), len(self.genes)), np.float32)
+        rows = self.place[self.genes].view(np.uint32)
+        tile = aligned_zeros((len(self.is_target), LANES))
+        unknown = np.empty((len(self.is_target), LANES), bool)
         tallies: Counter[str] = Counter()
         for part in slices(len(cells), LANES):
             _load_tile(data, indices, indptr[part.start : part.stop + 1], self.place, self.is_target, tile, unknown)
@@ -57,9 +59,11 @@ class _NetworkModel:
 
 def fit_network(dataset: Dataset, network: Network, solver: str, max_iter: int) -> Fit:
     detected = np.flatnonzero(dataset.cells_per_gene)
-    weights, genes = network.weights[detected][:, detected], np.flatnonzero(network.is_target & dataset.wanted)
+    weights = network.weights[detected][:, detected]
+    genes = np.flatnonzero(network.is_target & dataset.wanted)
     needed = needed_genes(weights, np.searchsorted(detected, genes))
-    system, place = weights[needed][:, needed], np.full(len(dataset.wanted), -1, np.int32)
+    system = weights[needed][:, needed]
+    place = np.full(len(dataset.wanted), -1, np.int32)
     place[detected[needed]] = np.arange(len(needed))
     solve = partial(iterate, system, max_iter) if solver == "iterative" else partial(least_squares, system)
     model = _NetworkModel(genes, fit_levels(dataset), place, network.is_target[detected[needed]], solve)
@@ -87,7 +91,8 @@ def _load_tile(
         for entry in range(indptr[cell], indptr[cell + 1]):
             row = place[indices[entry]]
             if row >= 0:
-                tile[row, cell], unknown[row, cell] = data[entry], False
+                tile[row, cell] = data[entry]
+                unknown[row, cell] = False
 
 
 @kernel
@@ -95,9 +100,9 @@ def _transpose_into(tile: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None
     for start in range(0, len(rows), 128):
         some = rows[start : start + 128]
         for cell in range(len(out)):
-            own = out[cell, start : start + 128]
+            stretch = out[cell, start : start + 128]
             for at in range(len(some)):
-                own[at] = tile[some[at], cell]
+                stretch[at] = tile[some[at], cell]
 
 
 def needed_genes(weights: sp.csr_matrix, targets: np.ndarray) -> np.ndarray:
@@ -141,7 +146,7 @@ def iterate(
         further = values.copy()
         run(further, 1, _SETTLED)
         untrusted = diverged & ((np.abs(further - values) > _MOVING) | (np.abs(values) > _RUNAWAY))
-        np.copyto(values, weights @ (values * ~unknown), where=untrusted & unknown)
+        np.copyto(values, weights @ (np.where(unknown, 0, values)), where=untrusted & unknown)
     return diverged, moving | diverged
 
 
@@ -179,7 +184,8 @@ def _conjugate_gradients(
         residual -= length * image
         gradient = transposed @ residual
         gradient *= mask
-        before, size = size, squares(gradient, gradient)
+        before = size
+        size = squares(gradient, gradient)
         direction *= np.divide(size, before, out=np.zeros_like(size), where=moving)
         direction += gradient
     return solution, size > goal

@@ -47,12 +47,16 @@ class Design:
 
     @classmethod
     def of(cls, counts: sp.csr_matrix, sizes: np.ndarray) -> Design:
-        counts, sizes = counts.T.tocsr(), sizes.astype(np.float32)
+        counts = counts.T.tocsr()
+        sizes = sizes.astype(np.float32)
         genes = np.flatnonzero(row_sums(counts) >= _MIN_MEAN_COUNT * len(sizes))
         logged = np.log1p(counts[genes].toarray()) - np.log(sizes)
         varies = np.ptp(logged, axis=1) > 1e-4
-        genes, logged, ones = genes[varies], logged[varies], np.ones_like(sizes)
-        centres, deviations = logged.mean(axis=1), logged.std(axis=1)
+        genes = genes[varies]
+        logged = logged[varies]
+        ones = np.ones_like(sizes)
+        centres = logged.mean(axis=1)
+        deviations = logged.std(axis=1)
         dense = np.vstack([(logged - centres[:, None]) / deviations[:, None], ones])
         parts = [scale_rows(counts[genes].log1p(), 1 / deviations), sp.csr_matrix(np.array([ones, np.log(sizes)]))]
         shifts = np.array([np.append(-centres / deviations, 0), np.append(-1 / deviations, 0)], np.float32)
@@ -67,20 +71,22 @@ class Design:
         for part in slices(len(rows), STRIP):  # few enough to stay in the cache
             sums = product(self.sparse, rows[part].T).T
             result[part] = sums[:, :-1] + product(sums[:, -2:], self.shifts)
-        own = places_in(self.genes, targets)
-        result[own >= 0, own[own >= 0]] = 0
+        target_places = places_in(self.genes, targets)
+        result[target_places >= 0, target_places[target_places >= 0]] = 0
         return result
 
     def strongest(self, targets: np.ndarray) -> np.ndarray:
         """2 × targets: the largest covariance with a predictor, which is the largest penalty; and that correlation."""
         responses = self.responses(targets)
-        means, deviations = responses.mean(axis=1), responses.std(axis=1)
+        means = responses.mean(axis=1)
+        deviations = responses.std(axis=1)
         largest = np.abs(self.products(responses - means[:, None], targets)[:, :-1]).max(axis=1) / len(self.sizes)
         return np.array([largest, largest / np.where(deviations > 1e-5 * means, deviations, np.inf)])
 
     def unstandardised(self, coefficients: sp.csr_matrix) -> sp.csr_matrix:
         """The same models, on log1p of the predictors' counts, 1 and the log size factor."""
-        slopes, rest = coefficients[:, :-1], coefficients @ self.shifts.T
+        slopes = coefficients[:, :-1]
+        rest = coefficients @ self.shifts.T
         rest[:, :1] += coefficients[:, -1].toarray()
         return sp.hstack([with_data(slopes, slopes.data / self.deviations[slopes.indices]), rest], format="csr")
 
@@ -92,13 +98,16 @@ class Lassos:
     """
 
     def __init__(self, design: Design, targets: np.ndarray, weights: np.ndarray) -> None:
-        self.design, self.targets, self.weights, self.responses = design, targets, weights, design.responses(targets)
+        self.design = design
+        self.targets = targets
+        self.weights = weights
+        self.responses = design.responses(targets)
         means = np.maximum((self.responses * weights).sum(axis=1), np.float32(1e-8))
         self.coefficients = np.zeros((len(targets), len(design.dense)), np.float32)
         self.coefficients[:, -1] = np.log(means)
         self.fitted = np.repeat(means[:, None], weights.shape[1], axis=1)
         rows = zip(self.responses, weights, self.fitted, self.coefficients, strict=True)
-        self.each = [Lasso(design.dense, *own) for own in rows]
+        self.each = [Lasso(design.dense, *of_target) for of_target in rows]
         self.gradients = self._gradients(np.arange(len(targets)))
 
     def solve(self, models: np.ndarray, penalties: np.ndarray) -> None:
@@ -121,7 +130,8 @@ def cross_validate(design: Design, targets: np.ndarray, folds: np.ndarray, large
 
     Each gene's path is followed without each fold, until the held-out deviance has turned upwards.
     """
-    responses, held_out = design.responses(targets), folds == np.arange(N_FOLDS)[:, None]
+    responses = design.responses(targets)
+    held_out = folds == np.arange(N_FOLDS)[:, None]
     n_genes, n_cells = responses.shape
     weights = (~held_out / (~held_out).sum(axis=1, keepdims=True)).astype(np.float32)
     models = np.arange(n_genes * N_FOLDS).reshape(n_genes, -1)
@@ -130,17 +140,23 @@ def cross_validate(design: Design, targets: np.ndarray, folds: np.ndarray, large
     # The deviance of a perfect fit, which differs between folds and so counts towards the standard error.
     saturated = responses * (np.log(np.maximum(responses, 1e-30)) - 1)
 
-    best, gain, first, least = np.ones(n_genes), np.zeros(n_genes), np.zeros(n_genes), np.full(n_genes, np.inf)
-    genes, share = np.arange(n_genes), 1.0
+    best = np.ones(n_genes)
+    gain = np.zeros(n_genes)
+    first = np.zeros(n_genes)
+    least = np.full(n_genes, np.inf)
+    genes = np.arange(n_genes)
+    share = 1.0
     while len(genes) and share >= (0.01 if n_cells < len(design.dense) else 1e-4):
         lassos.solve(models[genes].ravel(), share * largest.repeat(N_FOLDS))
         predicted = lassos.fitted[models[genes][:, folds], np.arange(n_cells)]
         by_fold = 2 * (saturated[genes] + predicted - responses[genes] * np.log(predicted)) @ fold_means
-        deviance, error = by_fold.mean(axis=1), by_fold.std(axis=1, ddof=1) / np.sqrt(N_FOLDS)
+        deviance = by_fold.mean(axis=1)
+        error = by_fold.std(axis=1, ddof=1) / np.sqrt(N_FOLDS)
         if share == 1:
             first = deviance
         better = genes[is_better := deviance < least[genes]]
-        least[better], best[better] = deviance[is_better], share
+        least[better] = deviance[is_better]
+        best[better] = share
         gain[better] = (first[better] - least[better]) / np.maximum(error[is_better], 1e-12)
         has_room = np.count_nonzero(lassos.coefficients[models[genes]], axis=2).mean(axis=1) <= MAX_ACTIVE
         genes = genes[has_room & (share > best[genes] * _PATH_RATIO ** (_PATIENCE - 0.5))]
@@ -244,8 +260,11 @@ def newton_steps(lasso: Lasso, gradient: np.ndarray, penalty: float) -> bool:
 @kernel
 def _candidates(coefficients: np.ndarray, gradient: np.ndarray, penalty: float) -> tuple[np.ndarray, np.ndarray, float]:
     """The active predictors, those that may enter, and the largest violation of the KKT conditions."""
-    found, n_active, first_entering = np.empty(len(gradient), np.int64), 0, len(gradient)
-    violation, outside = abs(float(gradient[-1])), 0.0
+    found = np.empty(len(gradient), np.int64)
+    n_active = 0
+    first_entering = len(gradient)
+    violation = abs(float(gradient[-1]))
+    outside = 0.0
     for predictor in range(len(gradient) - 1):
         if coefficients[predictor] != 0:
             found[n_active] = predictor
@@ -270,7 +289,8 @@ def _hessian_root(lasso: Lasso, working: np.ndarray) -> np.ndarray:
     Cells are taken at even steps of their share in its trace, and each counts for those that were passed over.
     """
     predictors, _, weights, fitted, _ = lasso
-    shares, total = np.zeros(len(fitted), np.float32), np.float32(0)
+    shares = np.zeros(len(fitted), np.float32)
+    total = np.float32(0)
     for predictor in working:
         row = predictors[predictor]
         for cell in range(len(shares)):
@@ -281,17 +301,19 @@ def _hessian_root(lasso: Lasso, working: np.ndarray) -> np.ndarray:
     n_wanted = 200 + _HESSIAN_CELLS * len(working)
     per_share = np.float32(n_wanted / total if n_wanted < len(shares) else np.inf)
     cells, scales = np.empty(len(shares) + 1, np.uint32), np.empty(len(shares), np.float32)
-    count, due = 0, 0.5
+    count, accrued = 0, 0.5
     for cell in range(len(shares)):
         shares[cell] = min(shares[cell] * per_share, np.float32(1)) if shares[cell] > 0 else np.float32(0)
     for cell in range(len(shares)):
-        cells[count], due = cell, due + shares[cell]
-        count = min(int(due), count + 1)
+        cells[count] = cell
+        accrued = accrued + shares[cell]
+        count = min(int(accrued), count + 1)
     for at in range(count):
         scales[at] = np.sqrt(weights[cells[at]] * fitted[cells[at]] / shares[cells[at]])
     root = np.empty((len(working), count), np.float32)
     for place in range(len(working)):
-        row, out = predictors[working[place]], root[place]
+        row = predictors[working[place]]
+        out = root[place]
         for at in range(count):
             out[at] = row[cells[at]] * scales[at]
     return root
@@ -301,7 +323,9 @@ def _hessian_root(lasso: Lasso, working: np.ndarray) -> np.ndarray:
 def _steps(lasso: Lasso, working: np.ndarray, hessian: np.ndarray, gradient: np.ndarray, penalty: float) -> bool:
     """Steps with one Hessian, until the working set is at its minimum. Tells whether the objective fell."""
     predictors, response, weights, fitted, coefficients = lasso
-    last, start, residual = len(working) - 1, np.empty(len(working), np.float32), np.empty_like(fitted)
+    last = len(working) - 1
+    start = np.empty(len(working), np.float32)
+    residual = np.empty_like(fitted)
     # Eliminating the intercept centres the predictors, which speeds up the descent.
     for row in range(last):
         share = hessian[last, row] / hessian[last, last]
@@ -318,7 +342,8 @@ def _steps(lasso: Lasso, working: np.ndarray, hessian: np.ndarray, gradient: np.
         for cell in range(len(fitted)):
             residual[cell] = (response[cell] - fitted[cell]) * weights[cell]
         for at in range(len(working)):
-            row, total = predictors[working[at]], np.float32(0)
+            row = predictors[working[at]]
+            total = np.float32(0)
             for cell in range(len(residual)):
                 total += row[cell] * residual[cell]
             gradient[at] = total
@@ -334,18 +359,22 @@ def _steps(lasso: Lasso, working: np.ndarray, hessian: np.ndarray, gradient: np.
 def _line_search(lasso: Lasso, working: np.ndarray, start: np.ndarray, move: np.ndarray, penalty: float) -> np.float32:
     """Backtracking line search: the share of `move` that lowers the objective, or else 0. Updates `fitted`."""
     predictors, response, weights, fitted, _ = lasso
-    change, growth = np.zeros(len(fitted), np.float32), np.empty(len(fitted), np.float32)
+    change = np.zeros(len(fitted), np.float32)
+    growth = np.empty(len(fitted), np.float32)
     for at in range(len(working)):
         if move[at] != 0:
-            row, step = predictors[working[at]], move[at]
+            row = predictors[working[at]]
+            step = move[at]
             for cell in range(len(change)):
                 change[cell] += step * row[cell]
-    bits, largest = change.view(np.int32), np.int32(0)
+    bits = change.view(np.int32)
+    largest = np.int32(0)
     for cell in range(len(bits)):  # absolute values sort like their bits, and a maximum of integers vectorises
         largest = max(largest, np.int32(bits[cell] & 0x7FFFFFFF))
     share = np.float32(min(1.0, _MAX_CHANGE / float(np.int32(largest).view(np.float32))))
     for _ in range(8):
-        rise, added = np.float32(0), 0.0
+        rise = np.float32(0)
+        added = 0.0
         for cell in range(len(change)):
             growth[cell] = fitted[cell] * _expm1(share * change[cell])
             rise += weights[cell] * (growth[cell] - response[cell] * share * change[cell])
@@ -362,7 +391,8 @@ def _line_search(lasso: Lasso, working: np.ndarray, start: np.ndarray, move: np.
 @kernel
 def _expm1(value: np.float32) -> np.float32:
     """For sizes up to `_MAX_CHANGE`: a series, doubled four times. Unlike the library's, it vectorises."""
-    x, one = value * np.float32(1 / 16), np.float32(1)
+    x = value * np.float32(1 / 16)
+    one = np.float32(1)
     tail = np.float32(1 / 24) + x * (np.float32(1 / 120) + x * np.float32(1 / 720))
     result = x * (one + x * (np.float32(1 / 2) + x * (np.float32(1 / 6) + x * tail)))
     for _ in range(4):
@@ -373,7 +403,8 @@ def _expm1(value: np.float32) -> np.float32:
 @kernel
 def _coordinate_descent(hessian: np.ndarray, gradient: np.ndarray, start: np.ndarray, penalty: float) -> np.ndarray:
     """The move that minimises the quadratic model plus the penalty. Overwrites `gradient`."""
-    last, current = len(start) - 1, start.copy()
+    last = len(start) - 1
+    current = start.copy()
     for row in range(last):
         gradient[row] -= hessian[last, row] / hessian[last, last] * gradient[last]
     enough = 0.2 * _TOLERANCE * penalty

@@ -80,9 +80,11 @@ def _update(
     """Replace each count by its posterior mean or standard deviation, at the cell's own depth."""
     one = np.float32(1)
     for cell in range(len(counts)):
-        size, worth = sizes[cell], np.float32(sizes[cell] * one_count[cell])
+        size = sizes[cell]
+        worth = np.float32(sizes[cell] * one_count[cell])
         for gene in range(counts.shape[1]):
-            mean, power = means[cell, gene], powers[gene]
+            mean = means[cell, gene]
+            power = powers[gene]
             rate = (mean if power == 0 else one) / (dispersions[gene] * (mean if power == 2 else one))
             shape = counts[cell, gene] + mean * rate
             counts[cell, gene] = worth * (np.sqrt(shape) if errors else shape) / (size + rate)
@@ -94,24 +96,28 @@ def fit_saver(dataset: Dataset) -> Fit:
     counts, one_count = _as_counts(sample)
     depths = sample.depth / one_count
     design = Design.of(counts, depths / depths.mean())
-    genes, sizes = np.flatnonzero(dataset.wanted & (counts.getnnz(axis=0) > 0)), design.sizes
+    genes = np.flatnonzero(dataset.wanted & (counts.getnnz(axis=0) > 0))
+    sizes = design.sizes
     log_sizes = np.log(sizes)
     with_lasso, coefficients, chosen = fit_lassos(design, dataset.wanted, dataset.rng(), dataset.workers)
     flat_means, powers, dispersions, lowest, highest = np.empty((5, len(genes)), np.float32)
 
     def fit_variances(part: slice) -> None:
-        observed, has_lasso = design.counts[genes[part]].toarray(), np.isin(genes[part], with_lasso)
+        observed = design.counts[genes[part]].toarray()
+        has_lasso = np.isin(genes[part], with_lasso)
         flat_means[part] = (observed / sizes).mean(axis=1)
         log_means = np.repeat(np.log(flat_means[part, None]), len(sizes), axis=1)
         log_means[has_lasso] = product(coefficients[np.isin(with_lasso, genes[part])], design.dense)
         np.clip(log_means, -25, 25, out=log_means)
-        lowest[part], highest[part] = log_means.min(axis=1), log_means.max(axis=1)
-        for gene, (own, logs) in enumerate(zip(observed, log_means, strict=True), part.start):
-            powers[gene], dispersions[gene] = fit_variance(own, sizes, log_sizes, np.exp(logs), logs)
+        lowest[part] = log_means.min(axis=1)
+        highest[part] = log_means.max(axis=1)
+        for gene, (gene_counts, logs) in enumerate(zip(observed, log_means, strict=True), part.start):
+            powers[gene], dispersions[gene] = fit_variance(gene_counts, sizes, log_sizes, np.exp(logs), logs)
 
     dataset.workers.map(fit_variances, slices(len(genes), 64), "Fitting variances")
     predicted = np.searchsorted(genes, with_lasso)
-    log_range, slopes = np.array([lowest, highest])[:, predicted], design.unstandardised(coefficients)
+    log_range = np.array([lowest, highest])[:, predicted]
+    slopes = design.unstandardised(coefficients)
     model = Posterior(genes, depths.mean(), flat_means, powers, dispersions, predicted, design.genes, slopes, log_range)
     status = status_of(genes, dataset.wanted, "too rare")
     return Fit(model, status, chosen={**chosen, "n_predicted": len(predicted)}, layers={"se": model.standard_errors})
@@ -139,7 +145,8 @@ def fit_variance(
     mean /= len(counts)
     for cell in range(len(counts)):
         variance += (counts[cell] / sizes[cell] - mean) ** 2 / (len(counts) - 1)
-    best, log_excess = (-np.inf, 1, _POISSON), np.empty(len(counts), np.float32)
+    best = (-np.inf, 1, _POISSON)
+    log_excess = np.empty(len(counts), np.float32)
     for power in (2, 1, 0):
         if variance > 1e-12 * mean**2 and (power == 1 or not is_flat):
             # A count's variance is expected × (1 + dispersion × excess).
@@ -157,28 +164,35 @@ def _terms(counts: np.ndarray, sizes: np.ndarray, means: np.ndarray, log_excess:
     low, high = np.float32(np.inf), np.float32(-np.inf)
     for value in log_excess:
         low, high = value if value < low else low, value if value > high else high
-    per_unit, bins = np.float32((_N_BINS - 1) / (high - low + 1e-6)), np.zeros((_N_BINS, 2, 2))
+    per_unit = np.float32((_N_BINS - 1) / (high - low + 1e-6))
+    bins = np.zeros((_N_BINS, 2, 2))
     logs, rising = np.empty((len(counts) + 2 * _N_BINS, 3)), np.empty((_SMALL * len(counts), 2))
     n_large = n_rising = 0
     for cell in range(len(counts)):
-        count, expected, place = counts[cell], np.float64(means[cell] * sizes[cell]), log_excess[cell]
+        count = counts[cell]
+        expected = np.float64(means[cell] * sizes[cell])
+        place = log_excess[cell]
         if count > _SMALL or count != int(count):
-            logs[n_large, 0], logs[n_large, 1], logs[n_large, 2] = count, expected, math.exp(place)
+            logs[n_large, 0] = count
+            logs[n_large, 1] = expected
+            logs[n_large, 2] = math.exp(place)
             n_large += 1
             continue
-        own = np.uint32((place - low) * per_unit)
-        bins[own, 0, 0] += count
-        bins[own, 0, 1] += count * place
-        bins[own, 1, 0] += expected
-        bins[own, 1, 1] += expected * place
+        slot = np.uint32((place - low) * per_unit)
+        bins[slot, 0, 0] += count
+        bins[slot, 0, 1] += count * place
+        bins[slot, 1, 0] += expected
+        bins[slot, 1, 1] += expected * place
         for step in range(1, int(count)):
-            rising[n_rising, 0], rising[n_rising, 1] = expected, step * math.exp(place)
+            rising[n_rising, 0] = expected
+            rising[n_rising, 1] = step * math.exp(place)
             n_rising += 1
     size = n_large
     for number in range(_N_BINS):
         for kind in range(2):
             if bins[number, kind, 0] > 0:
-                logs[size, kind], logs[size, 1 - kind] = bins[number, kind, 0], 0
+                logs[size, kind] = bins[number, kind, 0]
+                logs[size, 1 - kind] = 0
                 logs[size, 2] = math.exp(bins[number, kind, 1] / bins[number, kind, 0])
                 size += 1
     return logs[:size], rising[:n_rising], n_large
@@ -190,7 +204,8 @@ def _likelihood(terms: _Terms, dispersion: float) -> float:
     logs, rising, n_large = terms
     total, product = 0.0, 1.0
     for at in range(len(logs)):
-        count, excess = logs[at, 0], dispersion * logs[at, 2]
+        count = logs[at, 0]
+        excess = dispersion * logs[at, 2]
         shape = logs[at, 1] / excess
         total -= (shape + count) * math.log(1 + excess)
         if at < n_large:
@@ -198,7 +213,8 @@ def _likelihood(terms: _Terms, dispersion: float) -> float:
     for at in range(len(rising)):
         product *= rising[at, 0] + dispersion * rising[at, 1]
         if not 1e-100 < product < 1e100:
-            total, product = total + math.log(product), 1.0
+            total = total + math.log(product)
+            product = 1.0
     return total + math.log(product)
 
 
@@ -218,7 +234,8 @@ def _fit_dispersion(terms: _Terms, limit: float) -> tuple[float, float]:
     if peak - _likelihood(terms, _POISSON) >= 0.5:
         return peak, math.exp(best)
 
-    low, high = best, math.log(limit)
+    low = best
+    high = math.log(limit)
     if _likelihood(terms, limit) < peak - 10:
         for _ in range(8):
             middle = (low + high) / 2

@@ -58,14 +58,15 @@ class Regressions:
         reliable[measured] = probabilities <= self.threshold
         values = np.zeros((len(cells), len(self.genes)), np.float32)
         for label in self.groups.keys() & set(groups):
-            group, own = self.groups[label], np.flatnonzero(groups == label)
-            neighbors, weights = self._regress(group, excess[own], reliable[own], cells.rows[own])
-            values[own] = _combine(group.wanted, neighbors, weights, group.ceiling, self.if_detected, self.capped)
+            group = self.groups[label]
+            members = np.flatnonzero(groups == label)
+            neighbors, weights = self._regress(group, excess[members], reliable[members], cells.rows[members])
+            values[members] = _combine(group.wanted, neighbors, weights, group.ceiling, self.if_detected, self.capped)
         values *= np.float32(np.log(10))
         np.expm1(values, out=values)
         values *= (cells.depth * PSEUDOCOUNT / 1e6).astype(np.float32)[:, None]
         values *= values >= _SMALLEST
-        trusted = with_data(cells.counts, cells.counts.data * ~(probabilities > self.threshold)).copy()
+        trusted = with_data(cells.counts, np.where(probabilities > self.threshold, 0, cells.counts.data)).copy()
         trusted.eliminate_zeros()
         add_columns(values, trusted, self.genes, np.ones(len(self.genes), np.float32), kept=0)
         return Estimate(values, {"n_cells_without_group": int(np.isin(groups, list(self.groups), invert=True).sum())})
@@ -74,8 +75,10 @@ class Regressions:
         self, group: _Group, excess: sp.csr_matrix, reliable: np.ndarray, rows: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The cells' neighbours in their group, and the weights of those."""
-        places, n_reliable = places_in(group.rows, rows), np.array([np.count_nonzero(own) for own in reliable])
-        n_others, most = len(group.rows) - 1, self.max_neighbors
+        places = places_in(group.rows, rows)
+        n_reliable = np.array([np.count_nonzero(of_cell) for of_cell in reliable])
+        n_others = len(group.rows) - 1
+        most = self.max_neighbors
         points = group.embedding.components.scores(excess)
         neighbors = nearest(points, group.embedding.points, min(n_others, most), own=places)[0]
         # There must be fewer neighbours than genes to fit them on.
@@ -91,21 +94,29 @@ def _combine(
     """Cells × genes: the neighbours' weighted sum, or their weighted mean where they detect the gene."""
     data, indices, indptr = excess
     out = np.empty((len(neighbors), len(ceiling)), np.float32)
-    sums, zero = np.zeros((len(ceiling), 2), np.float32), np.float32(0)
+    sums = np.zeros((len(ceiling), 2), np.float32)
+    zero = np.float32(0)
     for cell in range(len(out)):
-        total, row = zero, out[cell]
+        total = zero
+        row = out[cell]
         for place in range(neighbors.shape[1]):
-            neighbor, weight = neighbors[cell, place], weights[cell, place]
+            neighbor = neighbors[cell, place]
+            weight = weights[cell, place]
             if weight > 0:
                 total += weight
                 for entry in range(np.uint64(indptr[neighbor]), np.uint64(indptr[neighbor + 1])):
-                    gene, term = indices[entry], weight * data[entry]
+                    gene = indices[entry]
+                    term = weight * data[entry]
                     sums[gene, 0], sums[gene, 1] = sums[gene, 0] + term, sums[gene, 1] + weight
-        shift, flat = np.float32(ZERO * (total - 1)), sums.reshape(-1)
+        shift = np.float32(ZERO * (total - 1))
+        flat = sums.reshape(-1)
         for at in range(len(row)):
-            detected, summed = flat[2 * at] / max(flat[2 * at + 1], np.float32(1e-20)), flat[2 * at] + shift
+            detected = flat[2 * at] / max(flat[2 * at + 1], np.float32(1e-20))
+            summed = flat[2 * at] + shift
             value = detected if if_detected or (capped and summed > detected) else summed
-            row[at], flat[2 * at], flat[2 * at + 1] = min(max(value, zero), ceiling[at]), zero, zero
+            row[at] = min(max(value, zero), ceiling[at])
+            flat[2 * at] = zero
+            flat[2 * at + 1] = zero
     return out
 
 
@@ -125,23 +136,27 @@ def fit_scimpute(
     With `capped`, that sum is at most this mean. Weights that add up to over 1 would raise a value to their power.
     """
     sample = mixture_sample(dataset, labels)
-    excess, is_valid = log_excess(sample), np.isfinite(mixture.at_zero)
+    excess = log_excess(sample)
+    is_valid = np.isfinite(mixture.at_zero)
     genes = np.flatnonzero(dataset.wanted)
     sampled_groups = mixture.groups_of(excess, sample.rows)
 
     def describe(group: int) -> _Group:
-        own = sampled_groups == group
-        values = excess[own]
+        is_member = sampled_groups == group
+        values = excess[is_member]
         if isinstance(clusters := mixture.groups_of, Clusters):
             components = clusters.embedding.components
             is_same = dataset.parent is None
-            embedding = Embedding(components, clusters.embedding.points[own] if is_same else components.scores(values))
+            embedding = Embedding(
+                components, clusters.embedding.points[is_member] if is_same else components.scores(values)
+            )
         else:
             embedding = embed(values, 3, dataset.rng())
-        predictors, wanted = Predictors.of(keep_columns(values, is_valid[group])), values[:, genes]
+        predictors = Predictors.of(keep_columns(values, is_valid[group]))
+        wanted = values[:, genes]
         ceiling = np.zeros(len(genes), np.float32)
         np.maximum.at(ceiling, wanted.indices, wanted.data)
-        return _Group(sample.rows[own], embedding, predictors, rows_of(wanted), ceiling)
+        return _Group(sample.rows[is_member], embedding, predictors, rows_of(wanted), ceiling)
 
     usable = [group for group in mixture.fitted_groups if np.count_nonzero(sampled_groups == group) > 1]
     groups = dict(zip(usable, dataset.workers.map(describe, usable), strict=True))
@@ -189,7 +204,8 @@ def _fit_cells(
     for cell in range(len(neighbors)):
         size = 0
         for gene in range(n_genes):  # written first and kept by advancing, which saves a branch
-            genes[size], place[gene] = gene, 0
+            genes[size] = gene
+            place[gene] = 0
             size += reliable[cell, gene]
         for at in range(size):
             place[genes[at]] = at + 1
@@ -215,9 +231,14 @@ def _nnls(
 ) -> None:
     """Write the weights of the `used` cells, starting with the first few. Their rows are gathered as they enter."""
     n = len(used)
-    design, residual = np.empty((n, len(response)), np.float32), np.empty_like(response)
-    gram, products, active = np.empty((n, n), np.float32), np.empty(n, np.float32), np.arange(n)
-    size, end, tolerance = 0, min(n, _ENTERING), 0.0
+    design = np.empty((n, len(response)), np.float32)
+    residual = np.empty_like(response)
+    gram = np.empty((n, n), np.float32)
+    products = np.empty(n, np.float32)
+    active = np.arange(n)
+    size = 0
+    end = min(n, _ENTERING)
+    tolerance = 0.0
     for _ in range(n):
         for at in range(size, end):
             new = active[at]
@@ -229,7 +250,8 @@ def _nnls(
         for gene in range(len(residual)):
             residual[gene] = response[gene]
         for at in range(size):
-            row, weight = design[active[at]], np.float32(out[active[at]])
+            row = design[active[at]]
+            weight = np.float32(out[active[at]])
             for gene in range(len(residual)):
                 residual[gene] -= weight * row[gene]
         end = size + _steepest(_gradient(others, residual[1:], genes), used, out, tolerance, active[size:])
@@ -242,14 +264,20 @@ def _products(design: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
     """Of the last of these `rows` with each of them, four at a time."""
     last = len(rows) - 1
     for at in range(0, len(rows), 4):
-        w, x, y, z = rows[at], rows[min(at + 1, last)], rows[min(at + 2, last)], rows[min(at + 3, last)]
+        w = rows[at]
+        x = rows[min(at + 1, last)]
+        y = rows[min(at + 2, last)]
+        z = rows[min(at + 3, last)]
         a = b = c = d = np.float32(0)
-        own = rows[last]
+        newest = rows[last]
         for gene in range(design.shape[1]):
-            value = design[own, gene]
+            value = design[newest, gene]
             a, b = a + value * design[w, gene], b + value * design[x, gene]
             c, d = c + value * design[y, gene], d + value * design[z, gene]
-        out[w], out[x], out[y], out[z] = a, b, c, d
+        out[w] = a
+        out[x] = b
+        out[y] = c
+        out[z] = d
 
 
 @kernel
@@ -257,17 +285,26 @@ def _gradient(others: Predictors, residual: np.ndarray, genes: np.ndarray) -> np
     """The product of the `residual` with every predictor's log values of these `genes`."""
     _, (data, indices, indptr), common, common_row = others
     rows, shares = np.zeros(len(genes) + 3, np.uint32), np.zeros(len(genes) + 3, np.float32)
-    out, n_common = np.full(common.shape[1], np.float32(ZERO) * residual.sum()), 0
+    out = np.full(common.shape[1], np.float32(ZERO) * residual.sum())
+    n_common = 0
     for at in range(len(genes)):
-        gene, share = genes[at], residual[at]
+        gene = genes[at]
+        share = residual[at]
         if common_row[gene] >= 0:
-            rows[n_common], shares[n_common] = common_row[gene], share * _UNIT
+            rows[n_common] = common_row[gene]
+            shares[n_common] = share * _UNIT
             n_common += 1
         for entry in range(np.uint64(indptr[gene]), np.uint64(indptr[gene + 1])):
             out[indices[entry]] += share * data[entry]
     for at in range(0, n_common, 4):  # four at a time, to spare loads and stores of the sums
-        w, x, y, z = common[rows[at]], common[rows[at + 1]], common[rows[at + 2]], common[rows[at + 3]]
-        a, b, c, d = shares[at], shares[at + 1], shares[at + 2], shares[at + 3]
+        w = common[rows[at]]
+        x = common[rows[at + 1]]
+        y = common[rows[at + 2]]
+        z = common[rows[at + 3]]
+        a = shares[at]
+        b = shares[at + 1]
+        c = shares[at + 2]
+        d = shares[at + 3]
         for cell in range(len(out)):
             out[cell] += (
                 a * np.float32(w[cell]) + b * np.float32(x[cell]) + c * np.float32(y[cell]) + d * np.float32(z[cell])
@@ -280,14 +317,16 @@ def _steepest(
     gradient: np.ndarray, neighbors: np.ndarray, weights: np.ndarray, tolerance: float, entering: np.ndarray
 ) -> int:
     """List in `entering` the inactive neighbours with the highest gradients, and return their number."""
-    highest, count = np.empty(_ENTERING, np.float32), 0
+    highest = np.empty(_ENTERING, np.float32)
+    count = 0
     for candidate in range(len(neighbors)):
         slope = gradient[neighbors[candidate]]
         if slope > tolerance and weights[candidate] == 0 and (count < _ENTERING or slope > highest[-1]):
             count = min(count + 1, _ENTERING)
             at = count - 1
             while at > 0 and highest[at - 1] < slope:
-                highest[at], entering[at] = highest[at - 1], entering[at - 1]
+                highest[at] = highest[at - 1]
+                entering[at] = entering[at - 1]
                 at -= 1
             highest[at], entering[at] = slope, candidate
     return count
@@ -324,11 +363,13 @@ def _descend(gram: np.ndarray, products: np.ndarray, weights: np.ndarray, free: 
                 solution[inner] -= factor[row, inner] * value
             if value < 0:
                 step = min(step, weights[free[row]] / (weights[free[row]] - value))
-        kept, factored = 0, size
+        kept = 0
+        factored = size
         for row in range(size):
             weights[free[row]] += step * (solution[row] - weights[free[row]])
             if solution[row] <= 0 and weights[free[row]] < 1e-12:
-                weights[free[row]], factored = 0, min(factored, row)
+                weights[free[row]] = 0
+                factored = min(factored, row)
             else:
                 free[kept] = free[row]
                 kept += 1

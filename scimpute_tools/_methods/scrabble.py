@@ -34,7 +34,8 @@ def fit_scrabble(
     dataset: Dataset, bulk: np.ndarray | None, alpha: float, beta: float, gamma: float, n_iter: int, max_cells: int
 ) -> Fit:
     """An exact round costs cells² × genes, so the cells are split at random into parts, each completed on its own."""
-    genes, n_genes = np.flatnonzero(dataset.wanted), len(dataset.wanted)
+    genes = np.flatnonzero(dataset.wanted)
+    n_genes = len(dataset.wanted)
     missing, bulk_factor = (np.full(n_genes, np.nan), None) if bulk is None else _missing_cpm(dataset, bulk)
     values = np.zeros((len(dataset), len(genes)), np.float32)
 
@@ -62,7 +63,9 @@ def _row_basis(measured: sp.csr_matrix, missing: np.ndarray) -> tuple[sp.csr_mat
     n_cells = np.diff(measured.indptr)
     used = np.flatnonzero((n_cells > 0) | (missing > 0))
     is_single = (n_cells[used] == 1) & np.isnan(missing[used])
-    singles, keys, weights = measured[used[is_single]], used + measured.shape[1], np.ones(len(used), np.float32)
+    singles = measured[used[is_single]]
+    keys = used + measured.shape[1]
+    weights = np.ones(len(used), np.float32)
     keys[is_single] = singles.indices
     weights[is_single] = singles.data / np.sqrt(column_sums(singles.power(2)))[singles.indices]
     _, first, row = np.unique(keys, return_index=True, return_inverse=True)
@@ -90,7 +93,8 @@ def complete(
     On CPM most singular values exceed the threshold, so a partial SVD would not help. Nor would stopping early: the
     authors' 20 rounds are far from converged.
     """
-    target, n_cells = measured.copy(), measured.shape[1]
+    target = measured.copy()
+    n_cells = measured.shape[1]
     capping = aligned_zeros((n_cells, n_cells + -n_cells % STRIP))
     multiply = product if n_cells <= _CACHED_CELLS else np.matmul
     for done in range(n_iter):
@@ -122,9 +126,13 @@ def _update_entries(
     is_last: bool,
 ) -> None:
     """Make `target` the exact minimum over the entries. But for the last round, add `dual`, ready for thresholding."""
-    share, zero, pulled = np.float32(gamma / (1 + gamma)), np.float32(0), np.empty(measured.shape[1], np.float32)
+    share = np.float32(gamma / (1 + gamma))
+    zero = np.float32(0)
+    pulled = np.empty(measured.shape[1], np.float32)
     for gene in range(len(measured)):
-        given, out, step = measured[gene], target[gene], dual[gene]
+        given = measured[gene]
+        out = target[gene]
+        step = dual[gene]
         for cell in range(len(given)):
             pulled[cell] = out[cell] - (step[cell] + step[cell])
         # The bulk term moves all of a gene's zeros by one shift. Newton's method finds it in a few steps.

@@ -51,7 +51,8 @@ def match_names(names: pd.Index, genes: pd.Series) -> np.ndarray:
     for spelling in (str, str.casefold):
         ours, theirs = wanted.map(spelling).drop_duplicates(), free.map(spelling).drop_duplicates()
         found = pd.Index(theirs).get_indexer(ours)
-        matched, taken = ours.index[found >= 0], theirs.index[found[found >= 0]]
+        matched = ours.index[found >= 0]
+        taken = theirs.index[found[found >= 0]]
         places[matched] = taken
         wanted, free = wanted.drop(matched), free.drop(taken)
     return places

@@ -1,7 +1,7 @@
 """The start of many lasso paths, from one matrix of correlations.
 
 Each gene in turn is the target, and the others are predictors. The target's own index stands for its copy number, whose
-correlations with all genes are `own` (zeros if it has none).
+correlations with all genes are `copy_correlations` (zeros if it has none).
 
 A path is followed exactly (LARS) among a hundred or so candidates. One pass over all genes then checks that no other
 belongs in the solution. Any that does becomes a candidate, and the path is followed again. That pass has the speed of
@@ -30,16 +30,17 @@ _COLLINEAR = 1e-5  # a predictor with less variance of its own adds only roundin
 class Lasso(NamedTuple):
     correlations: np.ndarray
     rounded: np.ndarray
-    own: np.ndarray
+    copy_correlations: np.ndarray
     target: int
 
 
 class Tallies(NamedTuple):
     """One row for each target."""
 
-    seen: np.ndarray  # the target, and then every predictor that it has selected: the first candidates of its next fit
+    #: The target, and then every predictor that it has selected: the first candidates of its next fit.
+    selected: np.ndarray
     counts: np.ndarray  # how often each was selected
-    n_seen: np.ndarray
+    n_selected: np.ndarray
 
 
 class Solution(NamedTuple):
@@ -51,20 +52,22 @@ class Solution(NamedTuple):
 
 @kernel
 def tally_selections(
-    matrices: tuple[np.ndarray, np.ndarray], own: np.ndarray, size: int, smallest: float, tallies: Tallies
+    matrices: tuple[np.ndarray, np.ndarray], copy_correlations: np.ndarray, size: int, smallest: float, tallies: Tallies
 ) -> None:
-    """Count one more fit for each target. `own` has one row for each of them, or one for all."""
-    seen, counts, n_seen = tallies
-    for row in range(len(seen)):
-        lasso = Lasso(matrices[0], matrices[1], own[row % len(own)], int(np.int64(seen[row, 0])))
-        known = n_seen[row]
-        solution = solve(lasso, seen[row, :known], size, smallest)
+    """Count one more fit for each target. `copy_correlations` has one row for each of them, or one for all."""
+    selected, counts, n_selected = tallies
+    for row in range(len(selected)):
+        target = int(np.int64(selected[row, 0]))
+        lasso = Lasso(matrices[0], matrices[1], copy_correlations[row % len(copy_correlations)], target)
+        known = n_selected[row]
+        solution = solve(lasso, selected[row, :known], size, smallest)
         for place in solution.chosen:
             if place < known:
                 counts[row, place] += 1
             else:
-                seen[row, n_seen[row]], counts[row, n_seen[row]] = solution.candidates[place], 1
-                n_seen[row] += 1
+                selected[row, n_selected[row]] = solution.candidates[place]
+                counts[row, n_selected[row]] = 1
+                n_selected[row] += 1
 
 
 @kernel
@@ -84,13 +87,15 @@ def solve(lasso: Lasso, candidates: np.ndarray, size: int, smallest: float) -> S
             candidates = np.concatenate((candidates, entering))
         elif is_followed:
             return solution
-        solution, is_followed = _follow(lasso, candidates, size, smallest), True
+        solution = _follow(lasso, candidates, size, smallest)
+        is_followed = True
 
 
 @kernel
 def _position(gene: int, other: int) -> tuple[np.uint64, np.uint64]:
     """Of their correlation in the triangle."""
-    row, column = min(np.uint64(gene), np.uint64(other)), max(np.uint64(gene), np.uint64(other))
+    row = min(np.uint64(gene), np.uint64(other))
+    column = max(np.uint64(gene), np.uint64(other))
     width = np.uint64(STRIP)
     strip = column // width
     return strip * (strip + np.uint64(1)) * (width // np.uint64(2)) + row, column % width
@@ -107,7 +112,8 @@ def _request(correlations: np.ndarray, gene: int, others: np.ndarray) -> None:
 @intrinsic
 def _prefetch(typing_context: Any, array: Any, offset: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        data, flag = context.make_array(array)(context, builder, arguments[0]).data, ir.IntType(32)
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        flag = ir.IntType(32)
         address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
         kind = ir.FunctionType(ir.VoidType(), [address.type, flag, flag, flag])
         prefetch = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
@@ -122,23 +128,26 @@ def _screen(lasso: Lasso, solution: Solution) -> tuple[np.ndarray, float, float]
 
     Candidates get -1.
     """
-    (_, rounded, own, target), (candidates, chosen, weights, _) = lasso, solution
-    left, total = np.empty(len(own), np.int16), 1.0
+    (_, rounded, copy_correlations, target), (candidates, chosen, weights, _) = lasso, solution
+    left = np.empty(len(copy_correlations), np.int16)
+    total = 1.0
     for weight in weights:
         total += abs(weight)
     scale = 32767 / total  # of the weights, so that no sum overflows
     unit = 256 / (127 * scale)
-    row, own_weight = rounded[target], np.int16(scale + 0.5)
+    row = rounded[target]
+    copy_weight = np.int16(scale + 0.5)
     for gene in range(len(left)):
-        left[gene] = _times(own_weight, row[gene])
+        left[gene] = _times(copy_weight, row[gene])
     rows, terms = np.full(len(chosen) + 9, target), np.zeros(len(chosen) + 9, np.int16)  # the padding has no weight
     for at in range(len(chosen)):
         if chosen[at]:
-            rows[at], terms[at] = candidates[chosen[at]], np.rint(weights[at] * scale)
+            rows[at] = candidates[chosen[at]]
+            terms[at] = np.rint(weights[at] * scale)
         else:
             share = np.float32(weights[at] / unit)
             for gene in range(len(left)):
-                left[gene] -= np.int16(share * own[gene])
+                left[gene] -= np.int16(share * copy_correlations[gene])
     for at in range(0, len(chosen), 9):  # nine rows at a time, since memory serves several streams faster than one
         a, b, c = rounded[rows[at]], rounded[rows[at + 1]], rounded[rows[at + 2]]
         d, e, f = rounded[rows[at + 3]], rounded[rows[at + 4]], rounded[rows[at + 5]]
@@ -165,11 +174,12 @@ def _times(weight: np.int16, correlation: np.int8) -> np.int16:
 @kernel
 def _any_exceeds(lasso: Lasso, solution: Solution, genes: np.ndarray) -> bool:
     """Whether the exact covariance with the residual exceeds the penalty, for any of these genes."""
-    (correlations, _, own, target), (candidates, chosen, weights, penalty) = lasso, solution
+    (correlations, _, copy_correlations, target), (candidates, chosen, weights, penalty) = lasso, solution
     for gene in genes:
         exact = np.float64(correlations[_position(target, gene)])
         for at, place in enumerate(chosen):
-            exact -= weights[at] * (correlations[_position(candidates[place], gene)] if place else own[gene])
+            correlation = correlations[_position(candidates[place], gene)] if place else copy_correlations[gene]
+            exact -= weights[at] * correlation
         if abs(exact) > penalty:
             return True
     return False
@@ -178,7 +188,8 @@ def _any_exceeds(lasso: Lasso, solution: Solution, genes: np.ndarray) -> bool:
 @kernel
 def _strongest(left: np.ndarray, low: int) -> np.ndarray:
     """About `_ADMITTED` at most of the genes above `low`, found by bisection."""
-    high, count = 32767, _count_above(left, low)
+    high = 32767
+    count = _count_above(left, low)
     while count > _ADMITTED and high - low > 1:
         middle = (low + high) // 2
         stronger = _count_above(left, middle)
@@ -200,9 +211,11 @@ def _count_above(values: np.ndarray, limit: int) -> int:
 @kernel
 def _above(values: np.ndarray, limit: int) -> np.ndarray:
     """`flatnonzero(values > limit)`, fast where those are few."""
-    found, count = np.empty(len(values), np.uint32), 0
+    found = np.empty(len(values), np.uint32)
+    count = 0
     for start in range(0, len(values), 128):
-        block, highest = values[start : start + 128], np.int16(-1)
+        block = values[start : start + 128]
+        highest = np.int16(-1)
         for at in range(len(block)):
             highest = max(highest, block[at])
         for at in range(len(block) if highest > limit else 0):
@@ -214,7 +227,8 @@ def _above(values: np.ndarray, limit: int) -> np.ndarray:
 @kernel
 def _start(lasso: Lasso, candidates: np.ndarray) -> tuple[np.ndarray, float]:
     """The candidates' covariances with the target, padded to whole vectors; and the path's first penalty."""
-    left, penalty = np.zeros(len(candidates) + -len(candidates) % 16, np.float32), 0.0
+    left = np.zeros(len(candidates) + -len(candidates) % 16, np.float32)
+    penalty = 0.0
     _gather(lasso, lasso.target, candidates, left)
     for place in range(len(left)):
         penalty = max(penalty, abs(left[place]))
@@ -225,16 +239,24 @@ def _start(lasso: Lasso, candidates: np.ndarray) -> tuple[np.ndarray, float]:
 def _follow(lasso: Lasso, candidates: np.ndarray, size: int, smallest: float) -> Solution:
     """`solve`, among the candidates alone."""
     left, penalty = _start(lasso, candidates)
-    n, chosen, weights = len(left), np.empty(size, np.int64), np.empty(size)
+    n = len(left)
+    chosen = np.empty(size, np.int64)
+    weights = np.empty(size)
     rows = np.zeros((size + 1, n), np.float32)  # correlations of the active predictors with the candidates
     factor = np.empty((size + 1, size + 1))  # Cholesky, of their correlations with each other; mirrored
     active = np.empty(size + 1, np.int64)
-    sign, weight, direction, forward = np.empty(size + 1), np.empty(size + 1), np.empty(size + 1), np.empty(size + 1)
-    slope, barred, entered = np.empty(n, np.float32), np.zeros(n, np.float32), np.zeros(n, np.bool_)
+    sign = np.empty(size + 1)
+    weight = np.empty(size + 1)
+    direction = np.empty(size + 1)
+    forward = np.empty(size + 1)
+    slope = np.empty(n, np.float32)
+    barred = np.zeros(n, np.float32)
+    entered = np.zeros(n, np.bool_)
     barred[len(candidates) :] = np.inf
     ratio = smallest ** (1 / (GRID - 1))
     k = n_entered = n_chosen = int(np.int64(0))  # from a literal, numba would compile the callees twice
-    reached, end = penalty, penalty * smallest
+    reached = penalty
+    end = penalty * smallest
     for _ in range(20 * size + n if penalty > 0 else 0):  # a bound, in case rounding makes a predictor come and go
         slope[:] = 0
         for i in range(k - 1, -1, -1):  # back substitution
@@ -243,18 +265,22 @@ def _follow(lasso: Lasso, candidates: np.ndarray, size: int, smallest: float) ->
                 value -= factor[i, j] * direction[j]
             direction[i] = value * factor[i, i]
         for i in range(k):
-            row, share = rows[i], np.float32(direction[i])
+            row = rows[i]
+            share = np.float32(direction[i])
             for place in range(n):
                 slope[place] += share * row[place]
         step, entering = _next_entry(left, slope, np.float32(penalty), barred)
         leaving = -1
         for i in range(k):
             if direction[i] * sign[i] < 0 and -weight[i] / direction[i] < step:
-                step, leaving = -weight[i] / direction[i], i
+                step = -weight[i] / direction[i]
+                leaving = i
         while reached * ratio >= max(penalty - step, end * (1 - 1e-9)):
-            reached, n_chosen = reached * ratio, k
+            reached = reached * ratio
+            n_chosen = k
             for i in range(k):
-                chosen[i], weights[i] = active[i], weight[i] + (penalty - reached) * direction[i]
+                chosen[i] = active[i]
+                weights[i] = weight[i] + (penalty - reached) * direction[i]
         penalty -= step
         if penalty <= end:
             break
@@ -265,7 +291,9 @@ def _follow(lasso: Lasso, candidates: np.ndarray, size: int, smallest: float) ->
         if leaving >= 0:
             k -= 1
             barred[active[leaving]] = 0
-            active[leaving], sign[leaving], weight[leaving] = active[k], sign[k], weight[k]
+            active[leaving] = active[k]
+            sign[leaving] = sign[k]
+            weight[leaving] = weight[k]
             for place in range(n):
                 rows[leaving, place] = rows[k, place]
             for i in range(leaving, k):
@@ -273,7 +301,10 @@ def _follow(lasso: Lasso, candidates: np.ndarray, size: int, smallest: float) ->
             continue
         gene = candidates[entering]
         _request(lasso.correlations, gene, candidates)
-        active[k], sign[k], weight[k], barred[entering] = entering, np.sign(left[entering]), 0, np.inf
+        active[k] = entering
+        sign[k] = np.sign(left[entering])
+        weight[k] = 0
+        barred[entering] = np.inf
         if _extend_factor(factor, forward, rows, active, sign, k) > _COLLINEAR:
             n_entered += not entered[entering]
             if n_entered > size:
@@ -282,7 +313,7 @@ def _follow(lasso: Lasso, candidates: np.ndarray, size: int, smallest: float) ->
                 _gather(lasso, int(np.int64(gene)), candidates, rows[k])
             else:
                 for place in range(len(candidates)):
-                    rows[k, place] = lasso.own[candidates[place]] if place else 1
+                    rows[k, place] = lasso.copy_correlations[candidates[place]] if place else 1
             entered[entering] = True
             k += 1
     return Solution(candidates, chosen[:n_chosen], weights[:n_chosen], reached)
@@ -293,16 +324,20 @@ def _gather(lasso: Lasso, gene: int, candidates: np.ndarray, out: np.ndarray) ->
     correlations = lasso.correlations
     for place in range(len(candidates)):
         out[place] = correlations[_position(gene, candidates[place])]
-    out[0] = lasso.own[gene]
+    out[0] = lasso.copy_correlations[gene]
 
 
 @kernel
 def _next_entry(left: np.ndarray, slope: np.ndarray, penalty: np.float32, barred: np.ndarray) -> tuple[float, int]:
     """How far the penalty falls before another predictor enters, and which. `left` falls along `slope`."""
-    zero, one, tiny, never = np.float32(0), np.float32(1), np.float32(1e-6), np.float32(np.inf)
+    zero = np.float32(0)
+    one = np.float32(1)
+    tiny = np.float32(1e-6)
+    never = np.float32(np.inf)
     reach = np.empty_like(left)
     for place in range(len(slope)):
-        up, down = one - slope[place], one + slope[place]
+        up = one - slope[place]
+        down = one + slope[place]
         rising = max(penalty - left[place], zero) / up if up > tiny else never
         falling = max(penalty + left[place], zero) / down if down > tiny else never
         reach[place] = min(rising, falling) + barred[place]
@@ -325,7 +360,8 @@ def _extend_factor(
     """
     for i in range(k):
         factor[k, i] = rows[i, active[k]]
-    rest, right = 1.0, sign[k]
+    rest = 1.0
+    right = sign[k]
     for i in range(k):
         value = factor[k, i] * factor[i, i]
         factor[k, i] = factor[i, k] = value

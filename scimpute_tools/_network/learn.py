@@ -95,20 +95,23 @@ def selection_frequencies(
 ) -> sp.csr_matrix:
     """Targets × predictors: the share of the subsamples in which the lasso selects the predictor."""
     n_genes, n_samples = values.shape
-    size, n_fits = stability.size(n_genes - 1, n_samples), 2 * stability.n_pairs
+    size = stability.size(n_genes - 1, n_samples)
+    n_fits = 2 * stability.n_pairs
     smallest = 0.01 if n_samples // 2 < n_genes - 1 else 1e-4  # as in glmnet
-    seen = np.zeros((n_genes, stability.room(size, n_genes)), np.uint32)
-    seen[:, 0] = np.arange(n_genes)
-    counts, n_seen = np.zeros(seen.shape, np.uint16), np.ones(n_genes, np.int64)
+    selected = np.zeros((n_genes, stability.room(size, n_genes)), np.uint32)
+    selected[:, 0] = np.arange(n_genes)
+    counts = np.zeros(selected.shape, np.uint16)
+    n_selected = np.ones(n_genes, np.int64)
     order = _similar_together(values := unit_rows(values), np.arange(n_genes))
-    values, copies = values[order], None if copy_number is None else unit_rows(copy_number[order])
+    values = values[order]
+    copies = None if copy_number is None else unit_rows(copy_number[order])
 
     def fit(subsample: Subsample, targets: slice) -> None:
-        own = np.zeros((1, n_genes), np.float32)
+        copy_correlations = np.zeros((1, n_genes), np.float32)
         if copies is not None and copies[targets].any():
-            own = standardized(copies[targets], subsample.samples)[0] @ subsample.values.T
-        tallies = Tallies(seen[targets], counts[targets], n_seen[targets])
-        tally_selections((subsample.correlations, subsample.rounded), own, size, smallest, tallies)
+            copy_correlations = standardized(copies[targets], subsample.samples)[0] @ subsample.values.T
+        tallies = Tallies(selected[targets], counts[targets], n_selected[targets])
+        tally_selections((subsample.correlations, subsample.rounded), copy_correlations, size, smallest, tallies)
 
     pairs = complementary_pairs(values, stability.n_pairs, np.random.default_rng(seed), workers)
     for pair in with_progress(pairs, stability.n_pairs, "learn_network"):
@@ -116,7 +119,7 @@ def selection_frequencies(
             workers.map(partial(fit, subsample), slices(n_genes, _TARGETS))
     targets, places = counts.nonzero()
     shares = (counts[targets, places] / n_fits).astype(np.float32)
-    return sp.csr_matrix((shares, (order[targets], order[seen[targets, places]])), shape=(n_genes, n_genes))
+    return sp.csr_matrix((shares, (order[targets], order[selected[targets, places]])), shape=(n_genes, n_genes))
 
 
 def _similar_together(values: np.ndarray, genes: np.ndarray) -> np.ndarray:
@@ -216,11 +219,15 @@ def _complement(whole: np.ndarray, first: np.ndarray, terms: np.ndarray, top: in
 @kernel
 def _round(square: np.ndarray, top: int, left: int, matrix: np.ndarray) -> None:
     """Write a square of correlations into the int8 `matrix`, and its mirror image as well."""
-    side, one = len(square), np.float32(np.iinfo(np.int8).max)
+    side = len(square)
+    one = np.float32(np.iinfo(np.int8).max)
     # For the mirror image, eight rows are packed into one of 64-bit words, and then move together.
-    packed, words = np.zeros((side // 8, side), np.uint64), matrix.view(np.uint64)
+    packed = np.zeros((side // 8, side), np.uint64)
+    words = matrix.view(np.uint64)
     for row in range(side):
-        out, word, shift = matrix[top + row, left:], packed[row // 8], np.uint64(8 * (row % 8))
+        out = matrix[top + row, left:]
+        word = packed[row // 8]
+        shift = np.uint64(8 * (row % 8))
         for column in range(side):
             value = np.int32(np.rint(min(max(square[row, column] * one, -one), one)))
             out[column] = value

@@ -51,8 +51,8 @@ def _split(points: np.ndarray, members: np.ndarray, n_parts: int) -> list[np.nda
     """Equal parts, by recursive bisection along the first principal component."""
     if n_parts == 1:
         return [members]
-    own = points[members]
-    ordered = members[np.argsort(own @ principal_rotation(own)[1][:, 0], kind="stable")]
+    member_points = points[members]
+    ordered = members[np.argsort(member_points @ principal_rotation(member_points)[1][:, 0], kind="stable")]
     fewer = n_parts // 2
     cut = len(members) * fewer // n_parts
     return _split(points, ordered[:cut], fewer) + _split(points, ordered[cut:], n_parts - fewer)

@@ -29,17 +29,18 @@ def build_parser() -> argparse.ArgumentParser:
         name: str, summary: str, suffixes: tuple[str, ...], metavar: str = "IN", note: str = ""
     ) -> argparse.ArgumentParser:
         """One that reads a file, and writes one whose name has one of the `suffixes`."""
-        own = commands.add_parser(name, help=summary, description=summary)
-        own.add_argument("input", metavar=metavar, type=_path, help=_INPUT + note)
-        own.set_defaults(suffixes=suffixes, compression="auto")
-        return own
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.add_argument("input", metavar=metavar, type=_path, help=_INPUT + note)
+        subparser.set_defaults(suffixes=suffixes, compression="auto")
+        return subparser
 
     methods = "\n".join(
         textwrap.fill(f"  {name:15}{method.summary}", 79, subsequent_indent=" " * 17)
         for name, method in LAYER_WRITERS.items()
     )
     impute = command("impute", "impute from file to file, in fixed memory", (*_ANNDATA, ".csv"))
-    impute.epilog, impute.formatter_class = f"methods:\n{methods}", argparse.RawDescriptionHelpFormatter
+    impute.epilog = f"methods:\n{methods}"
+    impute.formatter_class = argparse.RawDescriptionHelpFormatter
     impute.add_argument("output", metavar="OUT", type=_path, help=f"{_OUTPUT}; or, with --genes, a .csv table of those")
     impute.add_argument(
         "--method", choices=LAYER_WRITERS, default="impute", metavar="NAME", help="see below (default: impute)"

@@ -55,10 +55,12 @@ def run(arguments: Namespace) -> None:
 
 def _impute(arguments: Namespace) -> None:
     started = time.perf_counter()
-    method, function = LAYER_WRITERS[arguments.method], getattr(pp, arguments.method)
+    method = LAYER_WRITERS[arguments.method]
+    function = getattr(pp, arguments.method)
     is_cleaning = function is pp.remove_ambient
     options = options_of(arguments, function)
-    key, suffix = options.get("key_added", method.key), arguments.output.suffix.lower()
+    key = options.get("key_added", method.key)
+    suffix = arguments.output.suffix.lower()
     if arguments.scheduler and (method.whole_matrix or not is_zarr(arguments.input) or suffix != ".zarr"):
         raise ValueError("--scheduler needs zarr in, zarr out, and a method that streams.")
     if is_cleaning and arguments.genes and suffix != ".csv":
@@ -82,13 +84,15 @@ def _impute(arguments: Namespace) -> None:
 
 
 def _fit(arguments: Namespace) -> None:
-    started, options = time.perf_counter(), options_of(arguments, tl.fit_factors)
+    started = time.perf_counter()
+    options = options_of(arguments, tl.fit_factors)
     with editing(arguments, options, keys.FACTORS) as adata:
         _attach_network(adata, arguments)
         _say(f"Fitting the factor model to {adata.n_obs:,} cells")
         tl.fit_factors(adata, **options)
     _say_samples(adata, keys.FACTORS)
-    genes, cells = adata.var[keys.of(keys.FACTORS, "evidence")], adata.obs[keys.of(keys.FACTORS, keys.UNEXPLAINED)]
+    genes = adata.var[keys.of(keys.FACTORS, "evidence")]
+    cells = adata.obs[keys.of(keys.FACTORS, keys.UNEXPLAINED)]
     print(f"{genes.sum():,} of {len(genes):,} genes can be imputed, in {(~cells).sum():,} of {len(cells):,} cells.")
     _print_ambient(adata.uns[keys.FACTORS])
     print(f"Wrote {arguments.output}, with the model, in {time.perf_counter() - started:.1f} s.")
@@ -98,10 +102,13 @@ def _predict(arguments: Namespace) -> None:
     from .. import get
     from .._anndata.prediction import Matched, Prediction, is_for_plots
 
-    started, output, given = time.perf_counter(), arguments.output, options_of(arguments, get.predicted)
+    started = time.perf_counter()
+    output = arguments.output
+    given = options_of(arguments, get.predicted)
     if is_same_file(output, arguments.reference_file):
         raise ValueError(f"{output} is the reference, and the result would replace it. Name another file.")
-    layer, mask = given.pop("reference_layer", None), None
+    layer = given.pop("reference_layer", None)
+    mask = None
     options = replace(Options(batch_key="auto", rng=0), **given)
     with files(arguments) as (file, draft), serial_libraries():
         with opened(arguments.reference_file) as reference:
@@ -111,9 +118,11 @@ def _predict(arguments: Namespace) -> None:
             mask = gene_mask(AnnData(var=var), chosen_genes(arguments.genes, var, matched.genes.reference_names))
         targets = matched.chosen(mask)
         require_disk(4 * matched.panel.adata.n_obs * len(targets), shutil.disk_usage(file.scratch).free)
-        prediction, panel = Prediction.of(matched, targets), file.root
+        prediction = Prediction.of(matched, targets)
+        panel = file.root
         with reading(file.name):
-            obs, obsm = ad.io.read_elem(panel["obs"]), read_slot(panel, "obsm")
+            obs = ad.io.read_elem(panel["obs"])
+            obsm = read_slot(panel, "obsm")
             uns = read_slot(panel, "uns", lambda names: filter(is_for_plots, names))
         with open_unbuffered(draft) as root:
             write_blocks(root, "X", prediction.blocks(), prediction.shape, np.float32, None, arguments.compression)
@@ -142,7 +151,8 @@ def _assess(arguments: Namespace) -> None:
         raise ValueError("--genes and --basis choose what the report draws. Add --report report.html.")
     options = options_of(arguments, tl.assess)
     with files(arguments) as (file, draft):
-        adata, symbols = file.data(options), arguments.gene_symbols
+        adata = file.data(options)
+        symbols = arguments.gene_symbols
         _attach_network(adata, arguments)
         use_raw = options.get("use_raw", False)
         genes = chosen_columns(adata, arguments.genes, symbols, use_raw) if arguments.genes else None

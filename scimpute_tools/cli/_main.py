@@ -46,9 +46,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader has seen enough, as `head` does
         return 141
     except (ValueError, TypeError, OSError, MemoryError, ImportError) as error:
-        status, message = 1, str(error) or type(error).__name__
+        status = 1
+        message = str(error) or type(error).__name__
     except Exception as error:  # from a library: a cluster that lost its workers, a codec
-        status, message = 1, f"{type(error).__name__}: {error}"
+        status = 1
+        message = f"{type(error).__name__}: {error}"
     _tell("error", message)  # not sooner, since a progress bar stays on the line for as long as the exception lives
     return status
 

@@ -80,7 +80,8 @@ def simulate_counts(
     profiles = means * fold_change
     profiles /= profiles.sum(axis=1, keepdims=True)
     gene_spread = np.sqrt(60 / rng.chisquare(60, n_genes))
-    label, depths = _equal_groups(n_cells, n_types), depth * rng.lognormal(0, 0.2, n_cells)
+    label = _equal_groups(n_cells, n_types)
+    depths = depth * rng.lognormal(0, 0.2, n_cells)
     truth, observed = [], []
     # Not the engine's blocks, which are tuned for speed: other pieces would draw other data from the same seed.
     for part in slices(n_cells, int(np.clip(2**23 // n_genes, 1, 2048))):
@@ -90,9 +91,9 @@ def simulate_counts(
         counts = rng.poisson(rates).astype(np.float32)
         truth.append(sp.csr_matrix(counts))
         if dropout_mid is not None:
-            seen = counts > 0
-            lost = expit(dropout_shape * (np.log(rates[seen]) - dropout_mid))
-            counts[seen] *= rng.random(len(lost)) >= lost
+            is_detected = counts > 0
+            lost = expit(dropout_shape * (np.log(rates[is_detected]) - dropout_mid))
+            counts[is_detected] *= rng.random(len(lost)) >= lost
         observed.append(sp.csr_matrix(counts))
     values, complete = (sp.vstack(blocks, format="csr") for blocks in (observed, truth))
     return _assemble(values, complete, label, varm={"fold_change": fold_change.T})
@@ -179,8 +180,11 @@ def _simulate_shifts(
     np.maximum(truth, 0, out=truth)
     affected = rng.permutation(n_genes) < round(_AFFECTED * n_genes)
     rates = affected * rng.normal(dropout, dropout_sd, n_genes).clip(0, 1)
-    adata = _assemble(truth * (rng.random(truth.shape, np.float32) >= rates), truth, label, uns={"log1p": {"base": 2}})
-    adata.var["group"], adata.var["dropout_rate"] = pd.Categorical(group.astype(str)), rates
+    adata = _assemble(
+        np.where(rng.random(truth.shape, np.float32) >= rates, truth, 0), truth, label, uns={"log1p": {"base": 2}}
+    )
+    adata.var["group"] = pd.Categorical(group.astype(str))
+    adata.var["dropout_rate"] = rates
     return adata
 
 

@@ -89,7 +89,8 @@ def dispersion(adata: AnnData, groupby: str, *, layer: str | None = None, n_jobs
     -------
     A value for each gene; NaN for a constant one.
     """
-    matrix, (groups, names) = open_matrix(adata, layer), groups_of(adata, groupby, "groupby")
+    matrix = open_matrix(adata, layer)
+    groups, names = groups_of(adata, groupby, "groupby")
     sums, squares = np.zeros((len(names), adata.n_vars)), np.zeros(adata.n_vars)
     add_up = partial(_group_sums, membership(groups).tocsc())
     for own_sums, own_squares in matrix.map(add_up, np.arange(adata.n_obs), Workers(n_jobs), "Dispersion"):
@@ -228,9 +229,9 @@ def _pair_sums(x: np.ndarray, y: np.ndarray, start: int, stop: int) -> tuple[np.
 def _distances_to_earlier(points: np.ndarray, cell: int, out: np.ndarray, sums: np.ndarray) -> None:
     out[:cell] = 0
     for values in points:
-        own = values[cell]
+        cell_values = values[cell]
         for other in range(cell):
-            out[other] += (values[other] - own) ** 2
+            out[other] += (values[other] - cell_values) ** 2
     total = 0.0
     for other in range(cell):
         out[other] = np.sqrt(out[other])

@@ -38,10 +38,11 @@ def coloring(
     column = adata.obs[color]
     if not (categories or has_categories(column)):
         return {"c": column.to_numpy(float)[order]}, {}
-    labels, stored = pd.Categorical(column), list(adata.uns.get(f"{color}_colors", ()))
-    own = colors(len(labels.categories), stored if palette is None and stored else palette)
-    table = np.vstack([*map(to_rgba_array, own), to_rgba_array(GREY)])  # the last is for missing values
-    return {"c": table[labels.codes[order]]}, dict(zip(map(str, labels.categories), own, strict=True))
+    labels = pd.Categorical(column)
+    stored = list(adata.uns.get(f"{color}_colors", ()))
+    shades = colors(len(labels.categories), stored if palette is None and stored else palette)
+    table = np.vstack([*map(to_rgba_array, shades), to_rgba_array(GREY)])  # the last is for missing values
+    return {"c": table[labels.codes[order]]}, dict(zip(map(str, labels.categories), shades, strict=True))
 
 
 def add_legend(panel: Any, legend: dict[str, Any], marker: str = "o") -> None:

@@ -285,7 +285,8 @@ def _draw_score(panel: Axes, name: str, table: pd.DataFrame, limits: Sequence[fl
     drawn = np.nan_to_num(values, nan=start)
     if name in BIASES:
         drawn = drawn.clip(0.01)
-        left, right = min(drawn.min(), 0.4) / 1.1, max(drawn.max(), 2.5)
+        left = min(drawn.min(), 0.4) / 1.1
+        right = max(drawn.max(), 2.5)
         panel.set_xscale("log")
         ticks = [0.5, 1, 2] if right / left < 20 else 10.0 ** np.arange(np.ceil(np.log10(left)), np.log10(right))
         panel.set_xticks(ticks, [f"{tick:g}×" for tick in ticks])
@@ -300,7 +301,8 @@ def _draw_score(panel: Axes, name: str, table: pd.DataFrame, limits: Sequence[fl
         panel.xaxis.set_major_locator(MaxNLocator(4, integer=True))
         panel.set_xlim(0, 1.35 * max(drawn.max(), 3))
     else:
-        left, right = min(drawn.min(), 0), max(drawn.max(), 0.01 if limits is None else min(1.5 * limits[1], 1))
+        left = min(drawn.min(), 0)
+        right = max(drawn.max(), 0.01 if limits is None else min(1.5 * limits[1], 1))
         steps = MaxNLocator(3, steps=[1, 2, 5, 10]).tick_values(left, right)
         panel.set_xticks([tick for tick in steps if tick <= max(min(1.2 * right, 1), right)])
         panel.xaxis.set_major_formatter(PercentFormatter(1, decimals=0 if right - left > 0.015 else 1))
@@ -344,7 +346,8 @@ def methods_compared(
     {palette, ax, show}
     """
     criterion = stored(adata, key, "params", "tl.evaluate_methods")["params"]["criterion"]
-    scores, best = adata.varm[keys.scores(key)], adata.var[key]
+    scores = adata.varm[keys.scores(key)]
+    best = adata.var[key]
     methods = [name for name in scores.columns if name != keys.CONTROL]
     shades = [*colors(len(methods), palette), GREY]
     names = [*methods, keys.CONTROL]

@@ -47,7 +47,7 @@ def scatter(
     )
     order = drawing_order(adata)
     look, legend = coloring(adata, color, palette, order)
-    axes = panels(ax, (1, 2), (8.2 + 1.4 * (color is not None), 4), sharex=True, sharey=True)[0]
+    axes = panels(ax, (1, 2), (8.2 if color is None else 9.6, 4), sharex=True, sharey=True)[0]
     for panel, shown, title in zip(axes, values, ["measured", key], strict=True):
         dots = panel.scatter(
             *shown[order].T, s=size or point_size(adata), linewidths=0, alpha=0.7, rasterized=True, **look

@@ -46,7 +46,8 @@ def shown_values(
 ) -> tuple[np.ndarray, str]:
     """Results × cells × genes, the measured first, and what the values are. `per_depth` always gives UNIT."""
     check_adata(adata)
-    layers, has_genes = layer_names(adata), set(genes) <= set(gene_names(adata, gene_symbols))
+    layers = layer_names(adata)
+    has_genes = set(genes) <= set(gene_names(adata, gene_symbols))
     has_model = keys.FACTORS in adata.uns
     # A denoised layer stands in for the model only if it treats ambient RNA as this plot is to.
     is_alike = record_in(adata, "denoised").get("params", {}).get("keep_ambient", keep_ambient) == keep_ambient
@@ -56,7 +57,8 @@ def shown_values(
         if name in _VIEWS and name not in [*layers, *from_model]:
             raise ValueError(f"There is no layer {name!r}, and no model to take it from. Run tl.fit_factors first.")
         check_choice("key", name, [*layers, *from_model])
-    shown, distinct = {}, list(dict.fromkeys(genes))
+    shown = {}
+    distinct = list(dict.fromkeys(genes))
     if from_model:
         columns = columns_of(adata, distinct, layer, use_raw, gene_symbols, None)
         shown = {name: columns.estimated(_VIEWS.get(name), "log1p", keep_ambient)[0] for name in ["", *from_model]}
@@ -94,22 +96,27 @@ def _from_layers(
     stated = params.get("scale", scale) if scale == "auto" else scale
     batch_key = params.get("batch_key") if "umi_by_group" in first else None  # UMIs joined to reads
     given = prepare(data, Options(layer, scale=stated, batch_key=batch_key, umi=params.get("umi"))).joined()
-    measured, columns = (gene_columns(gene_names(own, gene_symbols), genes) for own in (data, adata))
+    measured, columns = (gene_columns(gene_names(part, gene_symbols), genes) for part in (data, adata))
     layers = {name: read_columns(open_matrix(adata, name), columns, given.workers).toarray() for name in results}
     shown = {name: np.zeros((adata.n_obs, len(genes))) for name in ["", *results]}
     per_depth |= given.is_grouped or given.scale.kind == "counts"
     for kind, reader in enumerate(given.readers):
-        rows, own = np.flatnonzero(given.group_of == kind), reader.scale
+        rows = np.flatnonzero(given.group_of == kind)
+        read_as = reader.scale
         table = np.vstack(
             list(given.matrix.map(partial(_columns_and_totals, reader, measured), rows, given.workers, ""))
         )
-        unit, depth, counts = table[:, -2:-1], table[:, -1:].clip(1e-9), {"": table[:, :-2]}
+        unit = table[:, -2:-1]
+        depth = table[:, -1:].clip(1e-9)
+        counts = {"": table[:, :-2]}
         for name, record in records.items():
-            described = {**record, "scale": own.kind} if given.is_grouped else record
-            counts[name] = _as_counts(name, layers[name][rows], described, own, unit, depth)
+            described = {**record, "scale": read_as.kind} if given.is_grouped else record
+            counts[name] = _as_counts(name, layers[name][rows], described, read_as, unit, depth)
         for name, values in counts.items():
             values = values * (LOG1P_TOTAL / depth if per_depth else unit)
-            shown[name][rows] = own.apply_log(values) if own.kind == "log" and not per_depth else np.log1p(values)
+            shown[name][rows] = (
+                read_as.apply_log(values) if read_as.kind == "log" and not per_depth else np.log1p(values)
+            )
     return shown, UNIT if per_depth else "log expression" if given.scale.kind == "log" else "log(1 + value)"
 
 

@@ -133,7 +133,8 @@ def test_every_real_type_is_taken_with_few_genes_or_many(name, shared):
     for label in adata.obs["label"].value_counts().index[::-1][:8]:
         for genes in by_level[:3], by_level[:100], rng.permutation(by_level)[:30], by_level[:-1]:
             part = adata[adata.obs["label"] == label, genes]
-            assert np.isfinite(sit.get.imputed(part, part.var_names[:1]).X).all()
+            among_all = sit.get.imputed(adata, part.var_names[:1]).X[(adata.obs["label"] == label).to_numpy()]
+            np.testing.assert_allclose(sit.get.imputed(part, part.var_names[:1]).X, among_all, rtol=1e-4)
 
 
 def shallow_panel():

@@ -244,7 +244,9 @@ def test_fpkm_gives_no_numpy_warning():
     cells = cells_of(values)
     assert (cells.scale.kind, cells.scale.umi) == ("linear", False)
     with np.errstate(all="raise"):
-        assert np.isfinite(cells_of(np.vstack([COUNTS, 0 * COUNTS[:1]])).to_normalized).all()
+        factors = cells_of(np.vstack([COUNTS, 0 * COUNTS[:1]])).to_normalized
+    np.testing.assert_allclose(factors[: len(COUNTS)] * COUNTS.sum(axis=1), 1e6, rtol=1e-5)
+    assert np.isfinite(factors[-1])
 
 
 @pytest.mark.parametrize("name", ["pbmc3k", "xenium_breast", "papalexi_crispr", "pollen", "ipsc_cardio"])

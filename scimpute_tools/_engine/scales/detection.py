@@ -38,7 +38,9 @@ class MixedScales(Exception):
 
     def __init__(self, these: np.ndarray, those: np.ndarray, of_protocols: bool = False) -> None:
         super().__init__()
-        self.these, self.those, self.of_protocols = these, those, of_protocols
+        self.these = these
+        self.those = those
+        self.of_protocols = of_protocols
 
 
 @dataclass(frozen=True)
@@ -282,7 +284,8 @@ def _whole_depths(unit: np.ndarray, total: np.ndarray) -> float | None:
     misses = np.zeros(len(targets))
     for other in distinct[1:60]:
         misses += ~_is_whole(targets / other)
-        targets, misses = targets[misses <= 3], misses[misses <= 3]
+        targets = targets[misses <= 3]
+        misses = misses[misses <= 3]
     for target in targets[np.argsort(misses, kind="stable")[:5]]:
         depths = target / unit
         if np.median(depths) < _MAX_DEPTH and np.mean(_is_whole(depths) & (depths < 20 * np.median(depths))) > 0.97:

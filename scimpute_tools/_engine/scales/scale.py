@@ -128,8 +128,14 @@ def _examine(data: np.ndarray, indptr: np.ndarray, transform: float, found: np.n
             unit, ones, has_floor = _peak(linear, times)
         few = _share_below(linear, times, (FEW + 0.5) * unit) if has_floor else ones
         distorted = not fits and _is_tied(levels, times) and abs(linear[1] / linear[0] - 2) > 0.02
-        found[0, cell], found[1, cell], found[2, cell], found[3, cell] = evidence, fits, exact, distorted
-        found[4, cell], found[5, cell], found[6, cell], found[7, cell] = unit, (linear * times).sum(), ones, few
+        found[0, cell] = evidence
+        found[1, cell] = fits
+        found[2, cell] = exact
+        found[3, cell] = distorted
+        found[4, cell] = unit
+        found[5, cell] = (linear * times).sum()
+        found[6, cell] = ones
+        found[7, cell] = few
 
 
 @kernel
@@ -177,13 +183,16 @@ def _levels(values: np.ndarray, transform: float) -> tuple[np.ndarray, np.ndarra
             slot = (slot + np.uint64(1)) & np.uint64(len(table) - 1)
         if table[slot] == 0:
             n_found += 1
-            table[slot], found[n_found] = n_found, values[entry]
+            table[slot] = n_found
+            found[n_found] = values[entry]
         places[entry] = table[slot]
         times[places[entry]] += 1
     levels, linear, counted = np.empty(n_found), np.empty(n_found), np.empty(n_found)
     rank = np.empty(n_found + 1, np.uint32)
     for level, first in enumerate(np.argsort(found[1 : n_found + 1])):
-        levels[level], counted[level], rank[first + 1] = found[first + 1], times[first + 1], level
+        levels[level] = found[first + 1]
+        counted[level] = times[first + 1]
+        rank[first + 1] = level
         linear[level] = np.expm1(min(levels[level] * transform, MAX_EXPONENT)) if transform else levels[level]
     for entry in range(len(values)):
         places[entry] = rank[places[entry]]
@@ -243,18 +252,22 @@ def _fit_unit(
     linear: np.ndarray, times: np.ndarray, errors: np.ndarray, first: float, grain: float
 ) -> tuple[float, float]:
     """Narrow the range of the unit from the lowest value, which is `first` counts, upwards. Also gives the evidence."""
-    least, most = max(linear[0] - errors[0], 1e-300) / first, (linear[0] + errors[0]) / first
+    least = max(linear[0] - errors[0], 1e-300) / first
+    most = (linear[0] + errors[0]) / first
     count = first
     evidence = -np.log(first)
     for level in range(1, len(linear)):
-        low, high = linear[level] - errors[level], linear[level] + errors[level]
-        fewest, highest = max(np.ceil(low / most), count + 1), np.floor(high / least)
+        low = linear[level] - errors[level]
+        high = linear[level] + errors[level]
+        fewest = max(np.ceil(low / most), count + 1)
+        highest = np.floor(high / least)
         if fewest > highest:
             return 0.0, 0.0
         evidence -= np.log(min(max(high / least - low / most, grain / most), 1.0))
         # If count k is frequent, assume that k - 1 occurs.
         if fewest == highest or (fewest == count + 1 and fewest <= FEW and times[level] >= 3):
-            least, most = max(least, low / fewest), min(most, high / fewest)
+            least = max(least, low / fewest)
+            most = min(most, high / fewest)
         count = fewest
     return (least + most) / 2, evidence
 

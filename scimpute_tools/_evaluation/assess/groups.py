@@ -17,13 +17,15 @@ FINE_CELLS = 60
 
 
 class Clusters:
-    """k-means on the principal components of the seen values."""
+    """k-means on the principal components of the observed values."""
 
     def __init__(self, split: Split, seed: int) -> None:
         trial = Trial(split)
-        self.logged, self.batch, self.seed = trial.seen, trial.batch, seed
+        self.logged = trial.observed
+        self.batch = trial.batch
+        self.seed = seed
         if trial.molecules:
-            self.logged = scale_rows(trial.seen, np.median(trial.depth) / trial.depth).log1p()
+            self.logged = scale_rows(trial.observed, np.median(trial.depth) / trial.depth).log1p()
         self.variable = _variable_genes(self.logged)
         self.has_structure = _has_structure(self.variable, trial.depth_bands(15, 100), split.is_relative, seed)
 
@@ -47,7 +49,8 @@ class Clusters:
 
 def _has_structure(variable: np.ndarray, depth_bands: np.ndarray, is_relative: bool, seed: int) -> bool:
     """Whether the PCAs of two halves of the genes have a canonical correlation beyond chance, given depth."""
-    rng, values = np.random.default_rng(seed), _clipped(variable, depth_bands)
+    rng = np.random.default_rng(seed)
+    values = _clipped(variable, depth_bands)
     if is_relative:
         # An error in a cell's total moves all its genes at once, the abundant ones most.
         shifts = np.linalg.qr(np.c_[values.sum(axis=1), values @ variable.mean(axis=0)])[0]
@@ -78,8 +81,9 @@ def _components(values: np.ndarray, n: int, rng: np.random.Generator) -> np.ndar
 
 def _variable_genes(values: sp.csr_matrix) -> np.ndarray:
     """The dense columns with the highest variance, relative to genes of a similar mean."""
-    mean, square = (column_sums(own) / values.shape[0] for own in (values, with_data(values, values.data**2)))
-    variance, bins = square - mean**2, np.empty(len(mean), int)
+    mean, square = (column_sums(power) / values.shape[0] for power in (values, with_data(values, values.data**2)))
+    variance = square - mean**2
+    bins = np.empty(len(mean), int)
     for number, similar in enumerate(np.array_split(np.argsort(mean), max(1, len(mean) // 100))):
         bins[similar] = number
     variance /= pd.Series(variance).groupby(bins).median().to_numpy().clip(1e-12)[bins]
@@ -90,10 +94,10 @@ def standardised(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:
     """Columns centred within each block, and of unit length."""
     centred = np.empty_like(values)
     for block in np.unique(blocks):
-        own = values[blocks == block]
+        in_block = values[blocks == block]
         # Summed in float64, or the rounding error of a constant column would be scaled up into a signal.
-        own -= own.mean(axis=0, dtype=np.float64).astype(values.dtype)
-        centred[blocks == block] = own
+        in_block -= in_block.mean(axis=0, dtype=np.float64).astype(values.dtype)
+        centred[blocks == block] = in_block
     centred /= np.sqrt(np.einsum("ij,ij->j", centred, centred)).clip(1e-3)
     return centred
 
@@ -109,5 +113,7 @@ def rank_test(values: np.ndarray, groups: np.ndarray, blocks: np.ndarray) -> np.
     sizes = np.bincount(groups)
     usable = sizes >= MIN_GROUP
     explained = ((membership(groups) @ standardised(ranks, blocks))[usable] ** 2 / sizes[usable, None]).sum(axis=0)
-    freedom, spare = max(usable.sum() - usable.all(), 1), max(len(values) - len(np.unique(blocks)), 1)
+    # Where small groups are left out, the others' means are no longer tied to the overall one.
+    freedom = max(len(sizes) - 1 if usable.all() else usable.sum(), 1)
+    spare = max(len(values) - len(np.unique(blocks)), 1)
     return chdtrc(freedom, spare * explained)

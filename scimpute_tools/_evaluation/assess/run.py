@@ -37,23 +37,27 @@ def run_assessment(data: Input, functions: Functions, groupby: str | None, n_cel
         clusters = Clusters(split, data.seed)
         has_structure = clusters.has_structure
         if groupby is None:
-            groups, are_real = clusters.labels(), has_structure
+            groups = clusters.labels()
+            are_real = has_structure
             fine_groups = clusters.subclusters(groups) if are_real and split.molecules else groups
             group_names = [f"cluster {number + 1}" for number in range(groups.max() + 1)]
         else:
-            groups, are_real = labels[split.cells.rows], True
+            groups = labels[split.cells.rows]
+            are_real = True
             fine_groups = groups
             if np.count_nonzero(np.bincount(groups) >= MIN_GROUP) < 2:
                 raise ValueError(f"obs[{groupby!r}] needs two groups of at least {MIN_GROUP} cells. Or leave it out.")
         # Markers of clusters that chance has drawn would give structure to data that have none.
-        trial = Trial(split, draw_decoys(split, groups * are_real, rng))
+        trial = Trial(split, draw_decoys(split, groups if are_real else np.zeros_like(groups), rng))
         del split, clusters
-        given, samples = trial_data(data, trial), np.unique(data.group_of[trial.rows], return_inverse=True)[1]
+        given = trial_data(data, trial)
+        samples = np.unique(data.group_of[trial.rows], return_inverse=True)[1]
         genes = np.array(given.var_names[: trial.n_real], object)
         scorer = Scorer(trial, genes, groups, samples, are_real, data.workers)
         nothing = scorer.score(trial.given, fine_groups).table
 
-    scores, notes = {}, []
+    scores = {}
+    notes = []
     for name, function in functions.items():
         answer, warned, _ = run_on_copy(name, function, given, as_by_default(data, function))
         with serial_libraries():
@@ -67,8 +71,9 @@ def run_assessment(data: Input, functions: Functions, groupby: str | None, n_cel
             _score_conditions(data, functions, conditions, given, scores)
 
     ranges = limits(nothing, trial.molecules)
-    verdicts, reasons = zip(*(judge(own, nothing, ranges, has_structure) for own in scores.values()), strict=True)
-    rows, index = [nothing, *(own.table for own in scores.values())], pd.Index([keys.NOTHING, *scores], name="method")
+    verdicts, reasons = zip(*(judge(found, nothing, ranges, has_structure) for found in scores.values()), strict=True)
+    rows = [nothing, *(found.table for found in scores.values())]
+    index = pd.Index([keys.NOTHING, *scores], name="method")
     table = pd.DataFrame(rows, index, list(SCORES), float).round(DECIMALS) + 0.0  # which turns −0 into 0
     table.insert(0, "verdict", ["", *verdicts])
     advice = advise(table, lambda name: f"call {how_to_call(name, functions[name])}")
@@ -96,7 +101,7 @@ def run_assessment(data: Input, functions: Functions, groupby: str | None, n_cel
 def _split(data: Input, n_cells: int, rng: np.random.Generator) -> Split:
     cells = sample_of(data, n_cells)
     # Samples that nobody named may be sorted types, so the scores are not taken within them.
-    batch = data.group_of[cells.rows] * (not data.options.auto_batches)
+    batch = np.zeros(len(cells), data.group_of.dtype) if data.options.auto_batches else data.group_of[cells.rows]
     split = Split(cells, batch, masking_for(data.scale, HIDDEN_MOLECULES), rng)
     if len(split.cells) < MIN_CELLS or len(split.genes) < MIN_GENES:
         raise ValueError(
@@ -110,7 +115,8 @@ def _score_conditions(
     data: Input, functions: Functions, conditions: RandomSplit, given: AnnData, scores: Mapping[str, Scores]
 ) -> None:
     """Add to the `scores` those of a second run. The conditions bear the batches' names, as a function may expect."""
-    given, treated = quiet_copy(given), conditions.treated
+    given = quiet_copy(given)
+    treated = conditions.treated
     given.X = conditions.given
     for key in columns_of(data.options.batch_key):
         names = data.adata.obs[key].dropna().drop_duplicates()
@@ -143,6 +149,6 @@ def _sample_table(data: Input, rows: np.ndarray, scores: Mapping[str, Scores]) -
     }
     tables = []
     for method, found in scores.items():
-        crossed = [", ".join(found.crossed.columns[own]) for own in found.crossed.to_numpy(bool)]
+        crossed = [", ".join(found.crossed.columns[is_crossed]) for is_crossed in found.crossed.to_numpy(bool)]
         tables.append(pd.DataFrame({"method": method, **described, **found.by_sample, "crossed": crossed}))
     return pd.concat(tables, ignore_index=True).astype(dict.fromkeys(["method", "sample", "crossed"], "category"))

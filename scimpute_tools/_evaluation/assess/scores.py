@@ -52,7 +52,10 @@ class Scorer:
     def __init__(
         self, trial: Trial, names: np.ndarray, groups: np.ndarray, samples: np.ndarray, are_real: bool, workers: Workers
     ) -> None:
-        self.trial, self.names, self.groups, self.samples = trial, names, groups, samples
+        self.trial = trial
+        self.names = names
+        self.groups = groups
+        self.samples = samples
         self.hidden = HiddenValues(trial, workers)
         self.markers = Markers(self.hidden, groups, are_real)
         self.decoys = trial.signal(trial.given[:, trial.n_real :])
@@ -66,7 +69,8 @@ class Scorer:
         fills = hidden.fills(answer, by_cell=True)
         gains = hidden.pattern_gains(fills)
         gain, square, possible = map(hidden.by_gene, (gains, gains**2, hidden.possible))
-        sums, crossed = self._sums_by_sample(fills, gains), self._crossed(answer)
+        sums = self._sums_by_sample(fills, gains)
+        crossed = self._crossed(answer)
         overall = _ratios(*sums.sum(axis=1))
         pattern, fill_bias = overall["recovery"], overall["fill_bias"]
         table = {
@@ -83,7 +87,7 @@ class Scorer:
             "false_changes": np.nan,
             "change_spread": np.nan,
         }
-        by_sample = pd.DataFrame([_ratios(*own) for own in sums.T])
+        by_sample = pd.DataFrame([_ratios(*of_sample) for of_sample in sums.T])
         gene_recovery = np.where(gain > 4 * np.sqrt(square + 1), gain / possible.clip(1e-9), np.nan)
         return Scores(table, pattern, gain.sum() / np.sqrt(square.sum() + 1), gene_recovery, crossed, by_sample)
 
@@ -92,16 +96,18 @@ class Scorer:
         trial, hidden = self.trial, self.hidden
         gain, possible, at_hidden, found = (
             np.bincount(hidden.cell, term, len(trial.rows))
-            for term in (gains, hidden.possible, fills.at_hidden, hidden.values * (fills.at_hidden > 0))
+            for term in (gains, hidden.possible, fills.at_hidden, np.where(fills.at_hidden > 0, hidden.values, 0))
         )
-        (everywhere, n_filled), n_zeros = fills.by_cell, trial.n_real - np.diff(trial.seen.indptr)
+        everywhere, n_filled = fills.by_cell
+        n_zeros = trial.n_real - np.diff(trial.observed.indptr)
         # A hidden entry is a detection, so the many zeros with nothing behind them say nothing about its level.
         filled = everywhere if trial.molecules else at_hidden
         return np.array([gain, possible, filled, found, n_filled, n_zeros]) @ membership(self.samples).T
 
     def _crossed(self, answer: Values) -> pd.DataFrame:
-        lacks, filled = self.expected > 0, membership(self.samples) @ _fills(self.trial, answer, self.lacking)
-        is_given = (filled * lacks).sum(axis=0) > CROSSING * self.expected.sum(axis=0)
+        lacks = self.expected > 0
+        filled = membership(self.samples) @ _fills(self.trial, answer, self.lacking)
+        is_given = filled.sum(axis=0, where=lacks) > CROSSING * self.expected.sum(axis=0)
         return pd.DataFrame(lacks & is_given, columns=self.names[self.lacking])
 
     def _of_decoys(self, decoys: np.ndarray) -> dict[str, float]:
@@ -128,18 +134,20 @@ class Scorer:
         """Log-normalised, and without variation too slight to see, which ranks and correlations would magnify."""
         logged = self.trial.logged(decoys).round(3)
         for batch in np.unique(self.trial.batch):
-            own = logged[self.trial.batch == batch]
-            logged[self.trial.batch == batch] = own * (own.std(axis=0) > 0.02 * own.mean(axis=0))
+            in_batch = logged[self.trial.batch == batch]
+            varies = in_batch.std(axis=0) > 0.02 * in_batch.mean(axis=0)
+            logged[self.trial.batch == batch] = np.where(varies, in_batch, 0)
         return logged
 
     def _marker_tests(self, tested: np.ndarray) -> np.ndarray:
         """Two p-values for each decoy: from ranks within each batch, and among cells of similar depth."""
         blocks = self.trial.batch, self.trial.depth_bands(40, 25)
-        return np.array([rank_test(tested, self.groups, own) for own in blocks])
+        return np.array([rank_test(tested, self.groups, within) for within in blocks])
 
     def _false_differences(self, tested: np.ndarray) -> float:
         """The share of marker decoys that a rank test calls different between the groups in which they are equal."""
-        marked, called = self.trial.marked, 0
+        marked = self.trial.marked
+        called = 0
         for group in np.unique(marked):
             cells = self.is_compared & (self.groups != group)
             p = rank_test(tested[cells][:, marked == group], self.groups[cells], self.trial.batch[cells])
@@ -148,15 +156,18 @@ class Scorer:
 
     def _false_fold(self, markers: np.ndarray) -> float:
         """Of those groups, the highest level over the lowest: a geometric mean over decoys and batches."""
-        trial, detections = self.trial, np.count_nonzero(self.decoys[:, self.trial.n_noise :], axis=0)
-        values, logs = markers if trial.molecules else np.expm1(markers), []
+        trial = self.trial
+        detections = np.count_nonzero(self.decoys[:, self.trial.n_noise :], axis=0)
+        values = markers if trial.molecules else np.expm1(markers)
+        logs = []
         values = values * (detections / values.sum(axis=0).clip(1e-9))  # so that no method's scale counts
         for batch in np.unique(trial.batch[self.is_compared]):
             cells = self.is_compared & (trial.batch == batch)
             present, groups = np.unique(self.groups[cells], return_inverse=True)
             is_equal = present[:, None] != trial.marked
-            sums, sizes = membership(groups) @ values[cells], np.bincount(groups, trial.size[cells])[:, None]
-            rate = (sums * is_equal).sum(axis=0) / (sizes * is_equal).sum(axis=0).clip(1e-9)
+            sums = membership(groups) @ values[cells]
+            sizes = np.bincount(groups, trial.size[cells])[:, None]
+            rate = sums.sum(axis=0, where=is_equal) / np.where(is_equal, sizes, 0).sum(axis=0).clip(1e-9)
             levels = np.ma.array(np.log((sums + PSEUDOCOUNT) / (sizes * rate + PSEUDOCOUNT)), mask=~is_equal)
             logs += list((levels.max(axis=0) - levels.min(axis=0))[is_equal.sum(axis=0) >= 2])
         return float(np.exp(np.mean(logs))) if logs else np.nan
@@ -169,7 +180,8 @@ class Markers:
         """Clusters that are not real have no markers, only the genes whose chance zeros they were drawn around."""
         self.trial = trial = hidden.trial
         self.groups = groups
-        whole, n_cells = trial.seen + trial.hidden, np.bincount(groups)[:, None]
+        whole = trial.observed + trial.hidden
+        n_cells = np.bincount(groups)[:, None]
         detected = _sums(groups, non_zeros(whole)) / n_cells.clip(1)
         exposure = np.bincount(groups, trial.size)[:, None] * (2 if trial.molecules else 1)
         level = _sums(groups, whole) / exposure.clip(1e-9)
@@ -177,20 +189,22 @@ class Markers:
         self.highest = at_least.argmax(axis=0)
 
         on = (detected >= 0.2) & (n_cells >= 10)
-        self.peak, peak_detected = (level * on).max(axis=0), (detected * on).max(axis=0)
+        self.peak = _highest(level, on)
+        peak_detected = _highest(detected, on)
         # A small or shallow group can lack a gene by chance.
         would_show = (peak_detected * n_cells >= 15) & (self.peak * exposure >= 15)
         self.off = (detected <= 0.01) & (level <= 0.05 * self.peak) & would_show
         self.off &= are_real and self.off.any(axis=0).sum() >= MIN_MARKERS
 
         is_large = (n_cells >= 50) & are_real & trial.molecules
-        is_common = (detected * is_large).max(axis=0) > 0.2
-        self.low = is_large & is_common & (level < LOW * (level * is_large).max(axis=0))
+        is_common = _highest(detected, is_large) > 0.2
+        self.low = is_large & is_common & (level < LOW * _highest(level, is_large))
         self.n_zeros = n_cells - _sums(groups, hidden.measured)
         self.hidden_where_low = hidden.values[self.low[groups[hidden.cell], hidden.gene]].sum()
 
     def zeros_kept(self, answer: Values) -> float:
-        genes, n_zeros = np.flatnonzero(self.off.any(axis=0)), self.n_zeros[self.off].sum()
+        genes = np.flatnonzero(self.off.any(axis=0))
+        n_zeros = self.n_zeros[self.off].sum()
         is_clear = _fills(self.trial, answer, genes) > np.outer(self.trial.size, FAINT * self.peak[genes])
         return 1 - np.count_nonzero(is_clear & self.off[:, genes][self.groups]) / n_zeros if n_zeros else np.nan
 
@@ -203,16 +217,19 @@ class Markers:
 def _rare_markers_kept(hidden: HiddenValues, groups: np.ndarray, answer: Values, fills: Fills, bias: float) -> float:
     """What a rare type's marker is given there over what was hidden: the lower quartile of those that were filled.
 
-    The markers are chosen on the seen molecules alone, so that the hidden ones are a fair measure.
+    The markers are chosen on the observed molecules alone, so that the hidden ones are a fair measure.
     """
-    trial, n_cells = hidden.trial, np.bincount(groups)[:, None]
+    trial = hidden.trial
+    n_cells = np.bincount(groups)[:, None]
     is_rare = (n_cells >= MIN_COMPARED) & (n_cells <= RARE * len(groups))
     if not (trial.molecules and is_rare.any() and fills.by_gene.any()):
         return np.nan
-    totals, size = _sums(groups, trial.seen), np.bincount(groups, trial.size)[:, None]
-    level, rest = totals / size.clip(1e-9), (totals.sum(axis=0) - totals) / (size.sum() - size).clip(1e-9)
+    totals = _sums(groups, trial.observed)
+    size = np.bincount(groups, trial.size)[:, None]
+    level = totals / size.clip(1e-9)
+    rest = (totals.sum(axis=0) - totals) / (size.sum() - size).clip(1e-9)
     is_common = _sums(groups, hidden.measured) > (0.2 * n_cells).clip(10)
-    sharpness = level / (rest + 1 / size.sum()) * (is_rare & is_common)
+    sharpness = np.where(is_rare & is_common, level / (rest + 1 / size.sum()), 0)
     is_marker = sharpness > np.sort(sharpness, axis=1)[:, [-N_SHARPEST - 1]].clip(SHARP)
     group, genes = np.nonzero(is_marker & (fills.by_gene > 0))
     if len(genes) < MIN_MARKERS:
@@ -231,31 +248,36 @@ def _lacking_genes(trial: Trial, groups: np.ndarray, samples: np.ndarray) -> tup
     if not samples.any():
         return np.zeros(0, int), np.zeros((1, 0))
     sizes = _sums(samples, sp.diags(trial.size) @ membership(groups).T)
-    shares, detected = sizes / sizes.sum(axis=0).clip(1e-9), non_zeros(trial.seen + trial.hidden)
+    shares = sizes / sizes.sum(axis=0).clip(1e-9)
+    detected = non_zeros(trial.observed + trial.hidden)
     expected = shares @ _sums(groups, detected)
     lacks = (expected >= MIN_EXPECTED) & (_sums(samples, detected) < LACKING * expected)
     genes = np.flatnonzero(lacks.any(axis=0))
-    return genes, shares @ _sums(groups, trial.seen[:, genes]) * lacks[:, genes]
+    return genes, np.where(lacks[:, genes], shares @ _sums(groups, trial.observed[:, genes]), 0)
 
 
 class RandomSplit:
     """Two conditions that differ only in a few genes, which are knocked down in the largest group and those like it."""
 
     def __init__(self, trial: Trial, groups: np.ndarray, are_real: bool, rng: np.random.Generator) -> None:
-        self.trial, self.treated = trial, rng.random(len(groups)) < TREATED_SHARE
+        self.trial = trial
+        self.treated = rng.random(len(groups)) < TREATED_SHARE
         n_cells = np.bincount(groups)
-        detected, largest = _sums(groups, non_zeros(trial.seen)) / n_cells.clip(1)[:, None], n_cells.argmax()
+        detected = _sums(groups, non_zeros(trial.observed)) / n_cells.clip(1)[:, None]
+        largest = n_cells.argmax()
         common = np.flatnonzero(detected[largest] > 0.1)
         # A cluster may be half of a type, so similar ones respond too, and only distant groups count as bystanders.
         distance = np.linalg.norm(detected - detected[largest], axis=1)[groups]
         responds = distance <= np.quantile(distance, 1 / 3, method="lower")
         bystanders = ~responds & (distance >= np.quantile(distance, 2 / 3, method="lower"))
         # Common on both sides, with zeros left to fill.
-        elsewhere = column_sums(non_zeros(trial.seen[bystanders])) / max(bystanders.sum(), 1)
+        elsewhere = column_sums(non_zeros(trial.observed[bystanders])) / max(bystanders.sum(), 1)
         fitting = np.flatnonzero((np.abs(np.array([detected[largest], elsewhere]) - 0.45) < 0.3).all(axis=0))
-        self.lowered = rng.permutation(fitting)[: min(N_LOWERED, len(common) // 10) * are_real]
+        n_lowered = min(N_LOWERED, len(common) // 10) if are_real else 0
+        self.lowered = rng.permutation(fitting)[:n_lowered]
         self.untouched = np.setdiff1d(common, self.lowered)
-        self.largest, self.bystanders = self._sides(groups == largest), self._sides(bystanders)
+        self.largest = self._sides(groups == largest)
+        self.bystanders = self._sides(bystanders)
         self.given = given = trial.given.copy()
         hit = per_entry(given, self.treated & responds) & np.isin(given.indices, self.lowered)
         given.data[hit] *= rng.random(np.count_nonzero(hit)) < LOWERED_TO  # whole entries, which suits any scale
@@ -277,7 +299,8 @@ class RandomSplit:
         """By what factor the knocked-down genes' fills fall among the bystanders: the median of the genes filled."""
         if not self.bystanders:
             return np.nan
-        fills, zeros = _fills(self.trial, answer, self.lowered), self.given[:, self.lowered].toarray() == 0
+        fills = _fills(self.trial, answer, self.lowered)
+        zeros = self.given[:, self.lowered].toarray() == 0
         treated, control = (
             fills[cells].sum(axis=0) / (self.trial.size[cells] @ zeros[cells]).clip(1e-9) for cells in self.bystanders
         )
@@ -288,16 +311,21 @@ class RandomSplit:
     def _mean_log(self, answer: Values, cells: np.ndarray) -> np.ndarray:
         total = np.zeros(len(self.untouched))
         for part in slices(len(cells), block_rows(answer.shape[1])):
-            own = cells[part]
-            total += self.trial.logged(self.trial.signal(answer[own][:, self.untouched], own), own).sum(axis=0)
+            rows = cells[part]
+            total += self.trial.logged(self.trial.signal(answer[rows][:, self.untouched], rows), rows).sum(axis=0)
         return total / len(cells)
 
 
 def _fills(trial: Trial, answer: Values, genes: np.ndarray) -> np.ndarray:
     """Cells × some real genes: the answer's signal at their zeros, and zero elsewhere."""
     fills = trial.signal(answer[:, genes])
-    fills[trial.seen[:, genes].nonzero()] = 0
+    fills[trial.observed[:, genes].nonzero()] = 0
     return fills
+
+
+def _highest(values: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """Per gene, the highest value `among` some groups, or zero if there are none."""
+    return values.max(axis=0, where=among, initial=0)
 
 
 def _sums(labels: np.ndarray, values: sp.csr_matrix) -> np.ndarray:

@@ -151,12 +151,12 @@ def judge(
     scores: Scores, nothing: Mapping[str, float], ranges: Mapping[str, Sequence[float]], has_structure: bool
 ) -> tuple[str, str]:
     """A method's verdict, and the reason. `nothing` holds the scores of the untouched data."""
-    own = scores.table
-    faults = _faults(scores, nothing, {name for name, ends in ranges.items() if is_outside(own[name], ends)})
-    is_certain = own["recovery"] > 0 and scores.certainty > MIN_CERTAINTY
+    table = scores.table
+    faults = _faults(scores, nothing, {name for name, ends in ranges.items() if is_outside(table[name], ends)})
+    is_certain = table["recovery"] > 0 and scores.certainty > MIN_CERTAINTY
     if gains := is_certain and (scores.pattern > CLEAR_RECOVERY or has_structure):
-        outcome = f"It recovers {own['recovery']:.1%} of the variation hidden behind the zeros."
-    elif own["zeros_filled"] == 0:
+        outcome = f"It recovers {table['recovery']:.1%} of the variation hidden behind the zeros."
+    elif table["zeros_filled"] == 0:
         outcome = "It filled no zero."
     else:
         outcome = "It predicts the hidden values no better than each gene's mean does."
@@ -169,13 +169,14 @@ def judge(
 
 def _faults(scores: Scores, nothing: Mapping[str, float], fails: set[str]) -> dict[str, str]:
     """Each verdict that the failing scores earn, with its reason."""
-    own, faults = scores.table, {}
+    table = scores.table
+    faults = {}
 
     def failing(joint: str, **phrases: str) -> str:
         return joint.join(words for name, words in phrases.items() if name in fails)
 
     def rise(name: str, words: str) -> str:
-        return f"{own[name]:.0%} {words} ({nothing[name]:.0%} before)"
+        return f"{table[name]:.0%} {words} ({nothing[name]:.0%} before)"
 
     if found := failing(
         " and ",
@@ -184,15 +185,15 @@ def _faults(scores: Scores, nothing: Mapping[str, float], fails: set[str]) -> di
     ):
         faults["false signal"] = f"It invents signal: of genes that are pure noise, {found}."
     if "fill_bias" in fails:
-        faults["biased"] = f"What it fills in is {as_text('fill_bias', own['fill_bias'])} what was hidden there."
+        faults["biased"] = f"What it fills in is {as_text('fill_bias', table['fill_bias'])} what was hidden there."
     if "marker_zeros_kept" in fails:
-        share = 1 - own["marker_zeros_kept"]
+        share = 1 - table["marker_zeros_kept"]
         faults["fills true zeros"] = f"It fills {share:.0%} of the zeros of marker genes in groups where they are off."
     if found := failing(
         ", and ",
-        marker_leak=f"where markers are low, it fills in {own['marker_leak']:.1f}× what was hidden",
-        rare_markers_kept=f"many markers of rare types keep under {own['rare_markers_kept']:.0%} of their level",
-        false_fold=f"genes differ {own['false_fold']:.1f}-fold between groups in which they are equal",
+        marker_leak=f"where markers are low, it fills in {table['marker_leak']:.1f}× what was hidden",
+        rare_markers_kept=f"many markers of rare types keep under {table['rare_markers_kept']:.0%} of their level",
+        false_fold=f"genes differ {table['false_fold']:.1f}-fold between groups in which they are equal",
     ):
         faults["blurs types"] = f"It blurs the groups of cells: {found}."
     if "crossed_genes" in fails:
@@ -202,7 +203,7 @@ def _faults(scores: Scores, nothing: Mapping[str, float], fails: set[str]) -> di
     if found := failing(
         " ",
         false_changes=f"Between two conditions that are a random split, {changes}.",
-        change_spread=f"Genes that were knocked down in one group of cells are filled {own['change_spread']:.1f} "
+        change_spread=f"Genes that were knocked down in one group of cells are filled {table['change_spread']:.1f} "
         "times lower in other groups too.",
     ):
         faults["false changes"] = found
@@ -234,7 +235,8 @@ def advise(
     """For each use, what to do. The arguments say how, for `imputing` by the method's name."""
     best = helpful(table)
     name = best[0] if best else table.index[1]
-    found, nothing = table.loc[name], table.iloc[0]
+    found = table.loc[name]
+    nothing = table.iloc[0]
     markers = f"For markers, {markers}, and test no imputed layer."
     if found["false_differences"] > MORE_MARKERS:
         markers += (

@@ -110,7 +110,10 @@ class Members:
         calibrate: Calibrate,
         published: bool,
     ) -> None:
-        self.data, self.by_name, self.calibrate, self.published = data, by_name, calibrate, published
+        self.data = data
+        self.by_name = by_name
+        self.calibrate = calibrate
+        self.published = published
         self.columns = np.flatnonzero(data.is_expression)  # the user's columns that members are given
         #: What members are told. A mask is applied to their answers instead.
         self.dropouts: str | None = dropouts if dropouts is None or isinstance(dropouts, str) else "all"

@@ -156,9 +156,11 @@ class ErrorScorer:
     """
 
     def __init__(self, trial: Trial, genes: np.ndarray, part_of: np.ndarray, workers: Workers) -> None:
-        self.trial, self.genes, self.workers = trial, genes, workers
+        self.trial = trial
+        self.genes = genes
+        self.workers = workers
         self.parts = [np.flatnonzero(part_of == part) for part in range(N_PARTS)]
-        self.observed = trial.seen[:, genes]
+        self.observed = trial.observed[:, genes]
         hidden = trial.hidden[:, genes]
         self.hidden = hidden - hidden.multiply(self.observed > 0)
 
@@ -167,7 +169,7 @@ class ErrorScorer:
 
     def control(self) -> np.ndarray:
         """The gene's mean plus the cell's offset, in logarithms. For molecules, that is mean times depth."""
-        observed, depth = self.trial.seen, self.trial.depth
+        observed, depth = self.trial.observed, self.trial.depth
         totals = column_sums(observed)
         if self.trial.molecules:
             rates = (totals[self.genes] / depth.sum(dtype=np.float64)).astype(np.float32)
