@@ -39,6 +39,10 @@ class Groups:
     detections: np.ndarray  # groups × genes: how many cells detect each, in outside groups too
     are_named: bool = True  # by the user. Those that "auto" found may be sorted types or cell lines
 
+    @property
+    def are_several(self) -> bool:
+        return bool(np.count_nonzero(self.n_cells) > 1)
+
     def named(self, group: np.ndarray) -> np.ndarray:
         """Some cells' groups if the user named them, and otherwise one group for all."""
         return group if self.are_named else np.zeros_like(group)

@@ -14,6 +14,7 @@ from .._engine.cells import Cells, places_in
 from .._engine.dataset import Dataset
 from .._numerics.kmeans import nearest_centre
 from .._numerics.workers import Workers, slices, spaced
+from .encoder import Projection
 from .landmarks import evenly
 from .local import LocalFit, fit_compartment
 from .local_loadings import shrunk_loadings
@@ -47,9 +48,12 @@ class Division(NamedTuple):
 
 
 def refine_compartments(
-    model: Parameters, sampled: Placement, landmarks: np.ndarray, dataset: Dataset
+    model: Parameters, sampled: Placement, landmarks: np.ndarray, dataset: Dataset, removed: Projection | None = None
 ) -> tuple[Parameters, Placement]:
-    """`model` with compartments, and the `sampled` cells and many others in it. `landmarks` are global factors."""
+    """`model` with compartments, and the `sampled` cells and many others in it.
+
+    `landmarks` lie in the global factors. `removed` is what the user's embedding lacks, if there is one.
+    """
     placed = model.encode_rest(sampled, _candidates(dataset), dataset.groups.of_cell)
     size = min(np.sqrt(SIZE_FACTOR * len(dataset)), COMPARTMENT_CELLS)
     plan = {ROOT: Division(landmarks, int(np.clip(len(dataset) / size, FEWEST_PARTS, MAX_FIRST)))}
@@ -61,7 +65,7 @@ def refine_compartments(
         samples = {number: _sample(model, placed, number) for number in range(n_before, len(model.compartments))}
         if not samples:
             break
-        fits = _fit_each(model, placed, samples, error_share, dataset)
+        fits = _fit_each(model, placed, samples, error_share / len(samples), removed, dataset)
         model = _with_fits(model, fits, dataset.workers)
         placed = _with_local_factors(model, placed, fits, samples, dataset)
         plan = _further_divisions(model, placed, fits)
@@ -87,13 +91,18 @@ def _sample(model: Parameters, placed: Placement, number: int) -> np.ndarray:
 
 
 def _fit_each(
-    model: Parameters, placed: Placement, samples: Mapping[int, np.ndarray], error_share: float, dataset: Dataset
+    model: Parameters,
+    placed: Placement,
+    samples: Mapping[int, np.ndarray],
+    error_share: float,
+    removed: Projection | None,
+    dataset: Dataset,
 ) -> dict[int, LocalFit]:
     def fit(number: int) -> LocalFit:
         sample = placed[samples[number]]
         cells = dataset.take(sample.rows)
         named_group = dataset.groups.named(sample.group)
-        return fit_compartment(model, cells, sample, named_group, error_share / len(samples), dataset.seed + number)
+        return fit_compartment(model, cells, sample, named_group, error_share, dataset.seed + number, removed)
 
     largest_first = sorted(samples, key=lambda number: -len(samples[number]))  # so that the threads finish together
     return dict(sorted(zip(largest_first, dataset.workers.map(fit, largest_first, "Refining"), strict=True)))
@@ -102,8 +111,7 @@ def _fit_each(
 def _with_fits(model: Parameters, fits: Mapping[int, LocalFit], workers: Workers) -> Parameters:
     evidence = model.genes.evidence.copy()
     for fit in fits.values():
-        if fit.found is not None:
-            evidence[fit.found.evidence] = True
+        evidence[fit.evidence] = True
     compartments = list(model.compartments)
     all_loadings = shrunk_loadings([fit.regression for fit in fits.values()], evidence, workers)
     for (number, fit), loadings in zip(fits.items(), all_loadings, strict=True):

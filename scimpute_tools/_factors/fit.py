@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._engine.dataset import Dataset
+from .batches import removed_axes
 from .compartments import COMPARTMENT_CELLS, LOCAL_ERRORS, refine_compartments
 from .effects import GroupEffects
 from .encoder import FurtherAxes, Resolution, fit_encoder
@@ -37,10 +38,12 @@ def fit_factor_model(
     """One model for all the dataset's groups. `network`, targets × predictors, gives the loadings their prior."""
     sample = draw_sample(dataset)
     folds = fit_folds(sample, dataset)
-    is_divided = may_be_divided(len(dataset), folds)
+    is_divided = may_be_divided(dataset, folds)
     evidence = fold_evidence(sample, folds, 1 - LOCAL_ERRORS if is_divided else 1, dataset)
-    resolution = COARSE if is_divided and sample.cells.embedding is None else RESOLUTION
+    resolution = COARSE if is_divided else RESOLUTION
     encoder, factors, landmark_of = fit_encoder(sample, folds, evidence, resolution, further, dataset)
+    is_divided = is_divided and bool(evidence.any())
+    removed = removed_axes(sample, folds, evidence, dataset.workers) if is_divided else None
     sampled = Placement.of(sample.cells.rows, sample.signal.size, sample.group, factors)
     size = common_size(sample.cells)
     by_gene = sample.by_gene_alone()
@@ -57,9 +60,9 @@ def fit_factor_model(
     )
 
     placed = sampled
-    if is_divided and evidence.any():
-        model, placed = refine_compartments(model, placed, pools.centres, dataset)
-    if np.count_nonzero(dataset.groups.n_cells) > 1:
+    if is_divided:
+        model, placed = refine_compartments(model, placed, pools.centres, dataset, removed)
+    if dataset.groups.are_several:
         model, placed = with_states(model, placed, dataset)
         placed = model.encode_rest(placed, dataset, dataset.groups.of_cell)
         model = replace(model, effects=fit_effects(model, placed, dataset))
@@ -70,6 +73,11 @@ def fit_factor_model(
     return FactorModel.of(model, placed, dataset, len(sampled))
 
 
-def may_be_divided(n_cells: int, folds: Folds) -> bool:
-    """Whether one PCA may be too little: there are many cells, or even its last component is real."""
-    return n_cells > COMPARTMENT_CELLS or bool(folds.signal_share[-1] > FULL)
+def may_be_divided(dataset: Dataset, folds: Folds) -> bool:
+    """Whether one PCA may be too little: there are many cells, or even its last component is real.
+
+    Half as many cells are enough with named groups, since a response in one type shows only among its relatives.
+    """
+    groups = dataset.groups
+    enough = COMPARTMENT_CELLS / 2 if groups.are_named and groups.are_several else COMPARTMENT_CELLS
+    return len(dataset) > enough or bool(folds.signal_share[-1] > FULL)

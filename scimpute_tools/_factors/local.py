@@ -12,6 +12,7 @@ from .._jit import kernel
 from .._numerics.products import rows_of, sparse_product
 from .._numerics.sparse import membership, select_columns, transposed
 from .._numerics.workers import SERIAL
+from .batches import without_batches
 from .encoder import Encoder, Projection, Resolution, fit_pca, fit_profiles
 from .folds import EvidenceTest, deal_genes, held_out_pca, nuisances, random_start
 from .landmarks import evenly
@@ -20,6 +21,7 @@ from .metacells import Metacells
 from .model import Parameters
 from .placement import N_LOCAL_FACTORS, Placement
 from .refinement import LocalEncoder
+from .responders import with_responses
 from .sample import MIN_DETECTIONS, MIN_GENES, Sample, Signal
 
 RESOLUTION = Resolution(n_landmarks=160, n_genes=384, n_factors=N_LOCAL_FACTORS, share=0.7, floor=0.12)
@@ -51,34 +53,45 @@ class Moments(NamedTuple):
 @dataclass(frozen=True)
 class LocalFactors:
     local: LocalEncoder
-    factors: np.ndarray  # of the compartment's sample
+    points: np.ndarray  # the compartment's sample in its principal components
+    factors: np.ndarray
     metacells: Metacells
     n_confirmed: int  # of the principal components
-    evidence: np.ndarray  # the genes that have it here, and had none before
 
 
 @dataclass(frozen=True)
 class LocalFit:
     found: LocalFactors | None  # None if held-out genes confirm no structure
+    evidence: np.ndarray  # the genes that have it here, and had none before
     regression: LocalRegression
 
 
 def fit_compartment(
-    model: Parameters, cells: Cells, placed: Placement, named_group: np.ndarray, error_share: float, seed: int
+    model: Parameters,
+    cells: Cells,
+    placed: Placement,
+    named_group: np.ndarray,
+    error_share: float,
+    seed: int,
+    removed: Projection | None = None,
 ) -> LocalFit:
-    """`error_share` is this compartment's share of the error rate of the test for evidence."""
+    """`error_share` is this compartment's share of the error rate of the test for evidence.
+
+    `removed` is what the user's embedding lacks, if there is one.
+    """
     signal = Signal.of(cells, placed.size, model.umi)
     moments = Moments.of(signal)
-    found = None
-    if len(cells) >= MIN_CELLS and cells.embedding is None:
-        found = _fit_factors(model, cells, named_group, signal, moments, error_share, seed)
+    sample = _variable_genes(model, cells, placed.group, signal, moments, removed)
+    found = None if sample is None else _fit_factors(*sample, seed)
+    evidence = np.empty(0, np.int64)
     varying = np.flatnonzero(model.genes.evidence)
     if found is None:
         metacells = Metacells.of(np.zeros(len(cells), int), np.empty((len(cells), 0), np.float32), signal.exposure)
     else:
         metacells = found.metacells
-        varying = np.union1d(varying, found.evidence)
-    return LocalFit(found, _regress(model, placed, signal, moments, metacells, varying, seed))
+        evidence = _new_evidence(model, cells, named_group, signal, moments, found.points, error_share)
+        varying = np.union1d(varying, evidence)
+    return LocalFit(found, evidence, _regress(model, placed, signal, moments, metacells, varying, seed))
 
 
 def _regress(
@@ -118,41 +131,54 @@ def _offsets(
     return expected
 
 
-def _fit_factors(
-    model: Parameters, cells: Cells, group: np.ndarray, signal: Signal, moments: Moments, error_share: float, seed: int
-) -> LocalFactors | None:
-    tested = (moments.detections >= MIN_DETECTIONS) & (model.genes.level > 0)
+def _variable_genes(
+    model: Parameters, cells: Cells, group: np.ndarray, signal: Signal, moments: Moments, removed: Projection | None
+) -> tuple[np.ndarray, Sample] | None:
+    """The genes of the compartment's PCA, and the sample over them. None if the cells or the genes are too few."""
     # Genes without evidence stay out of the PCA, so that all of them can be tested on it.
-    genes = _most_variable(moments, np.flatnonzero(tested & model.genes.evidence), signal)
-    if len(genes) < MIN_GENES:
+    genes = _most_variable(moments, np.flatnonzero(_tested(model, moments) & model.genes.evidence), signal)
+    if len(cells) < MIN_CELLS or len(genes) < MIN_GENES:
         return None
-    all_cells = np.arange(len(cells))
-    sample = Sample.of(cells, group, replace(signal, values=select_columns(signal.values, all_cells, genes)), SERIAL)
+    values = select_columns(signal.values, np.arange(len(cells)), genes)
+    sample = Sample.of(cells, group, replace(signal, values=values), SERIAL)
+    return genes, sample if removed is None else without_batches(sample, signal, removed)
 
+
+def _fit_factors(genes: np.ndarray, sample: Sample, seed: int) -> LocalFactors | None:
     held_out = held_out_pca(sample, deal_genes(sample) == 0, random_start(sample, seed, 0), ROUNDS)
     shares = held_out.confirmed / (held_out.variance + 1e-9)
-    n_confirmed = np.count_nonzero(shares > CONFIRMED)
+    n_confirmed = int(np.count_nonzero(shares > CONFIRMED))
     if not n_confirmed:
         return None
-
     # One fold gives a noisy share for each component, so they are made to fall, as the true ones do.
+    falling = np.sort(shares.clip(0, 1))[::-1]
     all_genes = np.ones(len(genes), bool)
-    axes, signal_share = fit_pca(sample, all_genes, held_out.points, np.sort(shares.clip(0, 1))[::-1], SERIAL)
+    axes, signal_share = with_responses(sample, *fit_pca(sample, all_genes, held_out.points, falling, SERIAL))
     projection = Projection(sample.gene_scale, sample.feature_means, axes)
     points = projection(sample.features.by_cell)
-    profiles, assignment = fit_profiles(sample, all_genes, points, signal_share, RESOLUTION, seed, SERIAL)
-    factors = profiles.factors(points, model.umi)
+    profiles, landmark_of = fit_profiles(sample, all_genes, points, signal_share, RESOLUTION, seed, SERIAL)
+    factors = profiles.factors(points, sample.signal.umi)
+    metacells = Metacells.of(landmark_of, factors, sample.signal.exposure)
+    return LocalFactors(LocalEncoder(genes, Encoder.of(projection, profiles)), points, factors, metacells, n_confirmed)
 
-    candidates = np.flatnonzero(tested & ~model.genes.evidence)
-    by_gene = transposed(select_columns(signal.values, all_cells, candidates), SERIAL)
-    test = EvidenceTest(by_gene, group, nuisances(cells, signal, moments.totals))
-    return LocalFactors(
-        local=LocalEncoder(genes, Encoder.of(projection, profiles)),
-        factors=factors,
-        metacells=Metacells.of(assignment, factors, signal.exposure),
-        n_confirmed=int(n_confirmed),
-        evidence=candidates[test.passed(np.arange(len(candidates)), points, error_share)],
-    )
+
+def _new_evidence(
+    model: Parameters,
+    cells: Cells,
+    named_group: np.ndarray,
+    signal: Signal,
+    moments: Moments,
+    points: np.ndarray,
+    error_share: float,
+) -> np.ndarray:
+    candidates = np.flatnonzero(_tested(model, moments) & ~model.genes.evidence)
+    by_gene = transposed(select_columns(signal.values, np.arange(len(cells)), candidates), SERIAL)
+    test = EvidenceTest(by_gene, named_group, nuisances(cells, signal, moments.totals))
+    return candidates[test.passed(np.arange(len(candidates)), points, error_share)]
+
+
+def _tested(model: Parameters, moments: Moments) -> np.ndarray:
+    return (moments.detections >= MIN_DETECTIONS) & (model.genes.level > 0)
 
 
 def _most_variable(moments: Moments, genes: np.ndarray, signal: Signal) -> np.ndarray:

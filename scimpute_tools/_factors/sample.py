@@ -107,12 +107,13 @@ class Features:
 
     by_cell: sp.csr_matrix
     by_gene: sp.csr_matrix
+    excluded: np.ndarray | None = None  # genes × directions that no component may follow
 
     def components(
         self, weights: np.ndarray, start: np.ndarray, n_rounds: int, workers: Workers | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Axes and uncentred points of the genes times their `weights`, by subspace iteration from points `start`."""
-        return leading_subspace(self.by_cell, self.by_gene, start, n_rounds, workers, weights)
+        return leading_subspace(self.by_cell, self.by_gene, start, n_rounds, workers, weights, self.excluded)
 
 
 def principal_axes(axes: np.ndarray, points: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
@@ -159,7 +160,8 @@ class Sample:
             lambda: features_of(signal, gene_scale),
             lambda: damped(by_gene, gene_scale, 1 / signal.exposure) if signal.umi else by_gene,
         ]
-        features = Features(*workers.map(lambda step: step(), steps))
+        by_cell, features_by_gene = workers.map(lambda step: step(), steps)
+        features = Features(by_cell, features_by_gene)
         means = (row_sums(features.by_gene) / len(cells)).astype(np.float32)
         return cls(cells, group, signal, by_gene, totals, gene_scale, features, means)
 

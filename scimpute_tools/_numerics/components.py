@@ -54,17 +54,24 @@ def leading_subspace(
     n_rounds: int,
     workers: Workers | None = None,
     weights: np.ndarray | None = None,
+    excluded: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Axes, and the rows' uncentred points on them, from the points `start`. `weights` multiply the columns.
 
-    `by_column` is the transposed matrix, since each sparse product is fastest along rows.
+    `by_column` is the transposed matrix, since each sparse product is fastest along rows. The axes are orthogonal to
+    the `excluded` ones, columns × any number.
     """
     used = None if weights is None else np.flatnonzero(weights)
     weight = np.float32(1) if weights is None else weights[used, None].astype(np.float32)
-    axes, points = aligned_zeros((by_row.shape[1], start.shape[1])), start
+    columns = slice(None) if used is None else used
+    forbidden = None if excluded is None else orthonormal(excluded[columns] * weight)
+    axes = aligned_zeros((by_row.shape[1], start.shape[1]))
+    points = start
     for _ in range(n_rounds):
-        loadings = _times(by_column, orthonormal(points - points.mean(axis=0)), workers, used)
-        axes[slice(None) if used is None else used] = orthonormal(loadings * weight) * weight
+        loadings = _times(by_column, orthonormal(points - points.mean(axis=0)), workers, used) * weight
+        if forbidden is not None:
+            loadings -= forbidden @ (forbidden.T @ loadings)
+        axes[columns] = orthonormal(loadings) * weight
         points = _times(by_row, axes, workers)
     return axes, points
 
@@ -81,6 +88,13 @@ def principal_rotation(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The falling variances along the principal axes of points in few dimensions, and those axes as columns."""
     variances, rotation = np.linalg.eigh(np.atleast_2d(np.cov(points.T, ddof=int(len(points) > 1))))
     return variances[::-1], rotation[:, ::-1]
+
+
+def residuals(values: np.ndarray, covariates: np.ndarray) -> np.ndarray:
+    """Of each column's least-squares regression on the covariates and an intercept, in float64."""
+    basis = orthonormal(covariates - covariates.mean(axis=0, dtype=np.float64))
+    centred = values - values.mean(axis=0, dtype=np.float64)
+    return centred - basis @ (basis.T @ centred)
 
 
 def orthonormal(vectors: np.ndarray) -> np.ndarray:

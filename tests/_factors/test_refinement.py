@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from helpers import as_adata, cell_types, command, dense, read, write
+from sklearn.decomposition import PCA
 
 import scimpute_tools as sit
 from scimpute_tools._factors import compartments, fit
@@ -71,6 +72,32 @@ def test_close_types_keep_their_markers_and_fill_fewer_wrong_zeros_than_with_one
     assert misplaced(atlas) < 0.6 * misplaced(one_map)
 
 
+def usual_components(adata, n_components):
+    logged = np.log1p(dense(adata.X) * (700 / dense(adata.X).sum(1, keepdims=True)))
+    return PCA(n_components, random_state=0).fit_transform(logged)
+
+
+@pytest.mark.parametrize("batch_key", [None, "lab"])
+def test_compartments_do_not_bring_back_a_batch_that_the_embedding_lacks(batch_key):
+    adata, rng = families(), np.random.default_rng(1)
+    lab = rng.random(adata.n_obs) < 0.5
+    truth = adata.layers["truth"] * np.where(lab[:, None], rng.lognormal(0, 0.5, N_GENES), 1)
+    adata.X, adata.obs["lab"] = sp.csr_matrix(rng.poisson(truth), dtype=np.float32), lab
+    corrected, stratum = usual_components(adata, 10), adata.obs["label"].to_numpy() // 8 * 2 + lab
+    means = np.array([corrected[stratum == number].mean(0) for number in range(16)])
+    adata.obsm["X_corrected"] = corrected - means[stratum] + means[stratum // 2 * 2]
+
+    def explained(fitted):
+        """The share of the batch's variance that the compartments' factors predict."""
+        local = dense(fitted.obsm["factors_local"])
+        return 1 - (lab - local @ np.linalg.lstsq(local, lab, rcond=1e-4)[0]).var() / lab.var()
+
+    fitted = sit.tl.fit_factors(adata, use_rep="X_corrected", batch_key=batch_key, copy=True)
+    assert explained(sit.tl.fit_factors(adata, batch_key=batch_key, copy=True)) > 0.8
+    assert explained(fitted) < 0.15
+    assert kept(fitted) > 0.6
+
+
 def test_a_marker_keeps_its_total_in_its_type_and_outside(atlas):
     values, counts, own = sit.get.denoised(atlas, MARKERS).X, dense(atlas[:, MARKERS].X), in_own_type(atlas)
     assert np.median((values * own).sum(0) / (counts * own).sum(0)) > 0.85
@@ -82,8 +109,9 @@ def test_compartments_give_no_decoy_evidence(atlas):
 
 
 @pytest.mark.slow
-def test_close_types_in_a_few_thousand_shallow_cells_keep_their_markers():
-    """They leave no trace on the global map."""
+@pytest.mark.parametrize(("use_rep", "most"), [(None, 0.35), ("X_pca", 0.55)])
+def test_close_types_in_a_few_thousand_shallow_cells_keep_their_markers(use_rep, most):
+    """They leave no trace in the global PCA, nor in the user's own."""
     rng, n_types, n_genes = np.random.default_rng(0), 32, 3000
     changes = rng.normal(size=(4, n_genes)) * (rng.random((4, n_genes)) < 0.15)
     rates = np.exp(rng.normal(0, 1.5, n_genes) + np.repeat(changes, 8, axis=0))
@@ -92,9 +120,11 @@ def test_close_types_in_a_few_thousand_shallow_cells_keep_their_markers():
     rates[:, : len(marker_of)] = np.where(np.arange(n_types)[:, None] == marker_of, 0.6, 0.003)
     label = rng.choice(n_types, 2600, p=(sizes := rng.permutation(np.arange(3, n_types + 3) ** -0.8)) / sizes.sum())
     counts = rng.poisson(rates[label])
-    adata = sit.tl.fit_factors(as_adata(sp.csr_matrix(counts, dtype=np.float32)), copy=True)
+    adata = as_adata(sp.csr_matrix(counts, dtype=np.float32))
+    adata.obsm["X_pca"] = usual_components(adata, 30)
+    sit.tl.fit_factors(adata, use_rep=use_rep)
     fills = (sit.get.imputed(adata, adata.var_names[: len(marker_of)]).X > 0) & (counts[:, : len(marker_of)] == 0)
-    assert (fills & (label[:, None] != marker_of)).sum() / fills.sum() < 0.35  # one map gives over 0.8
+    assert (fills & (label[:, None] != marker_of)).sum() / fills.sum() < most  # one map gives over 0.8
 
 
 def test_new_cells_are_placed_in_the_compartments(atlas):
@@ -141,7 +171,7 @@ def test_a_full_compartment_is_divided_again_and_draws_its_own_sample(monkeypatc
     assert (adata.uns["factors"]["compartments"]["parent"] >= 0).any()
     assert kept(adata) > 0.6
     again = sit.tl.fit_factors(as_adata(adata.X[:300]), reference=adata, copy=True)
-    assert_same_where_detected(denoised(again), adata[:300])
+    np.testing.assert_allclose(dense(again.obsm["factors_local"]), dense(adata.obsm["factors_local"][:300]), atol=1e-3)
 
 
 @pytest.mark.slow
@@ -151,7 +181,7 @@ def test_reads_gain_from_compartments_too(monkeypatch):
     refined = sit.tl.fit_factors(adata, umi=False, copy=True)
     monkeypatch.setattr(fit, "may_be_divided", lambda *_: False)
     one_map, zeros = sit.tl.fit_factors(adata, umi=False, copy=True), dense(adata[:, MARKERS].X) == 0
-    gain = [np.log1p(sit.get.denoised(own, MARKERS).X) * zeros for own in (refined, one_map)]
+    gain = [np.log1p(sit.get.imputed(own, MARKERS).X) * zeros for own in (refined, one_map)]
     assert gain[0][in_own_type(adata)].sum() > 3 * gain[1][in_own_type(adata)].sum()
     assert gain[0][~in_own_type(adata)].sum() < 1.2 * gain[1][~in_own_type(adata)].sum()
 
@@ -195,6 +225,45 @@ def test_a_response_stays_in_its_type():
     assert np.median(change[0, lowered]) < -1.5
     assert np.abs(np.median(change[1:, lowered], axis=1)).max() < 0.15
     assert change[:, others].std() < 0.1
+
+
+def knock_down_changes(counts, label, lowered):
+    """Types × genes: the denoised log2 changes, once the `lowered` genes are quartered in half of type 0's cells."""
+    rng = np.random.default_rng(2)
+    treated = rng.random(len(counts)) < 0.5
+    entries = np.ix_(treated & (label == 0), lowered)
+    counts[entries] = rng.binomial(counts[entries].astype(int), 0.25)
+    adata = as_adata(sp.csr_matrix(counts, dtype=np.float32))
+    adata.obs["treated"] = treated
+    values = sit.pp.denoise(adata, batch_key="treated", copy=True).layers["denoised"]
+    sides = [[(label == kind) & side for side in (treated, ~treated)] for kind in range(label.max() + 1)]
+    rates = np.array([[values[cells].sum(0) / counts[cells].sum() for cells in pair] for pair in sides])
+    return np.log2((rates[:, 0] + 1e-12) / (rates[:, 1] + 1e-12))
+
+
+def test_a_knock_down_stays_in_a_type_that_other_genes_hardly_tell_from_its_relative():
+    rng = np.random.default_rng(0)
+    levels = np.r_[np.zeros(20), rng.normal(-1.5, 1, 1980)]
+    rates = np.exp(levels + rng.normal(0, 0.5, (4, 2000))[[0, 0, 1, 2, 3]])
+    rates[1] *= rng.lognormal(0, 0.1, 2000)
+    label = rng.choice(5, 2200, p=[0.3, 0.3, 0.2, 0.1, 0.1])
+    change = knock_down_changes(rng.poisson(rates[label]), label, np.arange(20))
+    assert np.median(change[0, :20]) < -1.6
+    assert np.abs(np.median(change[1:, :20], axis=1)).max() < 0.2
+    assert change[:2, 20:].std() < 0.15
+
+
+@pytest.mark.slow
+def test_a_knock_down_stays_in_real_naive_t_cells(shared):
+    adata = ad.read_h5ad(shared / "data" / "pbmc3k.h5ad")
+    label = adata.obs["label"].astype(str)
+    label = label.map({name: rank for rank, name in enumerate(label.value_counts().index)}).to_numpy().clip(max=5)
+    counts = dense(adata.X[:, adata.X.getnnz(axis=0) >= 20])
+    common = np.flatnonzero(((counts[label == 0] > 0).mean(0) > 0.3) & (counts.mean(0) < 3))
+    lowered = np.random.default_rng(0).permutation(common)[:20]
+    change = np.median(knock_down_changes(counts, label, lowered)[:, lowered], axis=1)
+    assert change[0] < -1.6
+    assert np.abs(change[1:]).mean() < 0.1
 
 
 def test_a_gene_stays_off_in_the_donors_that_lack_it_despite_ambient_molecules():
