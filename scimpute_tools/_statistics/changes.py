@@ -9,6 +9,9 @@ import scipy.sparse as sp
 
 from .._jit import kernel
 
+#: On a small panel, so many genes are typical, so that no single one sets the baseline.
+FEWEST_TYPICAL = 30
+
 
 class Changes(NamedTuple):
     """Per gene. Changes are of the natural logarithm."""
@@ -21,7 +24,9 @@ class Changes(NamedTuple):
 
 def typical_genes(abundance: np.ndarray) -> np.ndarray:
     """The more abundant third of the detected genes, which set the baseline for a change."""
-    return np.flatnonzero(abundance >= np.quantile(abundance[abundance > 0], 2 / 3))
+    detected = abundance[abundance > 0]
+    share = np.clip(FEWEST_TYPICAL / len(detected), 1 / 3, 1)
+    return np.flatnonzero(abundance >= np.quantile(detected, 1 - share))
 
 
 class Sums(NamedTuple):

@@ -78,6 +78,20 @@ def test_an_irrelevant_covariate_costs_little_though_it_explains_a_few_genes():
     assert table["adjusted_p_value"][-5:].min() > 0.05
 
 
+def test_many_idle_covariates_make_a_small_study_no_surer():
+    rng = np.random.default_rng(0)
+    columns = {"batch": [1, 1, 2, 1, 2, 2], "sex": list("mffmmf"), "site": [1, 2, 3, 3, 1, 1]}
+    adata = two_arms(3, between_donors=0.4, age=rng.random(6), rin=rng.random(6), **columns)
+    table, without = result(adata), result(adata, covariates=None)
+    assert (table["standard_error"] / without["standard_error"]).median() == pytest.approx(1.05, abs=0.1)
+    assert (table["p_value"][N_CHANGED:] < 0.05).mean() < 0.07
+
+
+def test_a_small_panel_without_an_odd_sample():
+    adata = two_arms(3, between_donors=0, n_cells=40)[:, [0, *range(-19, 0)]].copy()
+    assert list(result(adata, umi=True).query("adjusted_p_value < 0.01").index) == ["gene0"]
+
+
 def test_a_batch_that_is_the_condition_is_named_but_its_synonym_is_not():
     adata = two_arms(batch=[1] * 4 + [2] * 4, treatment=["none"] * 4 + ["drug"] * 4)
     adata.obs["leiden_batch"] = np.resize(["x", "y", "z"], adata.n_obs)
@@ -151,15 +165,51 @@ def test_more_ambient_rna_in_one_condition_is_no_response():
     assert rates(table)[0] > 0.85
 
 
+def test_the_soup_of_burst_cells_is_no_response_but_a_change_in_all_types_is():
+    rng, treated, kind = np.random.default_rng(2), np.tile(np.repeat([0, 1], 4), 3), np.repeat([0, 1, 2], 8)
+    logs = rng.normal(0, 0.7, (3, N_GENES))[kind]
+    logs[:, -90:] = np.where(np.arange(90) % 3 == kind[:, None], 2, -6)
+    columns = {"arm": np.array(["a", "b"])[treated], "donor": np.arange(24) % 8, "type": kind.astype(str)}
+    adata = cohort(treated, logs, between_donors=0.1, n_cells=40, **columns)
+    soup, foreign = dense(adata.X).mean(axis=0), slice(100, 130)
+    soup[foreign] *= 20
+    dose = np.where(adata.obs["arm"] == "b", 0.1, 0.02) * rng.lognormal(0, 0.3, 8)[adata.obs["donor"]]
+    adata.X = dense(adata.X) + rng.poisson(np.outer(dose, soup))
+    assert (result(adata[adata.obs["type"] == "0"].copy())["adjusted_p_value"][foreign] < 0.05).sum() > 15
+    table = result(adata, "0", groupby="type")
+    assert (table["adjusted_p_value"][foreign] < 0.05).sum() <= 2
+    assert rates(table)[0] > 0.8
+
+
+def test_allowing_for_ambient_rna_hides_no_real_response(shared):
+    blood, design = ad.read_h5ad(shared / "data/kang_donors.h5ad"), {"condition": "condition", "reference": "CTRL"}
+    alone = result(blood[blood.obs["label"] == "CD14 Mono"].copy(), **design)
+    among_others = result(blood, "CD14 Mono", groupby="label", **design)
+    assert blood.uns["responses"]["study"]["ambient"]
+    assert (among_others["adjusted_p_value"][alone["adjusted_p_value"] < 0.05] < 0.05).mean() > 0.95
+
+
 def test_several_conditions_are_each_compared_with_the_reference():
     adata = cohort(np.repeat([0, 1, 0], 4), arm=np.repeat(["a", "b", "c"], 4), donor=np.arange(12))
     assert_right(result(adata, "b"))
     assert (rows_of(adata, "c")["adjusted_p_value"] < 0.05).sum() <= 1
-    pd.testing.assert_frame_equal(rows_of(adata, "b"), result(adata.copy(), group="b"), rtol=1e-3)
+    alone = result(adata.copy(), group="b")
+    np.testing.assert_allclose(rows_of(adata, "b")["log2_fold_change"], alone["log2_fold_change"], atol=0.2)
+    described = ["mean", "mean_reference", "share", "share_reference", "n_samples", "n_samples_reference"]
+    pd.testing.assert_frame_equal(rows_of(adata, "b")[described], alone[described])
     adata.obs["type"] = np.resize(["x", "y"], adata.n_obs)
     result(adata, groupby="type")
     assert adata.uns["responses"]["names"].dtype.names == ("x: b", "x: c", "y: b", "y: c")
     assert (adata.obs["responses_groups"] == "y: c").sum() == 40
+
+
+def test_a_third_condition_shows_how_much_samples_vary():
+    logs = np.random.default_rng(1).normal(size=(12, N_GENES)) * np.resize([0, 0, 0.6], N_GENES)
+    arm = np.repeat(["a", "b", "c"], [2, 2, 8])
+    adata = cohort(arm == "b", logs, between_donors=0.1, arm=arm, donor=np.arange(12))
+    found, false = rates(result(adata, "b"))
+    assert found > 1.2 * rates(result(adata, group="b"))[0]
+    assert false < 0.13
 
 
 def test_a_numeric_condition_is_a_trend_or_has_a_reference():

@@ -15,6 +15,8 @@ from .samples import Samples
 
 #: Each condition needs so many samples.
 MIN_SAMPLES = 2
+#: Further conditions join a comparison while it has fewer samples than this, to show how much samples vary.
+ENOUGH_SAMPLES = 16
 #: The time of a fit grows with the cube of its columns, so a covariate with more levels takes the donors' place.
 MAX_LEVELS = 60
 
@@ -24,6 +26,7 @@ class Layout(NamedTuple):
 
     rows: np.ndarray  # their places among all samples
     is_group: np.ndarray  # per sample: on the side that is tested
+    is_reference: np.ndarray  # a sample that is neither is of a further condition
     paired: np.ndarray  # the donors that are in several conditions
     unit: float  # the tested column's, in those of the condition
     design: Design | None  # None if there are too few samples
@@ -44,21 +47,25 @@ def _layout(
     covariates: Mapping[str, sp.csr_matrix],
     quantities: set[str],
 ) -> Layout:
-    rows = np.flatnonzero(
-        np.isin(samples["stratum"], comparison.strata) & np.isin(samples["side"], [0, comparison.side])
-    )
-    is_group, donor = samples["side"][rows] > 0, samples["donor"][rows]
+    rows = np.flatnonzero(np.isin(samples["stratum"], comparison.strata))
+    further = _further_sides(samples["side"][rows], comparison)
+    rows = rows[np.isin(samples["side"][rows], [0, comparison.side, *further])]
+    side, donor = samples["side"][rows], samples["donor"][rows]
+    is_group, is_reference = side == comparison.side, side == 0
+    is_compared = is_group | is_reference
     level = np.searchsorted(comparison.strata, samples["stratum"][rows])
     arm = 2 * level + is_group
     within_level = 2 * donor + level
-    paired = np.unique(donor[pd.Index(within_level).duplicated()])
-    if np.bincount(arm, minlength=2 * len(comparison.strata)).min() < MIN_SAMPLES:
-        return Layout(rows, is_group, paired, 1, None, {})
+    paired = np.unique(donor[is_compared][pd.Index(within_level[is_compared]).duplicated()])
+    if np.bincount(arm[is_compared], minlength=2 * len(comparison.strata)).min() < MIN_SAMPLES:
+        return Layout(rows, is_group, is_reference, paired, 1, None, {})
+    arm[~is_compared] = 2 + np.searchsorted(further, side[~is_compared])
 
     value = values[samples["condition"][rows]]
     unit = np.ptp(value)
-    value = (value - value.min()) / unit
-    fixed = np.column_stack([np.ones(len(rows)), value, *([level, level * value] if level.any() else [])])
+    value = np.where(is_compared, (value - value.min()) / unit, 0)
+    interaction = [level, level * value] if level.any() else []
+    fixed = np.column_stack([np.ones(len(rows)), *(side == each for each in further), value, *interaction])
     # A donor's baseline differs between cell types, so where conditions are paired it is that within the level.
     block = within_level if len(paired) else donor
     used, states = [], {}
@@ -77,7 +84,17 @@ def _layout(
             states[name] = "too many levels"
     order = np.argsort(block, kind="stable")
     design = Design(fixed[order], [columns[order] for columns in used], block[order], arm[order])
-    return Layout(rows[order], is_group[order], paired, unit, design, states)
+    return Layout(rows[order], is_group[order], is_reference[order], paired, unit, design, states)
+
+
+def _further_sides(side: np.ndarray, comparison: Comparison) -> list[int]:
+    """The conditions that take part only for their replicates, in rising order. `side` has each sample's."""
+    sizes = np.bincount(side, minlength=comparison.side + 1)
+    chosen = [0, comparison.side]
+    for each in np.flatnonzero(sizes >= MIN_SAMPLES).tolist() if len(comparison.strata) == 1 else []:
+        if each not in chosen and sizes[chosen].sum() < ENOUGH_SAMPLES:
+            chosen.append(each)
+    return chosen[2:]
 
 
 def _standardised(numbers: np.ndarray) -> np.ndarray:

@@ -51,7 +51,9 @@ def _ambient(samples: Samples) -> Ambient | None:
         return None
     sample = table.groupby(["donor", "condition"]).ngroup().to_numpy()
     kind, side = (pd.factorize(table[name], sort=True)[0] for name in ("kind", "side"))
-    return Ambient.of(samples.totals, kind, sample, side)
+    # Totals that were summed already do not tell their cells, which are then taken to be equally deep.
+    n_cells = samples.totals.sum(axis=1) if samples.is_summed else table["n_cells"].to_numpy()
+    return Ambient.of(samples.totals, kind, sample, side, n_cells)
 
 
 def _test(samples: Samples, ambient: Ambient | None, job: tuple[Comparison, Layout]) -> _Tested:
@@ -59,19 +61,21 @@ def _test(samples: Samples, ambient: Ambient | None, job: tuple[Comparison, Layo
     assert layout.design is not None
     totals, n_cells = samples.totals[layout.rows], samples.table["n_cells"].to_numpy()[layout.rows]
     arms = np.ix_(comparison.strata, [0, comparison.side])
-    tested = totals.any(axis=0)
+    is_compared = layout.is_group | layout.is_reference
+    tested = totals[is_compared].any(axis=0)
     counts = totals.compress(tested, axis=1)
     if samples.is_summed:
         between_cells = np.ones(counts.shape[1])
     else:
         squares = np.concatenate(samples.squares[arms]).compress(tested, axis=1)
+        arm = layout.design.arm[is_compared]
         # Molecules scatter at least as Poisson counts do. Other values have no known unit.
         least = 1 if data.scale.umi else 1e-3
-        between_cells = cell_dispersions(counts, squares, n_cells, layout.design.arm).clip(least)
-    factors = None if ambient is None else ambient.factors(layout.rows).compress(tested, axis=1)
+        between_cells = cell_dispersions(counts[is_compared], squares, n_cells[is_compared], arm).clip(least)
+    factors = None if ambient is None else ambient.factors(layout.rows, is_compared).compress(tested, axis=1)
     found = compare_samples(counts, between_cells, layout.design, factors)
 
-    sides = np.array([layout.is_group, ~layout.is_group], np.float32)
+    sides = np.array([layout.is_group, layout.is_reference], np.float32)
     means = (sides / sides.sum(axis=1, keepdims=True) * (1e4 / totals.sum(axis=1))) @ totals
     shares = (samples.detections[arms].sum(axis=0)[::-1] / (sides @ n_cells)[:, None]).astype(np.float32)
     further = {"logfoldchanges_shrunk": np.zeros(len(tested), np.float32)}
@@ -88,8 +92,8 @@ def _summary(plan: Plan, samples: Samples, layouts: list[Layout]) -> pd.DataFram
             "cell_type": comparison.cell_type,
             "comparison": comparison.text,
             "n_group": layout.is_group.sum(),
-            "n_reference": (~layout.is_group).sum(),
-            "n_cells": n_cells[layout.rows].sum(),
+            "n_reference": layout.is_reference.sum(),
+            "n_cells": n_cells[layout.rows[layout.is_group | layout.is_reference]].sum(),
             "n_pairs": len(layout.paired),
             "paired": len(layout.paired) > 0,
             "tested": layout.design is not None,

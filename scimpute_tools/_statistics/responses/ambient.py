@@ -3,7 +3,7 @@
     ambient[type, sample, gene] = molecules[type, sample] × dose[sample] × uptake[type] × soup[arm, gene]
 
 The doses come from the markers of other types, and the soup is what the arm's cells hold. A soup also has RNA of cells
-that burst and are not in the data. Such a gene shows itself by following the doses, by the same amount in every type.
+that burst and are not in the data. Those genes are found in foreign.py.
 """
 
 from __future__ import annotations
@@ -11,23 +11,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.sparse as sp
-from scipy import special
+
+from ..._numerics.sparse import membership
+from .foreign import foreign_soup
 
 #: The markers of other types are the genes that a type lacks most, up to this share of the soup.
-MARKER_SHARE = 0.05
+MARKER_SHARE = 0.02
 #: If they reach this multiple of their share in the soup, they are its own: the types are too alike to show a dose.
 MAX_FLOOR = 0.3
-#: A gene's possible levels in the soup, as multiples of that which would explain all its counts in some type.
-LEVELS = np.array([0.3, 0.6, 0.8, 1, 1.2], np.float32)
-#: Their prior: log-normal about the gene's share of the tissue, with this deviation, plus this much for any level.
-LEVEL_DEVIATION, ANY_LEVEL = 0.6, 0.01
-#: The highest level with so much posterior weight is allowed for, since too low a one makes a false response.
-PLAUSIBLE = 0.1
-#: Between samples, in the likelihood of the levels.
-DISPERSION = 0.01
-#: Minus the log of the prior odds that a gene responds at all, and of Occam's factor for each mean that this frees.
-RESPONSE_COST, MEAN_COST = 3, 2
+#: A type tells the dose if its cells hold at most this many times the strays of the cleanest type.
+MAX_UPTAKE = 3
+#: So much of the lowest dose may be the markers' own expression, and not soup.
+OWN_FLOOR = 0.9
 
 
 @dataclass(frozen=True)
@@ -43,24 +38,30 @@ class Ambient:
     foreign: np.ndarray  # per gene: how much larger a share it has in the excess than in the tissue
 
     @classmethod
-    def of(cls, totals: np.ndarray, kind: np.ndarray, sample: np.ndarray, arm: np.ndarray) -> Ambient | None:
+    def of(
+        cls, totals: np.ndarray, kind: np.ndarray, sample: np.ndarray, arm: np.ndarray, n_cells: np.ndarray
+    ) -> Ambient | None:
         """None if the types show no ambient RNA. `kind`, `sample` and `arm` are codes without gaps."""
-        tissue = _sums(totals, arm)
-        dose, uptake = _doses(totals, kind, sample, arm, tissue / tissue.sum(axis=1, keepdims=True))
+        tissue = membership(arm) @ totals
+        depth = totals.sum(axis=1)
+        observed, expected = _strays(totals, kind, arm, tissue / tissue.sum(axis=1, keepdims=True))
+        dose, uptake = _doses(observed, expected, kind, sample, np.bincount(kind, depth) / np.bincount(kind, n_cells))
         if not dose.any():
             return None
-        depth = totals.sum(axis=1)
         molecules, excess = (
             (depth * np.minimum(uptake[kind] * doses[sample], 0.5)).astype(np.float32)
-            for doses in (dose, dose - 0.9 * dose.min())
+            for doses in (dose, dose - OWN_FLOOR * dose.min())
         )
-        return cls(totals, kind, arm, molecules, excess, tissue, _foreign_soup(totals, kind, arm, excess))
+        return cls(totals, kind, arm, molecules, excess, tissue, foreign_soup(totals, kind, arm, excess / depth))
 
-    def factors(self, rows: np.ndarray) -> np.ndarray:
+    def factors(self, rows: np.ndarray, is_compared: np.ndarray) -> np.ndarray:
         """Rows × genes: each total's expectation over that without ambient RNA, if the cells do not respond."""
         factors = np.empty((len(rows), self.totals.shape[1]), np.float32)
-        for kind in np.unique(self.kind[rows]):
-            factors[self.kind[rows] == kind] = self._of_one_type(kind, rows[self.kind[rows] == kind])
+        # A further condition has rates of its own.
+        part = np.where(is_compared, -1, self.arm[rows])
+        for kind, each in np.unique([self.kind[rows], part], axis=1).T:
+            chosen = (self.kind[rows] == kind) & (part == each)
+            factors[chosen] = self._of_one_type(kind, rows[chosen])
         return factors
 
     def _of_one_type(self, kind: int, rows: np.ndarray) -> np.ndarray:
@@ -77,59 +78,42 @@ class Ambient:
         return (cellular + ambient / rate) / depth
 
 
-def _sums(values: np.ndarray, group: np.ndarray) -> np.ndarray:
-    return sp.csr_matrix((np.ones(len(group), values.dtype), (group, np.arange(len(group))))) @ values
-
-
-def _doses(
-    totals: np.ndarray, kind: np.ndarray, sample: np.ndarray, arm: np.ndarray, soup: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Per sample and per type: their product is the share of a total that is ambient."""
+def _strays(totals: np.ndarray, kind: np.ndarray, arm: np.ndarray, soup: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Per row: its count of the other types' markers, and what it would be if the cells held nothing but soup."""
     depth = totals.sum(axis=1)
-    observed = np.zeros(len(totals))  # of the other types' markers
-    expected = np.zeros(len(totals))  # if the cells held nothing but soup
-    for each, seen in enumerate(_sums(totals, kind)):
+    observed = np.zeros(len(totals))
+    expected = np.zeros(len(totals))
+    for each, seen in enumerate(membership(kind) @ totals):
         rows = np.flatnonzero(kind == each)
         as_soup = np.bincount(arm[rows], depth[rows], len(soup)) @ soup
-        # The upper end of a count's interval, so that no rare gene is chosen for its luck.
-        order = np.argsort((seen + 2 * np.sqrt(seen) + 3) / (as_soup + 1e-9))
+        order = np.argsort(_upper_limit(seen) / (as_soup + 1e-9))
         markers = order[: 1 + np.searchsorted(np.cumsum(as_soup[order]), MARKER_SHARE * as_soup.sum())]
         if seen[markers].sum() < MAX_FLOOR * as_soup[markers].sum():
             observed[rows] = totals[np.ix_(rows, markers)].sum(axis=1)
             expected[rows] = depth[rows] * soup[:, markers].sum(axis=1)[arm[rows]]
-    uptake = np.ones(kind.max() + 1)
+    return observed, expected
+
+
+def _doses(
+    observed: np.ndarray, expected: np.ndarray, kind: np.ndarray, sample: np.ndarray, cell_depth: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Per sample and per type: their product is the share of a total that is ambient.
+
+    All droplets hold about as much soup. A type that seems to hold far more has those markers itself, and one that
+    makes most of the soup lacks too little of it. Such types are given the others' molecules per cell.
+    """
+    seen, as_soup = np.bincount(kind, observed), np.bincount(kind, expected) + 1e-9
+    lowest = (cell_depth * _upper_limit(seen) / as_soup).min()
+    is_telling = (seen > 0) & (cell_depth * seen / as_soup < MAX_UPTAKE * lowest)
+    observed, expected = observed * is_telling[kind], expected * is_telling[kind]
+    uptake = np.ones(len(cell_depth))
     for _ in range(5):  # iterative proportional fitting
         dose = np.bincount(sample, observed) / (np.bincount(sample, expected * uptake[kind]) + 1e-9)
         uptake = np.bincount(kind, observed) / (np.bincount(kind, expected * dose[sample]) + 1e-9)
-    return dose, uptake
+    per_cell = np.bincount(kind, expected) @ (uptake * cell_depth) / (expected.sum() + 1e-9)
+    return dose, np.where(is_telling, uptake, per_cell / cell_depth)
 
 
-def _foreign_soup(totals: np.ndarray, kind: np.ndarray, arm: np.ndarray, excess: np.ndarray) -> np.ndarray:
-    """Weighs each level of a gene in the soup, both if its cells respond and if they do not."""
-    in_tissue = totals.sum(axis=0) / totals.sum() + np.float32(1e-12)
-    by_kind = np.bincount(kind, excess).astype(np.float32)[:, None]
-    ceiling = ((_sums(totals, kind) + 1) / (by_kind + np.float32(1e-9))).min(axis=0)
-    levels = np.vstack([np.minimum(in_tissue, ceiling), LEVELS[:, None] * ceiling])
-    beyond = np.log(np.maximum(levels / in_tissue, 1)) / LEVEL_DEVIATION
-    log_prior = np.log(ANY_LEVEL + np.exp(-(beyond**2) / 2))
-
-    group = np.unique([kind, arm], axis=1, return_inverse=True)[1].ravel()
-    cost = RESPONSE_COST + MEAN_COST * (group.max() - kind.max())
-    constant, responding = (_log_likelihoods(totals, codes, excess, levels) for codes in (kind, group))
-    posterior = special.softmax(log_prior + np.logaddexp(constant, responding - cost), axis=0)
-    return (np.where(posterior > PLAUSIBLE, levels, 0).max(axis=0) - in_tissue).clip(0)
-
-
-def _log_likelihoods(totals: np.ndarray, group: np.ndarray, excess: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """Levels × genes, if the cells of each group have one rate. It is negative binomial, up to a constant."""
-    found = np.zeros(levels.shape)
-    for rows in (np.flatnonzero(group == each) for each in range(group.max() + 1)):
-        counts, ambient = totals[rows], excess[rows, None]
-        cellular = counts.sum(axis=1, keepdims=True) - ambient
-        observed = counts.sum(axis=0)
-        for place, level in enumerate(levels):
-            rate = np.maximum(observed - ambient.sum() * level, 0) / cellular.sum()
-            mean = cellular * rate + ambient * level + np.float32(1e-3)
-            terms = counts * np.log(mean / (mean + 1 / DISPERSION)) - np.log(mean + 1 / DISPERSION) / DISPERSION
-            found[place] += terms.sum(axis=0, dtype=float)
-    return found
+def _upper_limit(count: np.ndarray) -> np.ndarray:
+    """Of a count's interval, so that nothing is chosen for its luck."""
+    return count + 2 * np.sqrt(count) + 3
