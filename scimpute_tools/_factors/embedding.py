@@ -11,10 +11,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from .._engine.cells import Cells
-from .._engine.fill import add_columns
 from .._jit import kernel
 from .._numerics.elementary import log
 from .._numerics.kmeans import nearest_centre
+from .._numerics.products import rows_of
+from .._numerics.sparse import select_columns
 from .._numerics.workers import spaced
 from .genes import GeneModel
 from .landmarks import evenly, fit_landmarks
@@ -23,9 +24,12 @@ from .refinement import Placement
 from .sample import MIN_GENES, Signal
 
 N_COORDINATES = 100
-N_GENES = 2000
-#: The axes are fitted to this many cells, which are drawn from at most so many.
-SAMPLE_CELLS, CANDIDATE_CELLS = 3000, 100_000
+#: The most genes that are used. Reads come from deep cells, in which more genes tell the types apart.
+UMI_GENES, READ_GENES = 1000, 2000
+#: The axes are fitted to a tenth of the cells, within these bounds.
+FEWEST_SAMPLED, MOST_SAMPLED = 2000, 8000
+#: The sample is drawn from at most this many cells.
+CANDIDATE_CELLS = 100_000
 #: The states that share the sample equally: so many in all, or so many in each compartment.
 GLOBAL_STATES, LOCAL_STATES = 128, 24
 #: The bounds of the weight of a measured value. With less, the borders of compartments pinch a continuum.
@@ -61,39 +65,57 @@ class LoggedProfiles:
 
     def __call__(self, cells: Cells) -> np.ndarray:
         placed = self.model.known[cells.rows]
-        measured = Signal.of(cells, placed.size, self.model.umi).values
-        values = self.model.expected(placed)
-        values *= 1 - self.own_weight
-        add_columns(values, measured, self.genes, self.own_weight, kept=1)
+        chosen = replace(cells, counts=select_columns(cells.counts, np.arange(len(cells)), self.genes))
+        measured = Signal.of(chosen, placed.size, self.model.umi)
+        values = self.model.rates(placed)
+        _blend(values, *rows_of(measured.values), measured.exposure, self.own_weight)
         if self.model.umi:  # reads are modelled as logarithms already
-            _log_scaled(values, (self.depth / placed.size).astype(np.float32))
+            _log_scaled(values.ravel(), np.float32(self.depth))
         return values
 
 
 @kernel
-def _log_scaled(values: np.ndarray, factor: np.ndarray) -> None:
-    for cell in range(len(values)):
-        row, scale = values[cell], factor[cell]
+def _blend(
+    rates: np.ndarray,
+    data: np.ndarray,
+    indices: np.ndarray,
+    indptr: np.ndarray,
+    exposure: np.ndarray,
+    weight: np.ndarray,
+) -> None:
+    """In place: each rate moves towards the measured one, by its gene's `weight`."""
+    for cell in range(len(rates)):
+        row = rates[cell]
         for gene in range(len(row)):
-            row[gene] = log(np.float32(1) + row[gene] * scale)
+            row[gene] *= np.float32(1) - weight[gene]
+        per_count = np.float32(1) / exposure[cell]
+        for entry in range(np.uint64(indptr[cell]), np.uint64(indptr[cell + 1])):
+            row[indices[entry]] += weight[indices[entry]] * data[entry] * per_count
 
 
-def best_predicted(genes: GeneModel) -> np.ndarray:
+@kernel
+def _log_scaled(values: np.ndarray, factor: np.float32) -> None:
+    for at in range(len(values)):
+        values[at] = log(np.float32(1) + values[at] * factor)
+
+
+def best_predicted(genes: GeneModel, umi: bool) -> np.ndarray:
     """The most reliable genes with evidence, in rising order. If there are too few, the highest others join them."""
     modelled = np.flatnonzero(genes.level > 0)
     reliability = np.where(genes.evidence, genes.reliability, -1)
     ranked = modelled[np.lexsort((-genes.level[modelled], -reliability[modelled]))]
-    count = np.clip(np.count_nonzero(genes.evidence[modelled]), MIN_GENES, N_GENES)
+    count = np.clip(np.count_nonzero(genes.evidence[modelled]), MIN_GENES, UMI_GENES if umi else READ_GENES)
     return np.sort(ranked[:count])
 
 
 def balanced_sample(known: Placement, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Some of the `rows`, in rising order. Every state gets an equal share, so that rare types shape the axes too."""
-    if len(rows) <= SAMPLE_CELLS:
+    size = int(np.clip(len(rows) // 10, FEWEST_SAMPLED, MOST_SAMPLED))
+    if len(rows) <= size:
         return rows
     candidates = spaced(rows, CANDIDATE_CELLS)
     order, _ = evenly(_states(known[candidates], rng), rng)
-    return np.sort(candidates[order[:SAMPLE_CELLS]])
+    return np.sort(candidates[order[:size]])
 
 
 def _states(placed: Placement, rng: np.random.Generator) -> np.ndarray:

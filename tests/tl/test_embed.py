@@ -48,7 +48,7 @@ def fitted():
 @pytest.fixture
 def small_sample(monkeypatch):
     """Leaves most of the tests' cells outside the sample that the axes are fitted to."""
-    monkeypatch.setattr("scimpute_tools._factors.embedding.SAMPLE_CELLS", 150)
+    monkeypatch.setattr("scimpute_tools._factors.embedding.FEWEST_SAMPLED", 150)
 
 
 def test_close_and_rare_types_keep_their_neighbours():

@@ -19,7 +19,7 @@ def coordinates_of(source: Source, rng: np.random.Generator) -> np.ndarray:
     """Cells × coordinates. Empty cells stand at the origin."""
     model, matrix, workers = source.model, source.matrix, source.workers
     rows = np.flatnonzero(model.known.size > 0)
-    genes = best_predicted(model.genes)
+    genes = best_predicted(model.genes, model.umi)
     if min(len(rows), len(genes)) < 2:
         raise ValueError(f"Coordinates need two cells and two genes of the model, not {len(rows)} and {len(genes)}.")
     if not model.genes.evidence.any():
@@ -29,10 +29,10 @@ def coordinates_of(source: Source, rng: np.random.Generator) -> np.ndarray:
         sample = balanced_sample(model.known, rows, rng)
         blocks = matrix.map(partial(_profiles, source.reader, profiles.smoother()), sample, workers, "Reading")
         n_coordinates = min(N_COORDINATES, len(sample) - 1, len(genes))
-        components, _ = principal_components(np.vstack(list(blocks)), n_coordinates, rng, n_rounds=3)
+        components, _ = principal_components(np.vstack(list(blocks)), n_coordinates, rng, n_rounds=2)
         coordinates = np.zeros((matrix.shape[0], n_coordinates), np.float32)
         project = partial(_projected, source.reader, profiles, components)
-        for block_rows, block in matrix.map(project, rows, workers, "Embedding", stretch=2):
+        for block_rows, block in matrix.map(project, rows, workers, "Embedding", stretch=4):
             coordinates[block_rows] = block
     return coordinates
 
