@@ -174,7 +174,7 @@ def dropout_test(
     low, median, high = np.nanquantile(cell_zeros, [0.05, 0.5, 0.95])
     panel.plot([low, median, high], [1.04 * top] * 3, "k-o", markevery=[1], label="cells: median and\nmiddle 90%")
     panel.set(xlabel="share of zeros", ylabel="genes", xlim=(0, 1), ylim=(0, 1.1 * top))
-    panel.set_title(f"Dropout test ({(classes == NOT_TESTED).sum():,} genes were too faint to test)", fontsize=11)
+    panel.set_title(f"Dropout test (genes too faint to test: {(classes == NOT_TESTED).sum():,})", fontsize=11)
     panel.xaxis.set_major_formatter(PercentFormatter(1))
     panel.legend(loc="center left", bbox_to_anchor=(1.02, 0.5), frameon=False, fontsize=9)
     return finish(panel, show, ax)
@@ -229,7 +229,7 @@ def assessment(
 ) -> np.ndarray | None:
     """Draw the scores of :func:`~scimpute_tools.tl.assess`. The range that passes is green, and a failing score red.
 
-    Each method has its verdict below its name. A recovery is red if it could be chance, or come from depth alone.
+    Each method has its verdict below its name. A recovery is red if it is negative, or could come from chance or depth.
 
     Parameters
     ----------
@@ -310,7 +310,7 @@ def _draw_score(panel: Axes, name: str, table: pd.DataFrame, limits: Sequence[fl
     if limits is not None:
         panel.axvspan(*np.clip(limits, *panel.get_xlim()), color=_PASSES, linewidth=0, zorder=0)
     if name == "recovery":  # which has no limits, since it is judged by its certainty
-        fails = list(table["verdict"].isin([NO_GAIN, NOTHING_TO_GAIN]))
+        fails = list(table["verdict"].isin([NO_GAIN, NOTHING_TO_GAIN]) | (values < 0))
     else:
         fails = [is_outside(value, limits) for value in values]
     shades = [_FAILS if failed else shade for failed, shade in zip(fails, shades, strict=True)]

@@ -119,6 +119,14 @@ def test_a_verdict_of_no_gain_shows_in_the_picture(adata):
     assert [text.get_fontweight() for text in recovery.texts[:2]] == ["normal", "bold"]
 
 
+def test_a_negative_recovery_is_marked_under_any_verdict(adata):
+    adata = adata.copy()
+    table = adata.uns["assessment"]["scores"]
+    table.loc[table.index[1], ["verdict", "recovery"]] = "biased", -0.5
+    (recovery,) = sit.pl.assessment(adata, scores="recovery", show=False)
+    assert [text.get_fontweight() for text in recovery.texts[:2]] == ["normal", "bold"]
+
+
 def test_assessment(adata):
     recovery, bias, *_ = sit.pl.assessment(adata, show=False)
     table = adata.uns["assessment"]["scores"]
