@@ -176,7 +176,7 @@ def run_method(
     stored_model = next((fit.stored_model for fit in fitted.values()), None)
     return output.store_from(
         data,
-        {**tallies, **overall, "declined": declined, keys.STORED_MODEL: stored_model, **chosen},
+        {**tallies, keys.STORED_MODEL: stored_model, **overall, "declined": declined, **chosen},
         layers={key: written.values, **_further_layers(data, output, fitted)},
         obs=obs or {},
         var={keys.status(key): status, **var},
@@ -214,7 +214,9 @@ def _status(data: Input, fits: Sequence[Fit | Declined], keep_measured: bool) ->
         own = np.asarray(fits[group].status, object)
         if keep_measured and isinstance(fits[group], Fit):
             own = np.where(detections == sizes[group], "no zeros", own)
-        status = np.where((detections > 0) & (status != IMPUTED), own, status)
+        # A model of other cells may fill a gene that none of these detects.
+        has_say = (detections > 0) | (data.wanted[group] & (own == IMPUTED))
+        status = np.where(has_say & (status != IMPUTED), own, status)
     status[~data.selected] = NOT_SELECTED
     status[~data.is_expression] = "not gene expression"
     return status

@@ -28,6 +28,13 @@ FACTOR_MODEL = "factors_model"
 FACTOR_NUMBER = "factors_number"
 #: What one count was worth in each cell, in `obs`, if the fitted values had size factors.
 FACTOR_UNIT = "factors_unit"
+#: With a reference, the entries above hold its model. The cells' own is under these names, which start alike.
+OWN_MODEL = "own"
+OWN_FACTORS = "factors_own"
+#: In `varm`, the reference's share of each gene's rate: in the cells that are like it, and in the others.
+REFERENCE_WEIGHTS = "factors_reference_weights"
+#: The entry of a record that says how much a reference added.
+REFERENCE = "reference"
 #: The entry of a record that names the stored model which the call used.
 STORED_MODEL = "stored_model"
 #: What shows in format 3 that the values have changed since the fit, in `obs` and in `var`.
@@ -73,6 +80,11 @@ NETWORK_SCORES = ("correlation", "mse", "random_correlation", "random_mse")
 def of(key_added: str, name: str) -> str:
     """The key of something that accompanies the result `key_added`."""
     return f"{key_added}_{name}"
+
+
+def of_own_model(name: str) -> str:
+    """From the key of an entry of the factor model to that of the cells' own model, beside a reference."""
+    return name.removeprefix("X_").replace(FACTORS, OWN_FACTORS, 1)
 
 
 def status(key_added: str) -> str:

@@ -63,11 +63,12 @@ def _names(method: str, key: str, params: Mapping[str, Any], groups: range) -> d
         case "fit_factors":
             var = [keys.FACTOR_MODEL, keys.FACTOR_NUMBER, keys.FACTOR_CHECKSUM, *beside(keys.FACTOR_VAR)]
             varm = [key, *beside(keys.FACTOR_VARM)]
+            obsm = [keys.CELL_FACTORS, keys.CELL_LOCAL]
             return {
                 "obs": [keys.FACTOR_NUMBER, keys.FACTOR_UNIT, keys.FACTOR_N_GENES, *beside(keys.FACTOR_OBS)],
-                "obsm": [keys.CELL_FACTORS, keys.CELL_LOCAL],
-                "var": var,
-                "varm": varm,
+                "obsm": [*obsm, *map(keys.of_own_model, obsm)],
+                "var": [*var, *map(keys.of_own_model, var)],
+                "varm": [*varm, *map(keys.of_own_model, varm), keys.REFERENCE_WEIGHTS],
             }
         case "evaluate_methods":
             protocols = [keys.of_protocol(key, umi) for umi in (True, False) if len(groups) > 1]

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from anndata import AnnData
 
+from .._anndata import keys
 from .._anndata.batches import BatchKey
 from .._anndata.factors.ambient import runs_of
-from .._anndata.factors.placing import in_new_model, in_reference, with_reference_defaults
+from .._anndata.factors.placing import in_new_model, in_reference, reference_record, with_reference_defaults
 from .._anndata.factors.stored import store_model
 from .._anndata.options import Seed, split_arguments
 from .._anndata.output import start
@@ -50,8 +51,8 @@ def fit_factors(
     -------
     None, or a copy if `copy`. Sets `obsm["X_factors"]`, `varm["factors"]`, `uns["factors"]`, and the entries of `obs`,
     `var` and `varm` whose names start with `factors_`. `var["factors_evidence"]` marks the genes that are imputed, and
-    `obs["factors_unexplained"]` the cells that are not. `uns["factors"]["ambient"]` says how much ambient RNA
-    was found.
+    `obs["factors_unexplained"]` the cells that are empty, or unlike the reference. `uns["factors"]["ambient"]` says how
+    much ambient RNA was found, and `uns["factors"]["reference"]` how much a reference added.
     """
     options, params = split_arguments(locals())
     options = with_reference_defaults(adata, options, reference, subspaces)
@@ -59,7 +60,8 @@ def fit_factors(
     runs = _runs(data, empty_droplets)
     if reference is None:
         return store_model(data, in_new_model(data, subspaces, runs), output)
-    return store_model(data, in_reference(data, reference, output.key, runs), output)
+    model = in_reference(data, reference, output.key, runs)
+    return store_model(data, model, output, {keys.REFERENCE: reference_record(model, reference)})
 
 
 def _runs(data: Input, empty_droplets: AnnData | str | PathLike[str] | None) -> Runs:

@@ -90,13 +90,14 @@ def run_cleaning(data: Input, output: Output, asked: Options, reference: AnnData
     if stored is not None and "share" not in stored.record.get(keys.AMBIENT, {}):
         stored = None  # It is of reads, or from before models looked for ambient RNA.
     given = given_model(data, output, reference if data.scale.umi else None, stored)
-    joined, reader, stored_name = data.joined(), None, None
+    joined, reader = data.joined(), None
+    origin: Mapping[str, Any] = {}
     fits: list[FactorModel | Declined]
     if given is None:
         fit = partial(fit_ambient, runs=runs_of(data))
         fits = fit_groups(joined, lambda joint: fit)
     else:
-        model, joined, reader, output, stored_name = given
+        model, joined, reader, output, origin = given
         fits = [model]
     models = without_declined(joined, output.method, fits)
     written = output.write(output.key, joined, Cleaning.of(joined, models, reader), data.dtype, dense=False)
@@ -104,7 +105,7 @@ def run_cleaning(data: Input, output: Output, asked: Options, reference: AnnData
     details = {
         keys.AMBIENT: next((ambient_record(model, data.adata.var_names) for model in models.values()), {}),
         "declined": next((str(fit) for fit in fits if isinstance(fit, Declined)), None),
-        keys.STORED_MODEL: stored_name,
+        **origin,
     }
     obs = {keys.of(output.key, keys.AMBIENT): share * joined.usable}
     return output.store_from(joined, details, layers={output.key: written.values}, obs=obs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,12 +12,14 @@ from anndata import AnnData
 from ..._engine.cells import Cells
 from ..._engine.dataset import Dataset
 from ..._factors.ambient.fit import Runs, with_ambient
+from ..._factors.borrowing import may_be_unseen, with_reference
 from ..._factors.fit import fit_factor_model
 from ..._factors.groups import refine_groups
 from ..._factors.logarithms import with_linear_totals
 from ..._factors.model import FactorModel
-from ..._factors.sample import MIN_CELLS, MIN_GENES, Signal
-from ..._factors.transfer import adapted, unexplained
+from ..._factors.prior import WithPrior, unexplained_cells
+from ..._factors.sample import MIN_CELLS, MIN_GENES, Signal, exposure_of
+from ..._factors.transfer import adapted
 from ..._methods.factors import subspace_axes
 from ..._numerics.sparse import row_sums
 from ..._numerics.workers import serial_libraries, spaced
@@ -33,6 +36,8 @@ from .stored import gene_tables, load_reference, model_record
 #: The least share of a reference's map that the shared genes must carry.
 MIN_MAP_SHARE = 0.25
 PROBE_CELLS = 1000
+#: So many of them tell how abundant each gene should be.
+ABUNDANCE_CELLS = 200
 
 
 def in_new_model(data: Input, subspaces: bool, runs: Runs) -> FactorModel:
@@ -97,17 +102,65 @@ def in_reference(data: Input, reference: AnnData, key: str, runs: Runs) -> Facto
         cells = dataset.take(spaced(dataset.rows, PROBE_CELLS))
         model = _over_shared_genes(reference, data, cells)
         places = _known_groups(model, columns_of(record["params"].get("batch_key")), data, cells)
-        model, is_new = with_all_cells(model.with_groups(places, data.group_of), data), data.is_grouped & (places < 0)
-        usable = data.usable.copy()
-        for are_new in (False, True):
-            own = dataset.part(is_new[data.group_of] == are_new)
-            usable[own.rows] = ~unexplained(model, own, own_levels=are_new)
-        if len(explained := dataset.part(usable & is_new[data.group_of])):
-            model = refine_groups(model, explained, among_themselves=False)
-        model = with_ambient(model, dataset.part(usable), runs)
-    _warn_of_unexplained(data, usable, key)
-    undetected = (dataset.cells_per_gene == 0) & (model.genes.level > 0)
-    return replace(model.switched_off(undetected), usable=usable)
+        model = with_all_cells(model.with_groups(places, data.group_of), data)
+        is_new_batch = data.is_grouped & (places < 0)
+        own = None if _were_fitted(model, data, reference) else _own_model(data)
+        if own is None:
+            model = _without_own_model(model, dataset, is_new_batch)
+        else:
+            model = with_linear_totals(with_reference(own, model, dataset, is_new_batch), dataset)
+        model = with_ambient(model, dataset, runs)
+    _warn_of_unexplained(data, unexplained_cells(model), key)
+    return model
+
+
+def _were_fitted(model: FactorModel, data: Input, reference: AnnData) -> bool:
+    """Whether these are the reference's own cells, by name or in its order. Their counts can add nothing to it."""
+    if keys.OWN_MODEL in model_record(reference) or (sizes := reference.obs.get(keys.of(keys.FACTORS, "size"))) is None:
+        return False
+    candidates = [np.arange(len(sizes))] if len(sizes) == data.adata.n_obs else []
+    if len(sizes):
+        candidates.append(places_by_name(data.adata.obs_names, reference.obs_names))
+    varies = np.ptp(model.known.size) > 1e-3 * model.known.size.max()
+    return varies and any(
+        (rows >= 0).all() and np.allclose(sizes.to_numpy()[rows], model.known.size) for rows in candidates
+    )
+
+
+def _own_model(data: Input) -> FactorModel | None:
+    """None if the cells are too few."""
+    try:
+        return with_all_cells(fit_factor_model(one_kind(data), attached_weights(data.adata)), data)
+    except Declined:
+        return None
+
+
+def _without_own_model(model: FactorModel, dataset: Dataset, is_new_batch: np.ndarray) -> FactorModel:
+    """The reference as it is, but for the levels of new batches."""
+    if len(of_new_batches := dataset.part(is_new_batch[model.group_of])):
+        model = refine_groups(model, of_new_batches, among_themselves=False)
+    undetected = np.flatnonzero((dataset.cells_per_gene == 0) & (model.genes.level > 0))
+    chosen, placed = model.with_genes(undetected), model.known[dataset.rows]
+    expected = chosen.totals(placed, exposure_of(placed.size, model.umi), np.zeros(len(placed), np.int64))[0]
+    is_off = np.zeros(len(model.genes.level), bool)
+    is_off[undetected] = ~may_be_unseen(chosen.genes, expected, model.umi)
+    return replace(model.switched_off(is_off), genes=replace(model.genes, evidence=model.genes.evidence & ~is_off))
+
+
+def reference_record(model: FactorModel, reference: AnnData) -> dict[str, Any]:
+    """How much the reference added."""
+    has_evidence, name = model.genes.evidence, model_record(reference)["model"]
+    if not isinstance(model, WithPrior):
+        return {"model": name, "weight": 1.0, "n_genes_added": np.count_nonzero(has_evidence), "n_cells_unlike": 0}
+    prior = model.prior
+    unlike = prior.is_unlike[model.usable].mean()
+    weights = np.array([1 - unlike, unlike]) @ prior.weights
+    return {
+        "model": name,
+        "weight": weights[has_evidence].sum() / max(np.count_nonzero(has_evidence), 1),
+        "n_genes_added": np.count_nonzero(has_evidence & ~model.genes.loadings.any(axis=1) & (weights > 0)),
+        "n_cells_unlike": np.count_nonzero(prior.is_unlike),
+    }
 
 
 def _over_shared_genes(reference: AnnData, data: Input, cells: Cells) -> FactorModel:
@@ -124,7 +177,8 @@ def _over_shared_genes(reference: AnnData, data: Input, cells: Cells) -> FactorM
                 f"(it takes {MIN_MAP_SHARE:.0%}). {genes.advice} If the data are a spatial panel, get.predicted gives "
                 "the genes that it lacks."
             )
-        return adapted(model, cells)
+        model = adapted(model, cells)
+        return replace(model, known=model.encode(cells, data.group_of))
 
     detections = np.where(data.is_expression, data.protocols[0].cells_per_gene, -1)
     symbols = data.options.gene_symbols or data.options.reference_symbols
@@ -132,7 +186,8 @@ def _over_shared_genes(reference: AnnData, data: Input, cells: Cells) -> FactorM
     model = over(genes)
     # Zeros are judged by what the model expects of these very cells, lest the markers of other types count as padding.
     common = model.with_groups(np.full(len(data.group_names), -1), data.group_of)
-    genes = genes.without_padding(detections, common.expected(common.place(cells)).sum(axis=0))
+    some = model.known[spaced(np.arange(len(cells)), ABUNDANCE_CELLS)]
+    genes = genes.without_padding(detections, common.expected(some).sum(axis=0))
     return over(genes) if genes.absent.any() else model
 
 
@@ -157,10 +212,10 @@ def _log_likelihoods(model: FactorModel, cells: Cells) -> np.ndarray:
     return row_sums(signal.multiply(np.log(expected + 0.01)).tocsr()) - expected.sum(axis=1)
 
 
-def _warn_of_unexplained(data: Input, usable: np.ndarray, key: str) -> None:
-    if n_cells := np.count_nonzero(data.usable & ~usable):
+def _warn_of_unexplained(data: Input, is_unexplained: np.ndarray, key: str) -> None:
+    if n_cells := np.count_nonzero(data.usable & is_unexplained):
         advice = "" if data.is_grouped else " If they are another batch of the same types, name it with batch_key."
         warn(
-            f"The reference explains {n_cells:,} of {len(usable):,} cells badly, as it would a type that it never saw. "
-            f"They are marked in obs[{keys.of(key, keys.UNEXPLAINED)!r}], and left unfilled.{advice}"
+            f"The reference explains {n_cells:,} of {data.adata.n_obs:,} cells badly, as it would a type that it never "
+            f"saw. They are marked in obs[{keys.of(key, keys.UNEXPLAINED)!r}], and imputed from their own kind.{advice}"
         )

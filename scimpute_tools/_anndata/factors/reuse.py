@@ -86,7 +86,7 @@ def derives_from(record: Mapping[str, Any], reference: AnnData) -> bool:
     """Whether this is the record of the reference's own model, or of one that was fitted with it."""
     return model_record(reference, "The reference")["model"] in (
         record["model"],
-        record.get("reference", {}).get("model"),
+        record.get(keys.REFERENCE, {}).get("model"),
     )
 
 

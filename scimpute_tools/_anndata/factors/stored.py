@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,10 +17,10 @@ from ..._factors.ambient.model import Ambient
 from ..._factors.effects import GroupEffects
 from ..._factors.encoder import Projection
 from ..._factors.genes import GeneModel
-from ..._factors.model import FactorModel
+from ..._factors.model import FactorModel, Parameters
 from ..._factors.placement import Placement
+from ..._factors.prior import Prior, WithPrior, unexplained_cells, with_prior
 from ..._factors.refinement import Compartment
-from ..._numerics.workers import spaced
 from .. import keys
 from ..arguments import check_adata, places_by_name
 from ..output import Output
@@ -45,41 +45,43 @@ _AMBIENT_BELOW = keys.of(keys.FACTORS, "ambient_below")
 _GENE_FIELDS = ("level", "ceiling", "dispersion", "off_below", "evidence", "reliability")
 #: Those that format 4 added, each with the value that leaves it without effect.
 _NEUTRAL = {"usual_count": 0.0, "linear_factor": 1.0}
+#: Where a reference is mixed with an own model, each has these columns of `var`. The others describe the mixture.
+_OF_EACH_PART = (keys.of(keys.FACTORS, "level"), keys.of(keys.FACTORS, "ceiling"))
 
 
-def store_model(data: Input, model: FactorModel, output: Output) -> AnnData | None:
-    known = model.known
-    var, varm = _entries_by_gene(model)
-    rows = spaced(np.flatnonzero(data.usable), 100)
-    probe = data.reader(data.matrix.take(rows), rows)
-    totals = probe.unit * probe.depth
+class _Entries(NamedTuple):
+    """One model with its cells, by slot."""
+
+    obsm: dict[str, Any]
+    var: dict[str, Any]
+    varm: dict[str, Any]
+    record: dict[str, Any]
+
+
+def store_model(
+    data: Input, model: FactorModel, output: Output, details: Mapping[str, Any] | None = None
+) -> AnnData | None:
+    """`details` are further entries of the record."""
+    obsm, var, varm, record = _with_prior(model) if isinstance(model, WithPrior) else _entries(model, model.known)
+    obs = {_SIZE: model.known.size, _GROUP: model.known.group, _UNEXPLAINED: unexplained_cells(model)}
+    if model.ambient.is_found:
+        obs |= {_RUN: model.ambient.run, _AMBIENT: model.ambient.share, _USUAL: model.ambient.usual_share}
+        var[_AMBIENT_BELOW] = model.ambient.only_below
+        varm[_SOUP] = model.ambient.soup
     # Cells, genes and the record each name their model, so that parts of different ones cannot be mixed by `concat`.
     name = hashlib.sha256(b"".join(bytes(table.data) for table in varm.values())).hexdigest()[:12]
     var[_ID] = pd.Categorical.from_codes(np.zeros(data.adata.n_vars, np.int8), [name])
-    obs = {
-        _ID: pd.Categorical.from_codes(np.zeros(data.adata.n_obs, np.int8), [name]),
-        _SIZE: known.size,
-        _GROUP: known.group,
-        _UNEXPLAINED: ~model.usable,
-    }
-    if model.ambient.is_found:
-        obs |= {_RUN: model.ambient.run, _AMBIENT: model.ambient.share, _USUAL: model.ambient.usual_share}
-    record = {
+    obs[_ID] = pd.Categorical.from_codes(np.zeros(data.adata.n_obs, np.int8), [name])
+    record |= {
         "model": name,
         "groups": model.group_names,
         "size_factor": model.size_factor,
         "common_size": model.common_size or 0.0,
         "log1p_noted": "log1p" in data.adata.uns,
-        "whole_counts": np.mean(probe.counts.data % 1 == 0) > 0.95,
-        "normalised_to": float(np.median(totals)) if np.ptp(totals) < 1e-3 * totals.max() else 0.0,
         "n_genes": data.adata.n_vars,
         keys.AMBIENT: ambient_record(model, data.adata.var_names),
-        "encoder": encoder_record(model.encoder),
+        **(details or {}),
     }
-    obsm = {keys.CELL_FACTORS: known.factors}
-    if model.compartments:
-        record["compartments"] = compartments_record(model.compartments)
-        obsm[keys.CELL_LOCAL] = packed_members(known, model.compartments)
     for entries, more in zip((obs, var, record), fingerprint(data, model), strict=True):
         entries.update(more)
     if data.columns is not None:  # `raw` never changes, so its genes are kept by name
@@ -87,21 +89,35 @@ def store_model(data: Input, model: FactorModel, output: Output) -> AnnData | No
     return output.store_from(data, record, obs=obs, obsm=obsm, var=var, varm=varm)
 
 
-def _entries_by_gene(model: FactorModel) -> tuple[dict[str, Any], dict[str, Any]]:
+def _entries(model: Parameters, known: Placement) -> _Entries:
     genes = model.genes
     projection = model.encoder.projection
     encoder = np.c_[
         genes.is_known, genes.share, genes.prior_variance, projection.scale, projection.mean, projection.axes
     ]
+    obsm = {keys.CELL_FACTORS: known.factors}
     var = {keys.of(keys.FACTORS, name): getattr(genes, name) for name in _gene_fields(model.umi, keys.FORMAT)}
     varm = {keys.FACTORS: genes.loadings, _ENCODER: encoder.astype(np.float32)}
-    if model.ambient.is_found:
-        var[_AMBIENT_BELOW] = model.ambient.only_below
-        varm[_SOUP] = model.ambient.soup
-    if not model.compartments:
-        return var, varm | {_LEVELS: genes.level[:, None] * np.maximum(1 + model.effects.table.toarray(), 0)}
-    tables = *packed_genes(model.compartments, len(genes.level)), model.effects.table
-    return var, varm | dict(zip(_REFINEMENT, tables, strict=True))
+    record = {"encoder": encoder_record(model.encoder)}
+    if model.compartments:
+        obsm[keys.CELL_LOCAL] = packed_members(known, model.compartments)
+        tables = *packed_genes(model.compartments, len(genes.level)), model.effects.table
+        varm |= dict(zip(_REFINEMENT, tables, strict=True))
+        record["compartments"] = compartments_record(model.compartments)
+    else:
+        varm[_LEVELS] = genes.level[:, None] * np.maximum(1 + model.effects.table.toarray(), 0)
+    return _Entries(obsm, var, varm, record)
+
+
+def _with_prior(model: WithPrior) -> _Entries:
+    """The reference takes the usual keys, so that the cells' factors are in its space. The own model lies beside it."""
+    obsm, var, varm, record = _entries(model.prior.model, model.prior.cells)
+    own = _entries(model, model.known)
+    obsm |= {keys.of_own_model(name): table for name, table in own.obsm.items()}
+    var |= {keys.of_own_model(name) if name in _OF_EACH_PART else name: column for name, column in own.var.items()}
+    varm |= {keys.of_own_model(name): table for name, table in own.varm.items()}
+    varm[keys.REFERENCE_WEIGHTS] = np.ascontiguousarray(model.prior.weights.T)
+    return _Entries(obsm, var, varm, record | {keys.OWN_MODEL: own.record})
 
 
 def _gene_fields(umi: bool, stored_format: int) -> tuple[str, ...]:
@@ -144,13 +160,21 @@ def fitted_scale(record: Mapping[str, Any]) -> Scale:
     return Scale(str(record["scale"]), bool(record["umi"]), float(record.get("log_base", np.e)), recovered)
 
 
+def _tables_of(record: Mapping[str, Any]) -> set[str]:
+    """A model's keys in `varm`, apart from its ambient RNA."""
+    return {keys.FACTORS, _ENCODER, *(_REFINEMENT if "compartments" in record else [_LEVELS])}
+
+
 def gene_tables(adata: AnnData) -> tuple[pd.DataFrame, Mapping[str, Any]]:
     """The fullest `var` and `varm` of the model: those of the object, of its `raw`, or of a fit on `raw`."""
     record = model_record(adata)
     tables = [(part.var, part.varm) for part in (adata, adata.raw) if part is not None]
     tables += [(record["raw"]["var"], record["raw"]["varm"])] if "raw" in record else []
     columns = {_ID, *(keys.of(keys.FACTORS, name) for name in _gene_fields(record["umi"], record["format"]))}
-    names = {keys.FACTORS, _ENCODER, *(_REFINEMENT if "compartments" in record else [_LEVELS])}
+    names = _tables_of(record)
+    if keys.OWN_MODEL in record:
+        columns |= set(map(keys.of_own_model, _OF_EACH_PART))
+        names |= {*map(keys.of_own_model, _tables_of(record[keys.OWN_MODEL])), keys.REFERENCE_WEIGHTS}
     if _has_ambient(record):
         columns.add(_AMBIENT_BELOW)
         names.add(_SOUP)
@@ -163,15 +187,18 @@ def gene_tables(adata: AnnData) -> tuple[pd.DataFrame, Mapping[str, Any]]:
 
 
 def load_reference(adata: AnnData) -> FactorModel:
-    """The stored model without its cells, over the genes of `gene_tables`."""
-    record, (var, varm) = model_record(adata), gene_tables(adata)
+    """The stored model without its cells, over the genes of `gene_tables`. Beside an own model, the reference's."""
+    return _model_from(model_record(adata), *gene_tables(adata))
+
+
+def _model_from(record: Mapping[str, Any], var: Mapping[str, Any], varm: Mapping[str, Any]) -> FactorModel:
     arrays = {name: np.array(varm[name], np.float32, order="C") for name in (keys.FACTORS, _ENCODER)}
-    columns: dict[str, Any] = {name: np.full(len(var), value, np.float32) for name, value in _NEUTRAL.items()}
+    loadings = arrays[keys.FACTORS]
+    columns: dict[str, Any] = {name: np.full(len(loadings), value, np.float32) for name, value in _NEUTRAL.items()}
     for name in _gene_fields(record["umi"], record["format"]):
         columns[name] = np.array(var[keys.of(keys.FACTORS, name)], np.float32)
     columns["evidence"] = columns["evidence"] > 0
     is_known, share, variance, scale, mean = arrays[_ENCODER][:, :5].T
-    loadings = arrays[keys.FACTORS]
     genes = GeneModel(loadings, prior_variance=variance, share=share, is_known=is_known > 0, **columns)
     compartments, effects = _refinement(record, varm, genes.level)
     nobody = np.empty(0, np.int32)
@@ -181,7 +208,7 @@ def load_reference(adata: AnnData) -> FactorModel:
         encoder=encoder_from(record["encoder"], Projection(scale, mean, arrays[_ENCODER][:, 5:])),
         compartments=compartments,
         effects=effects,
-        ambient=Ambient.none(len(var), 0),
+        ambient=Ambient.none(len(loadings), 0),
         common_size=float(record["common_size"]) or None,
         group_of=nobody,
         group_names=[str(name) for name in record["groups"]],
@@ -195,7 +222,7 @@ def load_model(adata: AnnData, genes: pd.Index | None = None) -> FactorModel:
     """The stored model with all its cells, over these `genes`, or by default those of `gene_tables`.
 
     The object may since have been cut, reordered, joined or written to a file. Its values are not looked at:
-    `values.source_of` does that.
+    `units.fitted_values` does that.
     """
     obs, record = adata.obs, model_record(adata)
     columns = {_ID, _SIZE, _GROUP, _UNEXPLAINED, *([_RUN, _AMBIENT, _USUAL] if _has_ambient(record) else [])}
@@ -204,21 +231,44 @@ def load_model(adata: AnnData, genes: pd.Index | None = None) -> FactorModel:
             "Some cells are not in the stored factor model, as after ad.concat. Run tl.fit_factors again; with "
             "reference=, it places them in an earlier model."
         )
-    model = replace(load_reference(adata), ambient=_ambient(adata))
-    if genes is not None:
-        model = model.with_genes(places_by_name(genes, gene_tables(adata)[0].index))
-    factors, group = np.asarray(adata.obsm[keys.CELL_FACTORS], np.float32), np.array(obs[_GROUP], np.int32)
-    local = sp.csr_matrix(adata.obsm.get(keys.CELL_LOCAL, (len(obs), 0)), dtype=np.float32)
+    model = _with_cells(load_reference(adata), obs, adata.obsm, keys.CELL_FACTORS, keys.CELL_LOCAL)
+    if keys.OWN_MODEL in record:
+        model = _with_own_model(model, adata)
+    model = replace(model, ambient=_ambient(adata))
+    return model if genes is None else model.with_genes(places_by_name(genes, gene_tables(adata)[0].index))
+
+
+def _with_cells(
+    model: FactorModel, obs: pd.DataFrame, obsm: Mapping[str, Any], factors_key: str, local_key: str
+) -> FactorModel:
+    factors = np.asarray(obsm.get(factors_key, ()), np.float32)
+    group = np.array(obs[_GROUP], np.int32)
+    local = sp.csr_matrix(obsm.get(local_key, (len(obs), 0)), dtype=np.float32)
     n_local = len(model.compartments) * LOCAL_WIDTH
     has_shapes = factors.shape[1:] == model.known.factors.shape[1:] and local.shape[1] == n_local
     if not (has_shapes and np.isin(group, range(len(model.group_names))).all()):
         raise ValueError(
-            f"obsm[{keys.CELL_FACTORS!r}], obsm[{keys.CELL_LOCAL!r}] or obs[{_GROUP!r}] has been changed or removed "
+            f"obsm[{factors_key!r}], obsm[{local_key!r}] or obs[{_GROUP!r}] has been changed or removed "
             "since the factor model was fitted. Run tl.fit_factors again."
         )
     known = Placement.of(np.arange(len(obs)), np.array(obs[_SIZE], np.float64), group, factors)
     known = with_packed_members(known, local)
     return replace(model, group_of=group, known=known, usable=~np.array(obs[_UNEXPLAINED], bool))
+
+
+def _with_own_model(reference: FactorModel, adata: AnnData) -> WithPrior:
+    record, (var, varm) = model_record(adata), gene_tables(adata)
+    own_record = {name: entry for name, entry in record.items() if name != "compartments"} | dict(
+        record[keys.OWN_MODEL]
+    )
+    own_var = {**var, **{name: var[keys.of_own_model(name)] for name in _OF_EACH_PART}}
+    own_varm = {name: varm[keys.of_own_model(name)] for name in _tables_of(own_record)}
+    cell_keys = keys.of_own_model(keys.CELL_FACTORS), keys.of_own_model(keys.CELL_LOCAL)
+    own = _with_cells(_model_from(own_record, own_var, own_varm), adata.obs, adata.obsm, *cell_keys)
+    usable = own.known.size > 0
+    weights = np.array(np.transpose(varm[keys.REFERENCE_WEIGHTS]), np.float32, order="C")
+    prior = Prior(reference.without_cells(), reference.known, usable & ~own.usable, weights)
+    return with_prior(replace(own, usable=usable), prior)
 
 
 def _ambient(adata: AnnData) -> Ambient:

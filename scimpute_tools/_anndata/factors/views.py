@@ -19,6 +19,7 @@ from ..._factors.ambient.fit import with_ambient
 from ..._factors.fit import fit_factor_model
 from ..._factors.logarithms import with_linear_totals
 from ..._factors.model import FactorModel
+from ..._factors.prior import unexplained_cells
 from ..._methods.factors import View, subspace_axes, view_of
 from .. import keys
 from ..imputation import detector_of, run_method
@@ -27,7 +28,7 @@ from ..options import Options
 from ..output import Output, start
 from ..prepared import Input
 from .ambient import ambient_record, runs_of
-from .placing import in_reference, with_reference_defaults
+from .placing import in_reference, reference_record, with_reference_defaults
 from .reuse import Stored, derives_from, lacks_network, stored_model
 from .stored import fitted_scale
 
@@ -46,25 +47,28 @@ class GivenModel(NamedTuple):
     data: Input  # joined, with the cells and genes that the model answers for
     reader: Reads | None  # if the input's own would not give the fitted counts back
     output: Output  # whose record has the arguments of a stored model
-    stored_name: str | None
+    details: dict[str, Any]  # for the record: where the model is from
 
 
 def given_model(data: Input, output: Output, reference: AnnData | None, stored: Stored | None) -> GivenModel | None:
     """The `stored` model, unless it is not that of the `reference`; or else the cells placed in the reference."""
-    joined = data.joined()
     if stored is not None and (reference is None or derives_from(stored.record, reference)):
         model = stored.model
         check_output_scale(data.options.layer_scale, fitted_scale(stored.record))
-        # As in `get`: a subset of the genes or the cells changes neither a depth nor which genes are filled.
-        wanted = data.selected & (model.genes.level > 0)
-        joined = replace(joined, wanted=wanted[None], usable=model.usable)
         fitted = {name: stored.record["params"].get(name) for name in _SHAPING if name in output.params}
         output = replace(output, params={**output.params, **fitted})
-        return GivenModel(model, joined, stored.reader, output, stored.record["model"])
+        details = {keys.STORED_MODEL: stored.record["model"], keys.REFERENCE: stored.record.get(keys.REFERENCE)}
+        return GivenModel(model, _within(data, model), stored.reader, output, details)
     if reference is None:
         return None
     model = in_reference(data, reference, output.key, runs_of(data))
-    return GivenModel(model, replace(joined, usable=model.usable), None, output, None)
+    return GivenModel(model, _within(data, model), None, output, {keys.REFERENCE: reference_record(model, reference)})
+
+
+def _within(data: Input, model: FactorModel) -> Input:
+    """As in `get`, the model decides which genes and cells are filled, and not what these cells happen to detect."""
+    wanted = data.selected & (model.genes.level > 0)
+    return replace(data.joined(), wanted=wanted[None], usable=model.usable)
 
 
 def run_view(
@@ -79,10 +83,15 @@ def run_view(
     run = partial(run_method, keep_measured=not view.denoises, advice=_ADVICE)
     if (given := given_model(data, output, reference, stored)) is None:
         return run(data.joined(), view_method(data, dropouts, view, subspaces), output)
-    fit = replace(_fit_of(data, given.model, given.data.wanted[0], view), stored_model=given.stored_name)
-    obs = {} if reference is None else {keys.of(output.key, keys.UNEXPLAINED): ~given.model.usable}
+    fit = _fit_of(data, given.model, given.data.wanted[0], view)
+    obs = {} if reference is None else {keys.of(output.key, keys.UNEXPLAINED): unexplained_cells(given.model)}
     return run(
-        given.data, _ruled(data, dropouts, view, lambda dataset: fit), given.output, obs=obs, reader=given.reader
+        given.data,
+        _ruled(data, dropouts, view, lambda dataset: fit),
+        given.output,
+        obs=obs,
+        reader=given.reader,
+        details=given.details.copy,
     )
 
 
