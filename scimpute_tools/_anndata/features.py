@@ -166,8 +166,9 @@ def match_genes(
     if gene_symbols is not None:
         check_choice("var column for gene_symbols", gene_symbols, dict.fromkeys([*var, *reference_var]))
     ours = [_plain(var[gene_symbols])] if gene_symbols in var else _spellings(var)
-    pairs = product((names.where(detections >= 0, "") for names in ours), _spellings(reference_var, gene_symbols))
-    names, theirs = max(pairs, key=lambda pair: _agreement(*pair))
+    ours = [names.where(detections >= 0, "") for names in ours]
+    pairs = list(product(ours, _spellings(reference_var, gene_symbols)))
+    names, theirs = pairs[0] if len(pairs) == 1 else max(pairs, key=lambda pair: _agreement(*pair))
     places = np.where(names == "", -1, places_by_name(names, theirs))
     found = GeneMatch(places, np.zeros(len(var), bool), names, theirs)
     return found if abundance is None else found.without_padding(detections, np.asarray(abundance)[places])
@@ -180,14 +181,16 @@ def _spellings(var: pd.DataFrame, named: str | None = None) -> list[pd.Index]:
 
 def _plain(names: pd.Index | pd.Series) -> pd.Index:
     """Without versions. A missing name is empty."""
-    texts = (name.decode() if isinstance(name, bytes) else str(name) for name in np.where(pd.isna(names), "", names))
+    texts = np.where(pd.isna(names), "", names).tolist()
+    if set(map(type, texts)) != {str}:
+        texts = [name.decode() if isinstance(name, bytes) else str(name) for name in texts]
     return pd.Index([_SUFFIX.sub(r"\1", text) if "ENS" in text else text for text in texts], dtype=object)
 
 
 def _agreement(names: pd.Index, others: pd.Index) -> tuple[int, int]:
     """Numbers only break ties, since they may be row numbers, as in the index of a table from the CELLxGENE Census."""
     shared = (set(names) & set(others)) - {""}
-    return sum(not name.isdigit() for name in shared), len(shared)
+    return len(shared) - sum(map(str.isdigit, shared)), len(shared)
 
 
 def _are_padding(detections: np.ndarray, abundance: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol, TypeAlias, runtime_checkable
 
@@ -27,6 +27,8 @@ from .mixture import fit_mixture_detector
 
 #: Standard deviations between zero and a typical gene's measured logarithms. Sequencing gives two or three.
 LEAST_GAP = 5
+#: Each group may ask for other genes, and each choice of genes is a copy of the model.
+_KEPT_CHOICES = 4
 
 
 @runtime_checkable
@@ -53,6 +55,8 @@ class NeighborDetector:
     overall: np.ndarray  # per gene, the share of all cells that detect it
     to_detection: np.ndarray  # per gene: from its rate to minus the log of the chance of a zero, or else to a share
     stored_name: str | None = None  # that of the model, if it was not fitted in this call
+    #: The model over the genes that were asked for, since every block asks for the same.
+    _chosen: dict[bytes, FactorModel] = field(default_factory=dict, repr=False)
 
     @property
     def has_evidence(self) -> np.ndarray:
@@ -75,7 +79,11 @@ class NeighborDetector:
         return self._rates(cells, genes, self.has_evidence[genes].astype(np.float32)) > 0
 
     def _rates(self, cells: Cells, genes: np.ndarray, per_gene: np.ndarray) -> np.ndarray:
-        return self.model.with_genes(genes).rates(self.model.place(cells), per_gene=per_gene, keep_off=True)
+        if (chosen := self._chosen.get(key := genes.tobytes())) is None:
+            if len(self._chosen) >= _KEPT_CHOICES:
+                self._chosen.clear()
+            chosen = self._chosen[key] = self.model.with_genes(genes)
+        return chosen.rates(self.model.place(cells), per_gene=per_gene, keep_off=True)
 
 
 def fit_neighbor_detector(joint: Dataset) -> NeighborDetector:

@@ -4,7 +4,7 @@ import anndata as ad
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from helpers import cell_types, dense
+from helpers import cell_types, dense, read, write
 
 import scimpute_tools as sit
 from scimpute_tools._anndata.factors.stored import load_model
@@ -50,22 +50,22 @@ def test_genes_go_by_name(study, genes):
     sit.pp.denoise(query, reference=study[0])
     known = query.var_names.isin(study[0].var_names)
     assert error(query[:, known], query.layers["truth"][:, known]) < 0.06
-    assert set(query.var["denoised_status"][~known]) <= {"not in the model"}
-    np.testing.assert_array_equal(query.layers["denoised"][:, ~known], dense(query.X)[:, ~known])
+    assert error(query, query.layers["truth"]) < 0.06  # the other genes have the cells' own model
     sit.tl.fit_factors(query, reference=study[0])
     np.testing.assert_allclose(sit.get.denoised(query, query.var_names).X, query.layers["denoised"], rtol=1e-4)
 
 
-def test_a_type_that_it_never_saw_is_marked_and_left_alone(study):
+def test_a_type_that_it_never_saw_is_marked_and_imputed_from_its_own_kind(study):
     reference, query = study[0], study[1].copy()
     with pytest.warns(sit.ImputationWarning, match="explains .* badly"):
         sit.pp.impute(query, reference=reference)
     marked, novel = query.obs["imputed_unexplained"].to_numpy(), (query.obs["label"] == "3").to_numpy()
     assert marked[novel].mean() > 0.95
     assert marked[~novel].mean() < 0.02
-    changed = (dense(query.layers["imputed"]) != dense(query.X)).any(1)
-    assert not changed[marked].any()
-    assert changed[~marked].mean() > 0.9
+    is_zero, is_filled = dense(query.X)[novel] == 0, dense(query.layers["imputed"])[novel] > 0
+    marker_of = query.var["marker_of"].to_numpy()
+    assert is_filled[is_zero & (marker_of == 3)].mean() > 0.95
+    assert is_filled[is_zero & np.isin(marker_of, [0, 1, 2])].mean() < 0.01
     with pytest.warns(sit.ImputationWarning, match="factors_unexplained"):
         sit.tl.fit_factors(alone := query[novel].copy(), reference=reference)
     assert alone.obs["factors_unexplained"].all()
@@ -177,3 +177,95 @@ def test_what_it_refuses(study):
         sit.pp.impute(query, reference=reference)
     sit.pp.impute(query, reference=reference, gene_symbols="alias")
     assert query.uns["imputed"]["n_filled"] > 0
+
+
+@pytest.mark.filterwarnings("ignore:The reference explains")
+def test_a_gene_that_has_lost_its_pattern_does_not_get_it_back(study):
+    query = familiar(study)
+    counts, wiped = dense(query.X), [0, 1, 20, 21, 40, 41]
+    depth = counts.sum(axis=1)
+    counts[:, wiped] = np.random.default_rng(0).poisson(np.outer(depth, counts[:, wiped].sum(axis=0) / depth.sum()))
+    query.X = sp.csr_matrix(counts)
+    sit.tl.fit_factors(query, reference=study[0])
+    rates = sit.get.denoised(query, query.var_names[wiped]).to_df().div(depth, axis=0)
+    by_type = rates.groupby(query.obs["label"], observed=True).mean()
+    assert (by_type.max() / by_type.min()).max() < 1.15
+    assert not query.var["factors_evidence"].iloc[wiped].any()
+
+
+@pytest.fixture(scope="module")
+def weak():
+    """A large reference and other cells, of types whose markers are too faint for a small sample to find them all."""
+    adata = cell_types((900, 900, 900), n_genes=500, n_markers=60)
+    truth = adata.layers["truth"] * np.where((adata.var["marker_of"] >= 0) & (np.arange(500) % 6 > 0), 0.1, 1)
+    adata.layers["truth"] = truth
+    adata.X = sp.csr_matrix(np.random.default_rng(1).poisson(truth), dtype=np.float32)
+    return sit.tl.fit_factors(adata[:2000], copy=True), adata[2000:].copy()
+
+
+def test_it_helps_a_small_sample_and_says_how_much(weak):
+    reference, query = weak[0], weak[1][:80].copy()
+    untouched = reference.copy()
+    alone, helped = (sit.pp.denoise(query, copy=True, reference=each) for each in (None, reference))
+    assert error(helped, query.layers["truth"]) < 0.7 * error(alone, query.layers["truth"])
+    record = helped.uns["denoised"]["reference"]
+    n_genes = [(adata.var["denoised_status"] == "imputed").sum() for adata in (alone, helped)]
+    assert record["n_genes_added"] >= n_genes[1] - n_genes[0] > 50
+    assert record["weight"] > 0.5
+    assert record["model"] == reference.uns["factors"]["model"]
+    assert reference.var.equals(untouched.var)
+    for name, table in untouched.varm.items():
+        np.testing.assert_array_equal(dense(reference.varm[name]), dense(table))
+
+
+@pytest.mark.filterwarnings("ignore:The reference explains")
+def test_a_wrong_reference_does_no_harm(weak):
+    query = weak[1].copy()
+    query.var_names = np.random.default_rng(0).permutation(query.var_names)
+    alone, misled = (sit.pp.denoise(query, copy=True, reference=each) for each in (None, weak[0]))
+    assert error(misled, query.layers["truth"]) < 1.03 * error(alone, query.layers["truth"])
+    assert misled.uns["denoised"]["reference"]["weight"] < 0.1
+
+
+def test_ten_cells_get_the_fills_and_the_factors_that_they_get_among_many(weak):
+    many, few = (sit.tl.fit_factors(cells, reference=weak[0], copy=True) for cells in (weak[1], weak[1][:10]))
+    np.testing.assert_allclose(few.obsm["X_factors"], many.obsm["X_factors"][:10], atol=1e-4)
+    is_zero = dense(few.X) == 0
+    alone, among = (sit.get.imputed(adata, adata.var_names).X[:10][is_zero] > 0 for adata in (few, many))
+    assert (alone & among).sum() > 0.9 * (alone | among).sum()
+    direct = sit.pp.impute(weak[1][:10], reference=weak[0], copy=True)
+    np.testing.assert_array_equal(dense(direct.layers["imputed"])[is_zero] > 0, alone)
+
+
+def test_a_change_between_conditions_survives_the_reference(weak):
+    query = weak[1].copy()
+    counts, is_treated = dense(query.X), np.arange(query.n_obs) % 2 == 1
+    counts[is_treated, 0] = np.random.default_rng(0).binomial(counts[is_treated, 0].astype(int), 0.25)
+    query.X, query.obs["arm"] = sp.csr_matrix(counts), is_treated
+    sit.tl.fit_factors(query, reference=weak[0], batch_key="arm")
+    values = sit.get.denoised(query, "gene0").X
+    assert values[is_treated].mean() < 0.4 * values[~is_treated].mean()
+
+
+@pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
+@pytest.mark.filterwarnings("ignore:The reference explains")
+def test_the_mixed_model_is_stored_whole(study, suffix, tmp_path):
+    reference, query = study[0], study[1].copy()
+    due = sit.pp.denoise(query, reference=reference, copy=True)
+    sit.tl.fit_factors(query, reference=reference)
+    part = read(write(query[::-2, 150::-1].copy(), tmp_path / f"part.{suffix}"))
+    expected = due[::-2, 150::-1]
+    np.testing.assert_allclose(sit.get.denoised(part, part.var_names).X, expected.layers["denoised"], rtol=1e-4)
+    sit.pp.denoise(part, reference=reference)
+    assert part.uns["denoised"]["stored_model"] == query.uns["factors"]["model"]
+    assert part.uns["denoised"]["reference"] == due.uns["denoised"]["reference"]
+    assert list(part.obs["denoised_unexplained"]) == list(expected.obs["denoised_unexplained"])
+    sit.tl.fit_factors(query)
+    assert not [name for slot in (query.var, query.varm, query.obsm) for name in slot if "own" in name]
+
+
+def test_a_sample_that_had_a_reference_passes_on_its_space(study):
+    first, second = familiar(study)[::2].copy(), familiar(study)[1::2].copy()
+    sit.tl.fit_factors(first, reference=study[0])
+    direct, passed_on = (sit.tl.fit_factors(second, reference=each, copy=True) for each in (study[0], first))
+    np.testing.assert_allclose(passed_on.obsm["X_factors"], direct.obsm["X_factors"], atol=1e-3)

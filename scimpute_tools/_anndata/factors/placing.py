@@ -37,7 +37,9 @@ from .stored import gene_tables, load_reference, model_record
 MIN_MAP_SHARE = 0.25
 PROBE_CELLS = 1000
 #: So many of them tell how abundant each gene should be.
-ABUNDANCE_CELLS = 200
+ABUNDANCE_CELLS = 100
+#: So many cells are looked for among those of the reference.
+TWIN_CELLS = 50
 
 
 def in_new_model(data: Input, subspaces: bool, runs: Runs) -> FactorModel:
@@ -104,7 +106,7 @@ def in_reference(data: Input, reference: AnnData, key: str, runs: Runs) -> Facto
         places = _known_groups(model, columns_of(record["params"].get("batch_key")), data, cells)
         model = with_all_cells(model.with_groups(places, data.group_of), data)
         is_new_batch = data.is_grouped & (places < 0)
-        own = None if _were_fitted(model, data, reference) else _own_model(data)
+        own = None if _were_fitted(model, dataset, reference) else _own_model(data)
         if own is None:
             model = _without_own_model(model, dataset, is_new_batch)
         else:
@@ -114,17 +116,18 @@ def in_reference(data: Input, reference: AnnData, key: str, runs: Runs) -> Facto
     return model
 
 
-def _were_fitted(model: FactorModel, data: Input, reference: AnnData) -> bool:
-    """Whether these are the reference's own cells, by name or in its order. Their counts can add nothing to it."""
-    if keys.OWN_MODEL in model_record(reference) or (sizes := reference.obs.get(keys.of(keys.FACTORS, "size"))) is None:
+def _were_fitted(model: FactorModel, dataset: Dataset, reference: AnnData) -> bool:
+    """Whether these are cells of the reference itself, to which their counts can add nothing. A few of them tell."""
+    factors = reference.obsm.get(keys.CELL_FACTORS)
+    sizes = reference.obs.get(keys.of(keys.FACTORS, "size"))
+    if factors is None or sizes is None or keys.OWN_MODEL in model_record(reference):
         return False
-    candidates = [np.arange(len(sizes))] if len(sizes) == data.adata.n_obs else []
-    if len(sizes):
-        candidates.append(places_by_name(data.adata.obs_names, reference.obs_names))
-    varies = np.ptp(model.known.size) > 1e-3 * model.known.size.max()
-    return varies and any(
-        (rows >= 0).all() and np.allclose(sizes.to_numpy()[rows], model.known.size) for rows in candidates
-    )
+    placed = model.known[spaced(dataset.rows, TWIN_CELLS)]
+    for size, place in zip(placed.size, placed.factors, strict=True):
+        of_that_size = np.asarray(factors)[abs(sizes.to_numpy() - size) < 1e-4 * size]
+        if of_that_size.shape[1:] != place.shape or not (abs(of_that_size - place) < 1e-3).all(axis=1).any():
+            return False
+    return bool(placed.factors.any())
 
 
 def _own_model(data: Input) -> FactorModel | None:
