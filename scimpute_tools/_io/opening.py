@@ -163,12 +163,15 @@ def opened(
 
 
 def read_model(path: Path) -> AnnData:
-    """A file's factor model, in an object without cells that outlives the open file."""
+    """A file's factor model, in an object without values that outlives the open file."""
     with opened(path) as file:
         adata = file.data({}, keys.FACTORS)
         if (raw := adata.raw) is not None:
-            raw = {"X": sp.csr_matrix((0, raw.n_vars)), "var": raw.var, "varm": dict(raw.varm)}
-        return AnnData(sp.csr_matrix((0, adata.n_vars)), var=adata.var, uns=adata.uns, varm=dict(adata.varm), raw=raw)
+            raw = {"X": sp.csr_matrix(raw.shape), "var": raw.var, "varm": dict(raw.varm)}
+        # The cells' sizes and factors tell whether an input holds these very cells.
+        obsm = {name: table for name, table in adata.obsm.items() if name == keys.CELL_FACTORS}
+        obs = adata.obs.filter([keys.of(keys.FACTORS, "size")])
+        return AnnData(sp.csr_matrix(adata.shape), obs, adata.var, adata.uns, obsm=obsm, varm=dict(adata.varm), raw=raw)
 
 
 def _shared_slots(source: Path) -> dict[str, dict[str, Any]]:
