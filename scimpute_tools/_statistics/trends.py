@@ -12,6 +12,8 @@ from scipy import special
 from .donors import TAILS, donor_weights, widened
 
 N_POINTS = 100
+#: Where cells are sparse, a window spans at most this many times the time that it would among evenly spread cells.
+MAX_STRETCH = 2
 
 
 class Trend(NamedTuple):
@@ -36,8 +38,10 @@ def running_means(time: np.ndarray, values: np.ndarray, donor: np.ndarray, width
     points = np.unique(np.quantile(time, np.linspace(0.005, 0.995, N_POINTS), method="nearest"))
     windows = []
     for point in points:
-        distance = (rank - rank[np.argmax(time == point)]) / (width / 2.5)
-        near = np.flatnonzero(abs(distance) < 4)
+        # Cells on the two sides of a gap in time are neighbours by rank alone.
+        in_time = abs(time - point) / (MAX_STRETCH * np.ptp(time) + 1e-300)
+        distance = np.maximum(abs(rank - rank[np.argmax(time == point)]), in_time) / (width / 2.5)
+        near = np.flatnonzero(distance < 4)
         windows.append(_window(np.exp(-(distance[near] ** 2) / 2), values[:, near], donor[near]))
     means, cell_variance, donor_squares, n_donors = map(np.array, zip(*windows, strict=True))
     level = means[:, 0]

@@ -7,6 +7,7 @@ from conftest import _script
 from helpers import as_adata
 
 import scimpute_tools as sit
+from scimpute_tools._statistics.trends import running_means
 
 
 @pytest.fixture(autouse=True)
@@ -90,3 +91,9 @@ def test_no_plot_depends_on_the_order_of_the_cells(cohort):
 
     for first, second in zip(drawn(cohort), drawn(cohort[::-1].copy()), strict=True):
         np.testing.assert_allclose(first, second, rtol=1e-5)
+
+
+def test_a_line_takes_nothing_from_across_a_gap():
+    time = np.r_[np.linspace(0, 0.3, 500), np.linspace(0.8, 1, 500)]
+    trend = running_means(time, np.where(time > 0.5, 300.0, 1.0)[None, :, None], np.zeros(1000, int), 0.1)
+    np.testing.assert_allclose(trend.means[0, :, 0], np.where(trend.time > 0.5, 300, 1), rtol=0.01)
