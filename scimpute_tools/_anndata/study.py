@@ -182,6 +182,8 @@ def describe(record: Mapping[str, Any]) -> str:
         sentences.append(f"Those of obs[{record['summed']!r}] were summed within them.")
     if record.get("n_paired"):
         sentences.append(f"Of these, {record['n_paired']} are in several conditions and were paired.")
+    elif "unit" in record and "n_paired" in record:
+        sentences.append("None is in several conditions, so none was paired.")
     if len(record.get("covariates", ())):
         sentences.append(f"The test allows for {listing(record['covariates'])}.")
     if record.get("ambient"):

@@ -17,6 +17,8 @@ from .foreign import foreign_soup
 
 #: The markers of other types are the genes that a type lacks most, up to this share of the soup.
 MARKER_SHARE = 0.02
+#: None may be more than so many times as high as the sharpest, which make this share of the soup.
+MAX_RISE, SHARPEST_SHARE = 2, 0.002
 #: If they reach this multiple of their share in the soup, they are its own: the types are too alike to show a dose.
 MAX_FLOOR = 0.3
 #: A type tells the dose if its cells hold at most this many times the strays of the cleanest type.
@@ -86,12 +88,20 @@ def _strays(totals: np.ndarray, kind: np.ndarray, arm: np.ndarray, soup: np.ndar
     for each, seen in enumerate(membership(kind) @ totals):
         rows = np.flatnonzero(kind == each)
         as_soup = np.bincount(arm[rows], depth[rows], len(soup)) @ soup
-        order = np.argsort(_upper_limit(seen) / (as_soup + 1e-9))
-        markers = order[: 1 + np.searchsorted(np.cumsum(as_soup[order]), MARKER_SHARE * as_soup.sum())]
+        markers = _lacking(seen, as_soup)
         if seen[markers].sum() < MAX_FLOOR * as_soup[markers].sum():
             observed[rows] = totals[np.ix_(rows, markers)].sum(axis=1)
             expected[rows] = depth[rows] * soup[:, markers].sum(axis=1)[arm[rows]]
     return observed, expected
+
+
+def _lacking(seen: np.ndarray, as_soup: np.ndarray) -> np.ndarray:
+    """The genes that a type lacks. Soup leaves the same floor in all of them, so one far above that is its own."""
+    order = np.argsort(_upper_limit(seen) / (as_soup + 1e-9))
+    share = np.cumsum(as_soup[order]) / as_soup.sum()
+    sharpest, markers = (order[: 1 + np.searchsorted(share, limit)] for limit in (SHARPEST_SHARE, MARKER_SHARE))
+    floor = seen[sharpest].sum() / as_soup[sharpest].sum()
+    return markers[seen[markers] <= _upper_limit(MAX_RISE * floor * as_soup[markers])]
 
 
 def _doses(
