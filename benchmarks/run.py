@@ -33,6 +33,7 @@ class Part:
 
 #: The untimed parts stand longest first, so that both cores finish together.
 FOR_FOLDER = {
+    "designs": Part("designs:main"),  # compares CPU times on one thread
     "studies": Part("studies:main"),
     "default": Part("default:main"),
     "atlas": Part("atlas:main"),

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 from common import Folder, run_steps, write_table
+from scipy import special
 from sklearn.cluster import KMeans
 
 import scimpute_tools as sit
@@ -60,6 +61,7 @@ def scores(adata: ad.AnnData, times: int = 5, seed: int = 0) -> dict[str, float]
     double = pd.concat([shares(names[at : at + 2], together=True).loc[types] for at in range(N_PAIRS)])
     return {
         "error_measured": np.abs(single["measured"] - truth.ravel()).mean(),
+        "error_by_label": np.abs(fit_for_each_label(seen, genes, means, times) - truth).mean(),
         "error": np.abs(means @ chance - truth).mean(),
         "bias": (means @ chance - truth).mean(),
         "error_of_pairs": np.abs(means @ (chance[:, 1:] * chance[:, :-1]) - truth_of_pairs).mean(),
@@ -67,6 +69,29 @@ def scores(adata: ad.AnnData, times: int = 5, seed: int = 0) -> dict[str, float]
         "covered": _covered(single, truth.ravel()),
         "covered_pairs": _covered(double, truth_of_pairs[:, :N_PAIRS].T.ravel()),
     }
+
+
+def fit_for_each_label(seen: sp.csr_matrix, genes: np.ndarray, means: sp.csr_matrix, times: int) -> np.ndarray:
+    """The rival: types × genes, the shares at `times` the depth by a negative binomial for each gene in each type.
+
+    It is fitted by maximum likelihood, with the cells' depths as offsets. A cell that shows the gene counts as one,
+    and any other by its chance given its zero.
+    """
+    shapes, shares = np.geomspace(0.01, 1000, 26), []
+    for members in means:
+        cells = seen[members.indices]
+        counts, size = cells[:, genes].toarray(), np.asarray(cells.sum(axis=1)) + 1e-9
+        likelihoods, at_shapes = [], []
+        for shape in shapes:
+            mean = size * (counts.sum(axis=0) + 1e-9) / size.sum()
+            for _ in range(3):
+                mean = mean * ((counts + 1e-9) / (shape + mean)).sum(axis=0) / (mean / (shape + mean)).sum(axis=0)
+            terms = special.gammaln(counts + shape) - special.gammaln(shape) - shape * np.log1p(mean / shape)
+            likelihoods.append((terms + counts * np.log(mean / (mean + shape))).sum(axis=0))
+            unseen = ((shape + mean) / (shape + times * mean)) ** shape
+            at_shapes.append(np.where(counts > 0, 1, 1 - unseen).mean(axis=0))
+        shares.append(np.array(at_shapes)[np.argmax(likelihoods, axis=0), np.arange(len(genes))])
+    return np.array(shares)
 
 
 def covered_switches(adata: ad.AnnData, times: int = 5, seed: int = 0) -> float:

@@ -133,7 +133,8 @@ def test_trends_follow_the_simulated_rates(tasks):
 def test_the_knock_down_keeps_its_size_and_is_the_only_change(tasks):
     means = np.expm1(tasks.lyz.to_df()["LYZ"]).groupby(tasks.lyz.obs["condition"], observed=True).mean()
     assert 0.2 < means["treated"] / means["control"] < 0.35
-    assert list(tasks.changed["names"]) == ["LYZ"]
+    assert list(tasks.changed["gene"]) == ["LYZ"]
+    assert list(tasks.study.uns["responses"]["study"]["covariates"]) == ["kit"]
 
 
 def test_the_type_that_the_reference_lacks_is_flagged(tasks):
