@@ -39,6 +39,15 @@ def _ten_genes(path: Path, logged: bool) -> Callable[[], object]:
     return lambda: sit.get.imputed(adata, genes).n_vars
 
 
+def _embed(path: Path) -> Callable[[], object]:
+    import anndata as ad
+
+    import scimpute_tools as sit
+
+    adata = ad.read_h5ad(path, backed="r")
+    return lambda: sit.tl.embed(adata)
+
+
 def _flush() -> None:
     """So that a run does not pay for the writing of the one before."""
     if hasattr(os, "sync"):
@@ -112,6 +121,9 @@ def _models(folder: Folder, n_cells: int) -> Iterator[dict[str, object]]:
                 forms = {"counts": False, "normalised and logged since": True}
                 rows = [{"X": name, "wall s": measure(_ten_genes, target, log).wall} for name, log in forms.items()]
                 write_table("large_get", rows)
+            if (n_cells, key) == (MODEL_SIZES[-1], "donor"):
+                cost = measure(_embed, target)
+                write_table("large_embed", [{"wall s": cost.wall, "CPU s": cost.cpu, "peak GB": cost.peak}])
             row["of the input"] = target.stat().st_size / source.stat().st_size
             yield row | {"kept_rare": in_fresh_process(_kept_rare, target)}
             target.unlink()

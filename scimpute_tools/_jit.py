@@ -35,8 +35,11 @@ def kernel(function: Function) -> Function:
     Kernels are serial and release the GIL: the engine's threads run them. Numba's own threads would abort under dask
     or after a fork. The cache does not notice an edit to a callee in another file, so keep related kernels together;
     only `_numerics/elementary.py` is called from others.
+
+    Callees are always inlined. Otherwise the linker would choose among copies that sum in different orders, and would
+    choose differently in the run that compiles them.
     """
-    compiled = numba.njit(nogil=True, fastmath=_FAST_MATH, error_model="numpy")(function)
+    compiled = numba.njit(nogil=True, fastmath=_FAST_MATH, error_model="numpy", forceinline=True)(function)
     with suppress(RuntimeError, OSError):  # neither the package nor the home folder is writable
         compiled._cache = _OptionalCache(function)  # as `cache=True` does
     return cast(Function, compiled)

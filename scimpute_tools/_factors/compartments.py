@@ -15,8 +15,9 @@ from .._engine.dataset import Dataset
 from .._numerics.kmeans import nearest_centre
 from .._numerics.workers import Workers, slices, spaced
 from .encoder import Projection
+from .folds import Folds
 from .landmarks import evenly
-from .local import LocalFit, fit_compartment
+from .local import CONFIRMED, LocalFit, fit_compartment
 from .local_loadings import shrunk_loadings
 from .model import Parameters
 from .placement import N_LOCAL_FACTORS, Members, Placement
@@ -47,16 +48,22 @@ class Division(NamedTuple):
     n_parts: int
 
 
+def first_division(landmarks: np.ndarray, folds: Folds, dataset: Dataset) -> Division:
+    """More parts for more cells, but only as many as the data's structure asks for: a plain type is not cut up."""
+    size = min(np.sqrt(SIZE_FACTOR * len(dataset)), COMPARTMENT_CELLS)
+    n_confirmed = np.count_nonzero(folds.signal_share > CONFIRMED)
+    return Division(landmarks, int(np.clip(min(len(dataset) / size, 1 + 1.5 * n_confirmed), FEWEST_PARTS, MAX_FIRST)))
+
+
 def refine_compartments(
-    model: Parameters, sampled: Placement, landmarks: np.ndarray, dataset: Dataset, removed: Projection | None = None
+    model: Parameters, sampled: Placement, first: Division, dataset: Dataset, removed: Projection | None = None
 ) -> tuple[Parameters, Placement]:
     """`model` with compartments, and the `sampled` cells and many others in it.
 
-    `landmarks` lie in the global factors. `removed` is what the user's embedding lacks, if there is one.
+    `first` divides the global factors. `removed` is what the user's embedding lacks, if there is one.
     """
     placed = model.encode_rest(sampled, _candidates(dataset), dataset.groups.of_cell)
-    size = min(np.sqrt(SIZE_FACTOR * len(dataset)), COMPARTMENT_CELLS)
-    plan = {ROOT: Division(landmarks, int(np.clip(len(dataset) / size, FEWEST_PARTS, MAX_FIRST)))}
+    plan = {ROOT: first}
     error_share = LOCAL_ERRORS
     while plan:
         error_share /= 2

@@ -9,7 +9,7 @@ import scipy.sparse as sp
 
 from .._engine.dataset import Dataset
 from .batches import removed_axes
-from .compartments import COMPARTMENT_CELLS, LOCAL_ERRORS, refine_compartments
+from .compartments import COMPARTMENT_CELLS, LOCAL_ERRORS, first_division, refine_compartments
 from .effects import GroupEffects
 from .encoder import FurtherAxes, Resolution, fit_encoder
 from .folds import Folds, fit_folds, fold_evidence
@@ -24,8 +24,8 @@ from .summary import summarize, summarize_again
 
 #: With the intercept, the loadings fill whole vector registers.
 RESOLUTION = Resolution(n_landmarks=384, n_genes=2000, n_factors=31, share=0.55, floor=0.2)
-#: Where compartments take care of the rare types, smoother global factors recover more.
-COARSE = replace(RESOLUTION, floor=1.3)
+#: Where compartments take care of the rare types, smoother global factors recover more, and need fewer genes.
+COARSE = replace(RESOLUTION, n_genes=1024, floor=1.3)
 #: The global PCA is full if held-out genes confirm this share of its last component.
 FULL = 0.2
 #: Up to this many cells are not summed into metacells.
@@ -53,15 +53,17 @@ def fit_factor_model(
     metacells = pools if by_gene.umi and len(sampled) > FEW_CELLS else Metacells.unpooled(factors, by_gene.exposure)
     missed = not_measured(dataset.groups)
     loadings = fit_loadings(by_gene, evidence, metacells, missed, network, dataset.workers)
-    genes, statistics = summarize(by_gene, evidence, loadings, factors, missed, dataset)
     effects = GroupEffects(-missed)
+    genes, statistics = summarize(by_gene, evidence, loadings, effects, sampled, dataset)
     model = Parameters(
         umi=by_gene.umi, genes=genes, encoder=encoder, compartments=[], effects=effects, common_size=size
     )
 
     placed = sampled
     if is_divided:
-        model, placed = refine_compartments(model, placed, pools.centres, dataset, removed)
+        model, placed = refine_compartments(
+            model, placed, first_division(pools.centres, folds, dataset), dataset, removed
+        )
     if dataset.groups.are_several:
         model, placed = with_states(model, placed, dataset)
         placed = model.encode_rest(placed, dataset, dataset.groups.of_cell)

@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from .._engine.cells import Cells
 from .._engine.dataset import Dataset
 from .._jit import kernel
-from .._numerics.components import orthonormal
+from .._numerics.components import orthonormal, residuals
 from .._numerics.products import product, rows_of
 from .._numerics.sparse import row_minima, row_sums, with_data
 from .evidence import with_evidence
@@ -23,6 +23,8 @@ Nuisance = tuple[np.ndarray, np.ndarray | None]
 N_FOLDS = 4
 #: From this many cells on, the components stand further above the noise, and are found in fewer rounds.
 MANY_CELLS = 6000
+#: In standard errors. Chance seldom reaches this in any of a PCA's components.
+LEAST_Z = 3.5
 
 
 class HeldOut(NamedTuple):
@@ -107,10 +109,25 @@ def held_out_pca(
     spread = _spread(sample) if spread is None else spread
     points = sample.features.components(sample.tested & ~in_fold, start, n_rounds)[1]
     directions = orthonormal(points - points.mean(axis=0))
-    in_held_out = (product(sample.features.by_gene, directions, rows=genes) ** 2).sum(axis=0)
-    by_chance = spread @ directions**2 / N_FOLDS
+    observed, by_chance = _variance_along(directions, sample, genes, spread)
     variance = ((directions.T @ points) ** 2).sum(axis=1)
-    return HeldOut(genes, points, (N_FOLDS - 1) * (in_held_out - by_chance), variance)
+    return HeldOut(genes, points, (N_FOLDS - 1) * (observed - by_chance), variance)
+
+
+def shows_structure(sample: Sample, held_out: HeldOut) -> bool:
+    """Whether the held-out genes vary along some component beyond chance. All features follow the depth a little."""
+    depth = np.vander(np.log(sample.signal.size), 3)
+    directions = orthonormal(residuals(held_out.points, depth)).astype(np.float32)
+    observed, by_chance = _variance_along(directions, sample, held_out.genes, _spread(sample))
+    return bool((observed > by_chance * (1 + LEAST_Z * np.sqrt(2 / len(held_out.genes)))).any())
+
+
+def _variance_along(
+    directions: np.ndarray, sample: Sample, genes: np.ndarray, spread: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of one fold's `genes` along each direction among the cells, and what chance would give."""
+    observed = (product(sample.features.by_gene, directions, rows=genes) ** 2).sum(axis=0)
+    return observed, spread @ directions**2 / N_FOLDS
 
 
 @dataclass(frozen=True)

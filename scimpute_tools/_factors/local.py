@@ -14,7 +14,7 @@ from .._numerics.sparse import membership, select_columns, transposed
 from .._numerics.workers import SERIAL
 from .batches import without_batches
 from .encoder import Encoder, Projection, Resolution, fit_pca, fit_profiles
-from .folds import EvidenceTest, deal_genes, held_out_pca, nuisances, random_start
+from .folds import EvidenceTest, deal_genes, held_out_pca, nuisances, random_start, shows_structure
 from .landmarks import evenly
 from .local_loadings import LocalRegression, regress_locally
 from .metacells import Metacells
@@ -148,7 +148,7 @@ def _fit_factors(genes: np.ndarray, sample: Sample, seed: int) -> LocalFactors |
     held_out = held_out_pca(sample, deal_genes(sample) == 0, random_start(sample, seed, 0), ROUNDS)
     shares = held_out.confirmed / (held_out.variance + 1e-9)
     n_confirmed = int(np.count_nonzero(shares > CONFIRMED))
-    if not n_confirmed:
+    if not (n_confirmed and shows_structure(sample, held_out)):
         return None
     # One fold gives a noisy share for each component, so they are made to fall, as the true ones do.
     falling = np.sort(shares.clip(0, 1))[::-1]

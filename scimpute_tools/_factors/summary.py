@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,18 +11,17 @@ import scipy.sparse as sp
 from .._engine.dataset import Dataset
 from .._jit import kernel
 from .._numerics.elementary import log
-from .._numerics.products import product, rows_of
+from .._numerics.products import rows_of
 from .._numerics.sparse import membership
 from .._numerics.workers import Workers, slices
-from .genes import GeneModel, multiples
+from .effects import GroupEffects
+from .genes import GeneModel
 from .loadings import Loadings
 from .model import Parameters
 from .placement import Placement
 from .sample import GeneSample
+from .shapes import Shapes
 from .shrinkage import posterior
-
-#: From some genes to parts of them, each with its genes × the sample's cells: the rates over the level.
-Shapes = Callable[[np.ndarray], Iterable[tuple[np.ndarray, np.ndarray]]]
 
 DISPERSIONS = (0.005 * 2 ** np.arange(0, 16, 0.5)).astype(np.float32)
 #: A gene helps to place its own cells, so it seems to scatter less around the model than held-out molecules show.
@@ -48,6 +45,7 @@ LOGARITHM_OFF = 1 / 3
 LOCAL_OFF = 0.75
 #: A gene whose change by refinement is under this keeps its first summary, which would hardly differ.
 SMALL_CHANGE = 0.3
+TASK_GENES = 96
 
 
 @dataclass(frozen=True)
@@ -61,18 +59,24 @@ class Statistics:
     def empty(cls, n_genes: int) -> Statistics:
         return cls(np.zeros((n_genes, 6)), np.zeros((n_genes, len(DISPERSIONS)), np.float32))
 
-    def measured(self, sample: GeneSample, genes: np.ndarray, shapes_of: Shapes, workers: Workers) -> Statistics:
-        """With those of these `genes`, a mask, measured anew."""
+    def measured(self, sample: GeneSample, genes: np.ndarray, shapes: Shapes | None, workers: Workers) -> Statistics:
+        """With those of these `genes`, a mask, measured anew. Without `shapes`, they are flat."""
         found, slopes = self.found.copy(), self.slopes.copy()
         by_gene = rows_of(sample.by_gene)
         typical = float(np.median(sample.exposure))
         genes = np.flatnonzero(genes & sample.tested)
 
-        def measure(part: slice) -> None:
-            for chosen, shapes in shapes_of(genes[part]):
-                _summarize(*by_gene, chosen, shapes, sample.exposure, typical, sample.umi, found, slopes)
+        flat = np.ones((1, len(sample.exposure)), np.float32)
+        # Each compartment has a fixed cost for every step. Without any, the genes of a step stay in the cache.
+        step = TASK_GENES // 4 if shapes is not None and not shapes.parts else TASK_GENES
 
-        workers.map(measure, slices(len(genes), 144))
+        def measure(task: slice) -> None:
+            for part in slices(task.stop - task.start, step):
+                chosen = genes[task][part]
+                values = flat if shapes is None else shapes(chosen)
+                _summarize(*by_gene, chosen, values, sample.exposure, typical, sample.umi, found, slopes)
+
+        workers.map(measure, slices(len(genes), TASK_GENES))
         return Statistics(found, slopes)
 
 
@@ -90,16 +94,15 @@ def summarize(
     sample: GeneSample,
     evidence: np.ndarray,
     loadings: Loadings,
-    factors: np.ndarray,
-    missed: sp.csr_matrix,
+    effects: GroupEffects,
+    placed: Placement,
     dataset: Dataset,
 ) -> tuple[GeneModel, Statistics]:
-    """The genes of the global model. `missed` marks the genes that each group did not measure."""
-    varying = evidence | (missed.getnnz(axis=1) > 0)
-    shapes = partial(_global_shapes, loadings, factors.T.copy(), missed, sample)
-    flat = np.ones((1, len(factors)), np.float32)
+    """The genes of the global model, in which `placed` is the sample's cells."""
+    varying = evidence | (effects.table.getnnz(axis=1) > 0)
+    shapes = Shapes.of(sample.umi, loadings.weights, loadings.ceiling, [], effects, placed)
     statistics = Statistics.empty(len(evidence)).measured(sample, varying, shapes, dataset.workers)
-    statistics = statistics.measured(sample, ~varying, lambda genes: [(genes, flat)], dataset.workers)
+    statistics = statistics.measured(sample, ~varying, None, dataset.workers)
     genes = GeneModel(
         loadings=loadings.weights,
         ceiling=loadings.ceiling,
@@ -124,7 +127,8 @@ def summarize_again(
     """The genes once compartments and groups have refined the model. `placed` is the sample's cells in it."""
     genes = model.genes
     changed = _relative_change(model, placed) * (1 + sample.totals / len(placed)) > SMALL_CHANGE
-    statistics = statistics.measured(sample, changed, partial(_refined_shapes, model, placed), workers)
+    shapes = Shapes.of(model.umi, genes.loadings, genes.ceiling, model.compartments, model.effects, placed)
+    statistics = statistics.measured(sample, changed, shapes, workers)
     summary = _summary(sample, genes.evidence, statistics, freedom)
     # The levels stay, since the compartments were fitted to them, and have seen more cells than the sample.
     off_below = summary.off_below * genes.level / np.maximum(summary.level, 1e-30)
@@ -146,35 +150,6 @@ def _relative_change(model: Parameters, placed: Placement) -> np.ndarray:
         # The ceiling and the intercept stand for the exponent.
         change[loadings.genes] += share * (loadings.ceiling**2 + loadings.weights[0] ** 2)
     return change
-
-
-def _global_shapes(
-    loadings: Loadings, by_cell: np.ndarray, missed: sp.csr_matrix, sample: GeneSample, genes: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    for part in slices(len(genes), 24):  # few enough to stay in the cache
-        chosen = genes[part]
-        shapes = multiples(product(loadings.weights[chosen], by_cell), loadings.ceiling[chosen], sample.umi)
-        for at in np.flatnonzero(missed.indptr[chosen + 1] > missed.indptr[chosen]):
-            shapes[at] *= 1 - missed[chosen[at]].toarray()[0, sample.group]
-        yield chosen, shapes
-
-
-def _refined_shapes(model: Parameters, placed: Placement, genes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    chosen = model.with_genes(genes)
-    yield genes, _transposed(chosen.rates(placed), 1 / chosen.genes.level)
-
-
-@kernel
-def _transposed(values: np.ndarray, factor: np.ndarray) -> np.ndarray:
-    """(values × factor).T, in tiles of one cache line."""
-    rows = np.empty(values.shape[::-1], np.float32)
-    for first in range(0, len(values), 16):
-        tile = values[first : first + 16]
-        for column in range(len(factor)):
-            row = rows[column, first : first + 16]
-            for at in range(len(row)):
-                row[at] = tile[at, column] * factor[column]
-    return rows
 
 
 def _summary(sample: GeneSample, evidence: np.ndarray, statistics: Statistics, freedom: np.ndarray) -> Summary:

@@ -8,6 +8,8 @@ import scipy.sparse as sp
 from .._jit import kernel
 from .workers import Workers, slices
 
+_BLANK = vars(sp.csr_matrix((1, 1)))
+
 
 def dense(block: Any) -> np.ndarray:
     return block.toarray() if sp.issparse(block) else np.asarray(block)
@@ -27,7 +29,9 @@ def csr_of(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, shape: tup
     """A matrix of these very arrays, unchecked. scipy would copy any that is a small part of a larger one."""
     if indices.dtype != np.int32 or len(data) >= 2**31:
         return sp.csr_matrix((data, indices, indptr), shape=shape)
-    matrix = sp.csr_matrix(shape, dtype=data.dtype)
+    # scipy's constructor holds the GIL for longer than many of our kernels run.
+    matrix = sp.csr_matrix.__new__(sp.csr_matrix)
+    vars(matrix).update(_BLANK, _shape=(int(shape[0]), int(shape[1])))
     matrix.data, matrix.indices, matrix.indptr = data, indices, indptr.astype(np.int32, copy=False)
     return matrix
 

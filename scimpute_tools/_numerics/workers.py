@@ -42,20 +42,27 @@ class Workers:
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item], label: str = "") -> list[Result]:
         """`function` of every item. Long work shows a progress bar, if it has a `label`."""
-        return list(self.stream(function, items, label))
+        return list(self._results(function, items, label, len(items)))
 
     def stream(self, function: Callable[[Item], Result], items: Sequence[Item], label: str = "") -> Iterator[Result]:
         """Like `map`, but only a few results are held at a time."""
-        results = map(function, items) if self.count == 1 or len(items) < 2 else self._threaded(function, items)
+        return self._results(function, items, label, self.count)
+
+    def _results(
+        self, function: Callable[[Item], Result], items: Sequence[Item], label: str, n_ahead: int
+    ) -> Iterator[Result]:
+        is_serial = self.count == 1 or len(items) < 2
+        results = map(function, items) if is_serial else self._threaded(function, items, n_ahead)
         return with_progress(results, len(items), label)
 
-    def _threaded(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    def _threaded(self, function: Callable[[Item], Result], items: Sequence[Item], n_ahead: int) -> Iterator[Result]:
+        """The threads run at most `n_ahead` items ahead of the one that is waited for."""
         pool = ThreadPoolExecutor(self.count)
         pending: deque[Future[Result]] = deque()
         try:
             for item in items:
                 pending.append(pool.submit(function, item))
-                if len(pending) > self.count:
+                if len(pending) > n_ahead:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()

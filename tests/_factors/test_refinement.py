@@ -1,6 +1,9 @@
 """Compartments and groups, against planted rates."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import anndata as ad
@@ -127,6 +130,12 @@ def test_close_types_in_a_few_thousand_shallow_cells_keep_their_markers(use_rep,
     assert (fills & (label[:, None] != marker_of)).sum() / fills.sum() < most  # one map gives over 0.8
 
 
+def test_plain_types_are_not_cut_up_and_get_no_factors_of_their_own():
+    compartments = sit.tl.fit_factors(cell_types((6000, 4000, 2000), n_genes=800), copy=True).uns["factors"]["compartments"]
+    assert len(compartments["parent"]) <= 6
+    assert len(compartments["encoders"]) <= 1
+
+
 def test_new_cells_are_placed_in_the_compartments(atlas):
     assert misplaced(sit.tl.fit_factors(families(1500, seed=1), reference=atlas, copy=True)) < 0.4
     again = ad.AnnData(atlas.X[:300], atlas.obs.iloc[:300][["donor"]], atlas.var[[]])
@@ -150,6 +159,15 @@ def test_threads_files_and_dask_give_one_model(atlas, tmp_path):
     np.testing.assert_allclose(denoised(read(tmp_path / "out.h5ad")), expected, rtol=1e-5)
     lazy.X = da.from_array(lazy.X, chunks=(900, -1), asarray=False)
     np.testing.assert_allclose(dense(denoised(sit.tl.fit_factors(lazy, copy=True))), expected, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_run_that_compiles_the_kernels_gives_the_model_of_later_runs(tmp_path):
+    code = "import anndata, scimpute_tools, sys; a = anndata.read_h5ad(sys.argv[1]); scimpute_tools.tl.fit_factors(a)"
+    words = [sys.executable, "-c", code + "; print(a.uns['factors']['model'])", write(families(), tmp_path / "in.h5ad")]
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    first, later = (subprocess.check_output(words, env=environment) for _ in range(2))
+    assert first == later
 
 
 @pytest.mark.parametrize("has_compartments", [True, False])

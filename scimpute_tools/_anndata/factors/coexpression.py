@@ -16,8 +16,9 @@ from ..._network.graph import moved
 from ..._numerics.sparse import csr_of
 from ..._numerics.workers import Workers, serial_libraries, spaced
 from ..._problems import warn
-from ..arguments import per_cell, places_by_name
+from ..arguments import per_cell
 from .stored import gene_tables, load_model
+from .units import gene_places
 from .values import source_of
 
 CellMask: TypeAlias = str | Sequence[bool] | np.ndarray | pd.Series | None
@@ -41,11 +42,15 @@ def rates_of(
 ) -> tuple[Rates, sp.csr_matrix]:
     """Of these columns of `genes`, which are those of the object or of its `raw`; and their residual correlations."""
     # All the model's genes inform the estimates, so that a pair's does not depend on which others are asked for.
-    model, every = load_model(adata), gene_tables(adata)[0].index
+    model = load_model(adata)
+    every = gene_tables(adata)[0].index
     if (mask & model.usable).sum() < MIN_CORRELATED:
         raise ValueError("Too few of the chosen cells are explained by the model. Fit one to them with tl.fit_factors.")
-    rows, places = spaced(np.flatnonzero(mask & model.usable), CORRELATED_CELLS), places_by_name(genes, every)[columns]
-    rates, residual = Rates(model, model.known[rows], workers), sp.csr_matrix((len(columns),) * 2, dtype=np.float32)
+    rows = spaced(np.flatnonzero(mask & model.usable), CORRELATED_CELLS)
+    data = adata if genes.equals(adata.var_names) else adata.raw
+    places = gene_places(adata, data)[columns]
+    rates = Rates(model, model.known[rows], workers)
+    residual = sp.csr_matrix((len(columns),) * 2, dtype=np.float32)
     overdispersed = overdispersed_genes(model.genes, rates.weights[0].sum())
     compared = np.flatnonzero(overdispersed[places] & (places >= 0))
     has_weak = not model.genes.evidence[places].all()
@@ -68,8 +73,11 @@ def _signal(adata: AnnData, needed: pd.Index, every: pd.Index, rates: Rates) -> 
     except ValueError as error:
         warn(f"The measured values cannot be read, so only the correlations that the model holds are found. {error}")
         return None
-    rows, own = rates.cells.rows, places_by_name(every, source.data.var_names)
+    rows = rates.cells.rows
+    places = gene_places(adata, source.data)
+    column_of = np.full(len(every), -1)
+    column_of[places[places >= 0]] = np.flatnonzero(places >= 0)
     values = Signal.of(source.reader(source.matrix.take(rows), rows), rates.cells.size, rates.model.umi).values
-    if np.array_equal(own, np.arange(values.shape[1])):
+    if np.array_equal(column_of, np.arange(values.shape[1])):
         return values
-    return csr_of(values.data, values.indices, values.indptr, (len(rows), values.shape[1] + 1))[:, own]
+    return csr_of(values.data, values.indices, values.indptr, (len(rows), values.shape[1] + 1))[:, column_of]
