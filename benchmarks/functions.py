@@ -1,4 +1,4 @@
-"""The time of every method and every tool, through Python and through the command, and beside release 0.1.0."""
+"""The time of every method and every tool, through Python and through the command."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from common import Cost, Folder, in_fresh_process, run_steps, timed, write_table
 from numba.core import event
 
 import scimpute_tools as sit
-from scimpute_tools._table import METHODS
+from scimpute_tools._table import LAYER_WRITERS
 
 SMALL, LARGE = 1300, 13_000
 WARM_UP = (400, 600)  # cells and genes
@@ -27,7 +27,7 @@ NETWORK_GENES = 2000  # that tl.learn_network gets, since its time follows the g
 FROM_MODEL = ("get.imputed", "get.denoised", "get.detection", "get.shares", "get.coexpression")
 CHOSEN_GENES = 10  # that those get
 NEED_NETWORK = ("pp.network", "tl.score_network")
-NEED_UMIS = ("get.detection", "get.shares")  # and so skip pollen
+NEED_UMIS = ("get.detection", "get.shares", "pp.remove_ambient")  # and so skip pollen
 OPTIONS = {
     "pp.scisr": {"force": True},  # or the time would be that of declining
     "tl.markers": {"groupby": "label"},
@@ -66,6 +66,8 @@ def _call(name: str, path: Path, network: Path) -> Callable[[], object]:
     if name in NEED_NETWORK:
         sit.tl.add_network(adata, network)
     options = {"network": network} if name == "tl.add_network" else OPTIONS.get(name, {})
+    if name == "get.responses":
+        sit.tl.responses(adata, **OPTIONS["tl.responses"])
     if name in FROM_MODEL:
         sit.tl.fit_factors(adata)
         options = options | {"genes": list(adata.var["factors_reliability"].nlargest(CHOSEN_GENES).index)}
@@ -109,9 +111,9 @@ def _row(name: str, command: str | None, warm_up: Path, inputs: dict[str, Path],
 
 def _commands() -> dict[str, str | None]:
     """The functions of `pp`, `tl` and `get`, each with its command if it has one. panels.py times `get.predicted`."""
-    methods = {f"pp.{method}": f"impute IN OUT --method {method}" for method in METHODS}
+    methods = {f"pp.{method}": f"impute IN OUT --method {method}" for method in LAYER_WRITERS}
     names = [f"pp.{name}" for name in sit.pp.__all__] + [f"tl.{name}" for name in sit.tl.__all__]
-    return methods | {name: (methods | COMMANDS).get(name) for name in [*names, *FROM_MODEL]}
+    return methods | {name: (methods | COMMANDS).get(name) for name in [*names, *FROM_MODEL, "get.responses"]}
 
 
 def main(folder: Folder) -> None:

@@ -7,20 +7,35 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
 
+import earlier
 from common import Folder, in_fresh_process, measure, run_steps, write_table
 
 LAYER_SIZES = (100_000, 200_000)
+PLAIN_CELLS = 200_000
 MODEL_SIZES = (30_000, 200_000, 1_000_000)
 #: Bytes of disk for each cell, for the input and the output, with a margin.
-MODEL_BYTES, LAYER_BYTES = 30_000, 100_000
+MODEL_BYTES, LAYER_BYTES = 40_000, 100_000
 
 
 def _command(name: str, source: Path, target: Path, *flags: str) -> Callable[[], int]:
     from scimpute_tools.cli import main
 
     return lambda: main([name, str(source), str(target), *flags])
+
+
+def _in_memory(name: str, path: Path) -> Callable[[], None]:
+    import anndata as ad
+
+    import scimpute_tools as sit
+
+    adata = ad.read_h5ad(path)
+    function = attrgetter(name)(sit)
+    function(adata[:30_000].copy())  # enough cells to load every kernel
+    return partial(function, adata)
 
 
 def _ten_genes(path: Path, logged: bool) -> Callable[[], object]:
@@ -54,12 +69,18 @@ def _flush() -> None:
         os.sync()
 
 
-def _run(name: str, source: Path, target: Path, *flags: str) -> dict[str, float]:
+def _run(name: str, source: Path, target: Path, *flags: str, beside_earlier: bool = False) -> dict[str, float]:
     _flush()
     cost = measure(_command, name, source, target, *flags)
     if cost.result != 0:
         raise RuntimeError(f"scimpute-tools {name} failed.")
-    return {"wall s": cost.wall, "CPU s": cost.cpu, "peak GB": cost.peak, "output GB": target.stat().st_size / 1e9}
+    row = {"wall s": cost.wall, "CPU over wall": cost.cpu / cost.wall, "peak GB": cost.peak}
+    if beside_earlier:
+        _flush()
+        other = target.with_stem("earlier")
+        row |= earlier.times_as_fast(cost, _command, name, source, other, *flags)
+        other.unlink(missing_ok=True)
+    return row | {"output GB": target.stat().st_size / 1e9}
 
 
 def _floor(source: Path, target: Path, n_bytes: int) -> float:
@@ -116,7 +137,9 @@ def _models(folder: Folder, n_cells: int) -> Iterator[dict[str, object]]:
         source, target = Path(scratch) / "atlas.h5ad", Path(scratch) / "result.h5ad"
         in_fresh_process(_grow_atlas, folder, n_cells, source)
         for key in ("none", "donor"):
-            row = {"cells": n_cells, "batch_key": key} | _run("fit", source, target, "--batch-key", key)
+            row = {"cells": n_cells, "batch_key": key} | _run(
+                "fit", source, target, "--batch-key", key, beside_earlier=True
+            )
             if (n_cells, key) == (MODEL_SIZES[1], "donor"):
                 forms = {"counts": False, "normalised and logged since": True}
                 rows = [{"X": name, "wall s": measure(_ten_genes, target, log).wall} for name, log in forms.items()]
@@ -139,6 +162,33 @@ def _layer(folder: Folder, n_cells: int) -> dict[str, float]:
     return {"cells": n_cells} | row | {"read and write only, s": floor, "ratio": row["wall s"] / floor}
 
 
+def _grow_plain(target: Path) -> None:
+    """Five types over 2,000 genes, with no structure within them."""
+    import anndata as ad
+    import atlases
+    import numpy as np
+
+    rng = np.random.default_rng(0)
+    changes = rng.normal(0, 1.2, (5, 2000)) * (rng.random((5, 2000)) < 0.2)
+    rates = rng.lognormal(0, 1.5, 2000) * np.exp(changes)
+    with ad.settings.override(allow_write_nullable_strings=True):
+        atlases.Profiles(rates, np.arange(5)).cells(PLAIN_CELLS, rng).write_h5ad(target)
+
+
+def plain(_: Folder) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        source, target = Path(scratch) / "plain.h5ad", Path(scratch) / "result.h5ad"
+        in_fresh_process(_grow_plain, source)
+        rows = []
+        for name in ("tl.fit_factors", "pp.scisr"):
+            cost = measure(_in_memory, name, source)
+            row = {"call": name, "wall s": cost.wall, "CPU over wall": cost.cpu / cost.wall}
+            rows.append(row | earlier.times_as_fast(cost, _in_memory, name, source))
+        _run("fit", source, target)
+        rows[0]["file, of the input"] = target.stat().st_size / source.stat().st_size
+    write_table("large_plain", rows)
+
+
 def models(folder: Folder) -> None:
     write_table(
         "large_model", [row for size in MODEL_SIZES if _fits(size, MODEL_BYTES) for row in _models(folder, size)]
@@ -150,7 +200,7 @@ def layers(folder: Folder) -> None:
 
 
 def main(folder: Folder) -> None:
-    run_steps([models, layers], folder)
+    run_steps([plain, models, layers], folder)
 
 
 if __name__ == "__main__":

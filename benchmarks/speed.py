@@ -19,14 +19,25 @@ from common import Cost, Folder, measure, run_steps, write_table
 import scimpute_tools as sit
 
 N_RUNS = 3
+FEW_GENES = 10
 LONG = 10  # seconds. A longer run is steady enough to be made once
 
 
 def _call(name: str, path: Path, n_groups: int = 0) -> Callable[[], None]:
-    adata, function = ad.read_h5ad(path), attrgetter(name)(sit)
+    adata = ad.read_h5ad(path)
+    function = attrgetter(name)(sit)
     adata.obs["group"] = np.random.default_rng(0).integers(max(n_groups, 1), size=adata.n_obs)
     function = partial(function, **({"batch_key": "group"} if n_groups else {}))
     function(adata[:5000, :2000].copy())  # enough cells to load the kernels of the compartments too
+    return partial(function, adata)
+
+
+def _after_a_fit(name: str, path: Path) -> Callable[[], None]:
+    adata = ad.read_h5ad(path)
+    sit.tl.fit_factors(adata)
+    genes = adata.var_names.isin(adata.var["factors_reliability"].nlargest(FEW_GENES).index)
+    function = partial(attrgetter(name)(sit), mask_var=genes)
+    function(adata[:5000].copy())
     return partial(function, adata)
 
 
@@ -51,7 +62,7 @@ def beside_peers(data: str, path: Path, only: Collection[str] = peers.FASTEST) -
     return [
         {"data": data, "method": name, "wall s": cost.wall}
         | {f"times as fast as {peer}": costs[peers.FASTEST[peer]].wall / cost.wall for peer in chosen}
-        | {"peak GB": cost.peak}
+        | {"CPU over wall": cost.cpu / cost.wall, "peak GB": cost.peak}
         for name, cost in costs.items()
     ]
 
@@ -62,6 +73,18 @@ def against_peers(folder: Folder) -> None:
         atlases.grown(folder).write_h5ad(path := Path(scratch) / "grown.h5ad")
         rows += beside_peers("grown", path, ["MAGIC"])
     write_table("default_speed", rows)
+
+
+def reuse(folder: Folder) -> None:
+    path = folder.path("kang_donors")
+    runs = {"tl.fit_factors": partial(measure, _call, "tl.fit_factors", path)}
+    runs |= {name: partial(measure, _after_a_fit, name, path) for name in ("pp.impute", "pp.baseline")}
+    costs = _medians(runs)
+    fit = costs["tl.fit_factors"].wall
+    rows = [
+        {"call": name, "wall s": cost.wall, "times as fast as the fit": fit / cost.wall} for name, cost in costs.items()
+    ]
+    write_table("default_reuse", rows)
 
 
 def groups(folder: Folder) -> None:
@@ -78,7 +101,7 @@ def compiling(_: Folder) -> None:
 
 
 def main(folder: Folder) -> None:
-    run_steps([against_peers, groups, compiling], folder)
+    run_steps([against_peers, reuse, groups, compiling], folder)
 
 
 if __name__ == "__main__":

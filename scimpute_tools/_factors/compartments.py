@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from scipy.cluster import hierarchy
 from .._engine.cells import Cells, places_in
 from .._engine.dataset import Dataset
 from .._numerics.kmeans import nearest_centre
-from .._numerics.workers import Workers, slices, spaced
+from .._numerics.workers import SERIAL, Workers, slices, spaced
 from .encoder import Projection
 from .folds import Folds
 from .landmarks import evenly
@@ -69,7 +70,8 @@ def refine_compartments(
         error_share /= 2
         n_before = len(model.compartments)
         model, placed = divided(model, placed, plan, dataset.workers)
-        samples = {number: _sample(model, placed, number) for number in range(n_before, len(model.compartments))}
+        new = range(n_before, len(model.compartments))
+        samples = dict(zip(new, dataset.workers.map(partial(_sample, model, placed), new), strict=True))
         if not samples:
             break
         fits = _fit_each(model, placed, samples, error_share / len(samples), removed, dataset)
@@ -206,21 +208,28 @@ def divided(
     """The model and its cells with more compartments, which change nothing yet. `plan` is by their parents."""
     compartments = list(model.compartments)
     members = dict(placed.members)
-    for parent, division in plan.items():
-        cells, membership = members_of(placed, parent)
-        factors = factors_in(model, placed, parent, cells)
-        branches = _branches(division, factors)
-        if len(branches) < 2:
-            continue
-        for landmarks, share in zip(branches, _shares(factors, branches, workers).T, strict=True):
-            inside = np.flatnonzero(share)
-            members[len(compartments)] = Members.of(cells[inside], membership[inside] * share[inside])
-            compartments.append(Compartment(parent, landmarks))
+    inner = workers if len(plan) == 1 else SERIAL  # one parent has many cells, and many parents have few each
+    children = workers.map(lambda parent: _children(model, placed, parent, plan[parent], inner), list(plan))
+    for compartment, its_members in chain.from_iterable(children):
+        members[len(compartments)] = its_members
+        compartments.append(compartment)
     return model.with_compartments(compartments), placed.with_members(members, len(compartments))
 
 
-def _shares(factors: np.ndarray, branches: Sequence[np.ndarray], workers: Workers) -> np.ndarray:
-    return np.vstack(workers.map(lambda part: shares_among(factors[part], branches), slices(len(factors), 4096)))
+def _children(
+    model: Parameters, placed: Placement, parent: int, division: Division, workers: Workers
+) -> list[tuple[Compartment, Members]]:
+    cells, membership = members_of(placed, parent)
+    factors = factors_in(model, placed, parent, cells)
+    branches = _branches(division, factors)
+    if len(branches) < 2:
+        return []
+    parts = workers.map(lambda part: shares_among(factors[part], branches).T, slices(len(factors), 2048))
+    children = []
+    for landmarks, share in zip(branches, np.hstack(parts), strict=True):
+        inside = np.flatnonzero(share)
+        children.append((Compartment(parent, landmarks), Members.of(cells[inside], membership[inside] * share[inside])))
+    return children
 
 
 def _branches(division: Division, factors: np.ndarray) -> list[np.ndarray]:

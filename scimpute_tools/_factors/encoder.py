@@ -225,8 +225,10 @@ def fit_profiles(
     """Also returns each cell's nearest landmark. `signal_share` is the share of each component that is not noise."""
     rng = np.random.default_rng(seed)
     umi = sample.signal.umi
-    genes, slopes, unit = _informative_genes(sample, evidence, points, signal_share, resolution.n_genes, workers)
-    landmarks = fit_landmarks(points, min(len(points) // 4, resolution.n_landmarks), rng)
+    (genes, slopes, unit), landmarks = workers.both(
+        partial(_informative_genes, sample, evidence, points, signal_share, resolution.n_genes, workers),
+        partial(fit_landmarks, points, min(len(points) // 4, resolution.n_landmarks), rng),
+    )
     rates, landmark_of = _rates_near(landmarks, sample, genes, points, workers)
     floor = resolution.floor
     if umi:
@@ -236,9 +238,15 @@ def fit_profiles(
 
     order, turn = evenly(landmark_of, rng)
     examples = points[order[turn < 6]]  # a few cells of every landmark, so that no rare type is missed
-    values = np.vstack(list(_smooth_profiles(examples, landmarks, near, slopes, umi)))
+    values = np.empty((len(examples), len(genes)), np.float32)
+
+    def smooth(part: slice) -> None:
+        np.concatenate(list(_smooth_profiles(examples[part], landmarks, near, slopes, umi)), out=values[part])
+
+    workers.map(smooth, workers.shares(len(examples)))
     middle = values.mean(axis=0)
-    rotation = _leading_axes(values - middle, resolution.n_factors, rng, workers) / np.float32(np.sqrt(len(genes)))
+    values -= middle
+    rotation = _leading_axes(values, resolution.n_factors, rng, workers) / np.float32(np.sqrt(len(genes)))
     return Profiles(landmarks, near, slopes, rotation, middle @ rotation), landmark_of
 
 
@@ -268,7 +276,7 @@ def _rates_near(
     def pooled(part: slice) -> np.ndarray:
         return sparse_product(take_rows(sample.by_gene, genes[part]), shares)
 
-    totals = np.vstack(workers.map(pooled, slices(len(genes), 250)))
+    totals = np.vstack(workers.map(pooled, slices(len(genes), 128)))
     exposure = shares.T @ sample.signal.exposure + 1e-9
     return totals.T / exposure[:, None], shares.indices[shares.indptr[:-1]]
 

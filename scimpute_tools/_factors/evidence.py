@@ -1,6 +1,6 @@
-"""Does a gene vary with a map that was drawn without it?
+"""Does a gene vary with a PCA that was fitted without it?
 
-The statistic is the sum, over pairs of different cells, of their similarity on the map times the product of their
+The statistic is the sum, over pairs of different cells, of their similarity in the PCA times the product of their
 residuals. If the gene's values are independent from cell to cell, its mean is zero however overdispersed they are. Its
 variance and skewness follow from the residuals' moments, and a gamma distribution with those gives the p-value.
 """
@@ -48,7 +48,7 @@ def with_evidence(
 
 @dataclass(frozen=True)
 class Similarity:
-    """The cells on the map, without what does not count: their groups, and for logarithms their depth."""
+    """The cells' components, without what does not count: their groups, and for logarithms their depth."""
 
     points: np.ndarray
     squares: np.ndarray  # along the principal axes of the points, rising
@@ -83,10 +83,12 @@ def structure_pvalues(
     With `leading`, components count by their variance, which suits faint genes that follow the main types. Otherwise
     all count alike, as rare types need.
     """
-    size, group, (factors, strengths) = similarity.size, similarity.group, similarity.factors(leading)
+    size, group = similarity.size, similarity.group
+    factors, strengths = similarity.factors(leading)
     if len(strengths) == 0:
         return np.ones(len(genes))
-    leverage, group_size = np.einsum("ij,ij->i", factors, factors).astype(np.float64), np.bincount(group, size)
+    leverage = np.einsum("ij,ij->i", factors, factors).astype(np.float64)
+    group_size = np.bincount(group, size)
     # A residual from its own group's mean is too small, by the cell's share of that group.
     weight = np.sqrt(leverage / size / np.maximum(1 - size / group_size[group], 0.01))
     zero = -size * weight
@@ -95,11 +97,12 @@ def structure_pvalues(
     )
     table = widened(factors / np.sqrt(size, dtype=np.float32)[:, None])
     arguments = size.astype(np.float32), weight, group, group_size, at_zero
-    sums, explained = np.empty((5, len(genes))), np.empty(len(genes))
+    sums = np.empty((5, len(genes)))
+    explained = np.empty(len(genes))
     for part in slices(len(genes), 1024):  # few enough to stay in the cache
-        own = take_rows(by_gene, genes[part])
-        capped = with_data(own, np.empty(own.nnz, np.float32))
-        sums[:, part] = _cap_and_sum(*rows_of(own), *arguments, capped.data)
+        values = take_rows(by_gene, genes[part])
+        capped = with_data(values, np.empty(values.nnz, np.float32))
+        sums[:, part] = _cap_and_sum(*rows_of(values), *arguments, capped.data)
         # The table is orthogonal to the expected values, so only the non-zeros enter this product.
         explained[part] = np.square(product(capped, table), dtype=np.float64).sum(axis=1)
     means, second, third, fourth, sixth = sums
@@ -120,7 +123,8 @@ def structure_pvalues(
 
 
 def _adjusted(points: np.ndarray, size: np.ndarray, group: np.ndarray, log_depth: np.ndarray | None) -> np.ndarray:
-    means = scale_rows(with_data(members := membership(group), size[members.indices]), 1 / np.bincount(group, size))
+    members = membership(group)
+    means = scale_rows(with_data(members, size[members.indices]), 1 / np.bincount(group, size))
     points = np.subtract(points, (means @ points).astype(np.float32)[group], dtype=np.float32)
     # The lengths are winsorised, so that no single pair of cells can decide the test.
     lengths = np.sqrt(np.einsum("ij,ij->i", points, points))[:, None]
@@ -158,7 +162,8 @@ def _cap_and_sum(
 
     `at_zero` has those sums in each group for a gene of mean 1, were it zero everywhere.
     """
-    sums, means = np.empty((5, len(indptr) - 1)), np.empty(len(group_size))
+    sums = np.empty((5, len(indptr) - 1))
+    means = np.empty(len(group_size))
     limits = np.empty(len(size), np.float32)
     for gene in range(len(indptr) - 1):
         start, end = indptr[gene], indptr[gene + 1]
@@ -172,22 +177,26 @@ def _cap_and_sum(
             limits[entry] = np.float32(1) + mean * size[cells[entry]]
             usual += values[entry] / limits[entry]
         usual *= np.float32(SPIKE / len(values))
-        given, values, capped_total = values, capped[start:end], 0.0
+        given = values
+        values = capped[start:end]
+        capped_total = 0.0
         for entry in range(len(values)):
             values[entry] = min(given[entry], usual * limits[entry])
             capped_total += values[entry]
         if len(means) == 1:
             means[0] = capped_total
         else:
-            for own in range(len(means)):
-                means[own] = 0
+            for number in range(len(means)):
+                means[number] = 0
             for entry in range(len(values)):
                 means[group[cells[entry]]] += values[entry]
         s2 = s3 = s4 = s6 = 0.0
-        for own in range(len(means)):
-            means[own] = rate = means[own] / group_size[own]
-            s2, s3 = s2 + at_zero[0, own] * rate**2, s3 + at_zero[1, own] * rate**3
-            s4, s6 = s4 + at_zero[2, own] * rate**4, s6 + at_zero[3, own] * rate**6
+        for number in range(len(means)):
+            means[number] = rate = means[number] / group_size[number]
+            s2 += at_zero[0, number] * rate**2
+            s3 += at_zero[1, number] * rate**3
+            s4 += at_zero[2, number] * rate**4
+            s6 += at_zero[3, number] * rate**6
         for entry in range(len(values)):
             cell = cells[entry]
             zero = -means[group[cell]] * size[cell] * weight[cell]

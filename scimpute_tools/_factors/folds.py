@@ -13,7 +13,8 @@ from .._engine.dataset import Dataset
 from .._jit import kernel
 from .._numerics.components import orthonormal, residuals
 from .._numerics.products import product, rows_of
-from .._numerics.sparse import row_minima, row_sums, with_data
+from .._numerics.sparse import row_minima, row_sums, take_rows, transposed, with_data
+from .._numerics.workers import Workers, spaced
 from .evidence import with_evidence
 from .sample import N_COMPONENTS, Sample, Signal
 
@@ -23,6 +24,8 @@ Nuisance = tuple[np.ndarray, np.ndarray | None]
 N_FOLDS = 4
 #: From this many cells on, the components stand further above the noise, and are found in fewer rounds.
 MANY_CELLS = 6000
+#: Genes with this many detections among so many cells are first tested in those alone, at this share of the error rate.
+PILOT_DETECTIONS, PILOT_CELLS, PILOT_ERRORS = 50, 2500, 0.01
 #: In standard errors. Chance seldom reaches this in any of a PCA's components.
 LEAST_Z = 3.5
 
@@ -89,12 +92,23 @@ def fold_evidence(sample: Sample, folds: Folds, error_share: float, dataset: Dat
     """Per gene: whether it varies with the PCA that was fitted without it."""
     cells = sample.cells
     group = dataset.groups.named(sample.group)
-    test = EvidenceTest(sample.by_gene, group, nuisances(cells, sample.signal, sample.totals))
+    of_cells = nuisances(cells, sample.signal, sample.totals)
+    test = EvidenceTest(sample.by_gene, group, of_cells)
+    pilot_cells = spaced(np.arange(len(cells)), PILOT_CELLS)
+    pilot = test.among(pilot_cells, sample.signal.values, dataset.workers) if len(cells) >= MANY_CELLS else None
+
+    def passed_on(points: np.ndarray, genes: np.ndarray) -> np.ndarray:
+        if pilot is None:
+            return test.passed(genes, points, error_share)
+        # An abundant gene's evidence is plain in a few thousand cells, and such genes have most of the values.
+        abundant = genes[np.diff(pilot.by_gene.indptr)[genes] >= PILOT_DETECTIONS]
+        plain = pilot.passed(abundant, points[pilot_cells], PILOT_ERRORS * error_share)
+        return np.union1d(plain, test.passed(np.setdiff1d(genes, plain), points, (1 - PILOT_ERRORS) * error_share))
 
     def passed(fold: HeldOut) -> np.ndarray:
-        genes = test.passed(fold.genes, fold.points, error_share)
+        genes = passed_on(fold.points, fold.genes)
         # The user's embedding was made from the very genes that are tested, so it cannot be the only test.
-        return genes if cells.embedding is None else test.passed(genes, cells.embedding, error_share)
+        return genes if cells.embedding is None else passed_on(cells.embedding, genes)
 
     evidence = np.zeros(len(sample.totals), bool)
     evidence[np.concatenate(dataset.workers.map(passed, folds.held_out, "Testing"))] = True
@@ -137,6 +151,11 @@ class EvidenceTest:
     by_gene: sp.csr_matrix
     group: np.ndarray
     nuisances: list[Nuisance]  # a gene must vary against each
+
+    def among(self, cells: np.ndarray, by_cell: sp.csr_matrix, workers: Workers) -> EvidenceTest:
+        """The same test on some of the cells. `by_cell` is the transpose of `by_gene`."""
+        chosen = [(size[cells], None if depth is None else depth[cells]) for size, depth in self.nuisances]
+        return EvidenceTest(transposed(take_rows(by_cell, cells), workers), self.group[cells], chosen)
 
     def passed(self, genes: np.ndarray, points: np.ndarray, error_share: float) -> np.ndarray:
         for size, log_depth in self.nuisances:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import scipy.sparse as sp
@@ -47,6 +48,8 @@ NEGLIGIBLE = 0.02
 CHUNK_CELLS, CHUNK_STRATA = 500, 200
 #: Totals of up to this many bytes are kept between the two passes.
 KEPT_BYTES = 2**28
+#: A gene's deviances are worked out if their cheap approximation reaches this share of the limit.
+_SCREEN = np.float32(0.8)
 
 
 @dataclass(frozen=True)
@@ -87,15 +90,17 @@ class Common:
 
 def with_states(model: Parameters, placed: Placement, dataset: Dataset) -> tuple[Parameters, Placement]:
     """With the smallest compartments divided once more, into ones that only locate the groups' effects."""
-    rng = dataset.rng()
     state_cells = max(STATE_CELLS, len(placed) / MAX_STATES)
-    plan = {}
-    for number in leaves_of(model.compartments).tolist() or [ROOT]:
+    leaves = leaves_of(model.compartments).tolist() or [ROOT]
+    large = [number for number in leaves if len(members_of(placed, number)[0]) >= 2 * state_cells]
+
+    def division(number: int) -> Division:
         cells = members_of(placed, number)[0]
         n_states = int(len(cells) / state_cells)
-        if n_states > 1:
-            some = factors_in(model, placed, number, spaced(cells, 3000))
-            plan[number] = Division(fit_landmarks(some, min(STATE_LANDMARKS * n_states, len(some) // 4), rng), n_states)
+        some = factors_in(model, placed, number, spaced(cells, 3000))
+        return Division(fit_landmarks(some, min(STATE_LANDMARKS * n_states, len(some) // 4), dataset.rng()), n_states)
+
+    plan = dict(zip(large, dataset.workers.map(division, large), strict=True))
     return divided(model, placed, plan, dataset.workers)
 
 
@@ -112,9 +117,10 @@ def fit_effects(model: Parameters, placed: Placement, dataset: Dataset, among_th
     `among_themselves`, groups are compared with each other, so that what the model misses in all is no group's effect.
     """
     workers = dataset.workers
-    tree = _tree_of(model, placed)
     some = spaced(placed.factors, 3000)
-    pool_centres = fit_landmarks(some, min(128, 1 + len(some) // 4), dataset.rng())
+    tree, pool_centres = workers.both(
+        partial(_tree_of, model, placed), partial(fit_landmarks, some, min(128, 1 + len(some) // 4), dataset.rng())
+    )
     chunks = _chunks(placed.group, tree.leaf_of)
     noise = model.variance_ratio + np.float32(1e-3)
 
@@ -236,7 +242,8 @@ def _in_common(
 def _effects(totals: Totals, common: Common, column_of: np.ndarray, shape: tuple[int, int]) -> sp.coo_matrix:
     """As `GroupEffects.table` has them. `column_of` is each leaf's column among those of one group."""
     # The cells that lack a gene can form leaves of their own, whose calibration would hide that.
-    uncalibrated, noise, others = totals.by_group(common.noise), common.noise, common.others
+    noise, others = common.noise, common.others
+    uncalibrated = totals.by_group(noise)
     np.multiply(totals.expected, common.calibration[totals.leaf], out=totals.expected)
     groups, starts = np.unique(totals.group, return_index=True)
     observed, expected = np.zeros((2, len(groups), shape[0]), np.float32)
@@ -252,19 +259,22 @@ def _effects(totals: Totals, common: Common, column_of: np.ndarray, shape: tuple
     overall = shrunk_ratios(observed, expected, noise * others[groups, None])
     overall = with_lacking(overall, *uncalibrated, common.lacking) - 1
     overall[np.abs(overall) < NEGLIGIBLE] = 0
-    own, genes = np.nonzero(overall)
-    found.append((own, np.zeros_like(own), genes, overall[own, genes]))
-    own, column, genes, values = map(np.concatenate, zip(*found, strict=True))
-    values = np.where(column > 0, values - 1 - overall[own, genes], values)
-    return sp.coo_matrix((values, (genes, groups[own] * (shape[1] // len(others)) + column)), shape=shape)
+    group, genes = np.nonzero(overall)
+    found.append((group, np.zeros_like(group), genes, overall[group, genes]))
+    group, column, genes, values = map(np.concatenate, zip(*found, strict=True))
+    values = np.where(column > 0, values - 1 - overall[group, genes], values)
+    return sp.coo_matrix((values, (genes, groups[group] * (shape[1] // len(others)) + column)), shape=shape)
 
 
 def shrunk_ratios(observed: np.ndarray, expected: np.ndarray, noise: np.ndarray) -> np.ndarray:
     """Totals over their expectations, less what chance accounts for. `noise` is a total's variance over its mean."""
-    shrunk, some = np.ones(observed.shape, np.float32), expected > 0.3
-    ratio, chance = observed[some] / expected[some], (np.broadcast_to(noise, some.shape)[some] + 1e-3) / expected[some]
+    shrunk = np.ones(observed.shape, np.float32)
+    some = expected > 0.3
+    ratio = observed[some] / expected[some]
+    chance = (np.broadcast_to(noise, some.shape)[some] + 1e-3) / expected[some]
     # The square root makes a count's noise nearly normal, except where next to nothing is expected.
-    deviation, telling = 2 * np.sqrt(ratio) - 2, spaced(np.flatnonzero(chance < 0.2), 5000)
+    deviation = 2 * np.sqrt(ratio) - 2
+    telling = spaced(np.flatnonzero(chance < 0.2), 5000)
     prior = learned_prior(share_likelihoods(deviation[telling], chance[telling], RATIO_VARIANCES)) + np.float32(1e-4)
     shrunk[some] += trusted_share(deviation, chance, RATIO_VARIANCES, prior) * (ratio - 1)
     return shrunk
@@ -288,59 +298,88 @@ def _split_off(
         for gene in range(n_genes):
             observed[stratum, gene] += observed[stratum - 1, gene]
             expected[stratum, gene] += expected[stratum - 1, gene]
-    all_observed, all_expected, largest = observed[-1], expected[-1], np.zeros(n_genes, np.float32)
-    for first, end in spans:  # a screen, by a statistic that is close to the deviance and needs no logarithm
-        before, keep = max(first - 1, 0), np.float32(first > 0)
-        for gene in range(n_genes):
-            seen = observed[end - 1, gene] - keep * observed[before, gene]
-            share = (expected[end - 1, gene] - keep * expected[before, gene]) / (all_expected[gene] + np.float32(1e-9))
-            due = share * all_observed[gene]
-            middle = (seen + due + due) * np.float32(1 / 3)
-            variance = middle * (np.float32(1) - middle / (all_observed[gene] + np.float32(1e-9))) + np.float32(0.01)
-            largest[gene] = max(largest[gene], (seen - due) * (seen - due) / variance)
+    largest = _screen(observed, expected, spans)
     n_suspects = 0
     for gene in range(n_genes):
-        rest_observed[gene], rest_expected[gene] = all_observed[gene], all_expected[gene]
-        n_suspects += largest[gene] > np.float32(0.8) * limit[gene]
-    room, count = n_suspects * n_strata, 0
-    strata, genes, ratios = np.empty(room, np.int64), np.empty(room, np.int64), np.empty(room, np.float32)
-    sums, is_left = np.zeros((2, n_strata + 1)), np.empty(n_strata, np.bool_)
+        rest_observed[gene] = observed[-1, gene]
+        rest_expected[gene] = expected[-1, gene]
+        if largest[gene] > _SCREEN * limit[gene]:
+            n_suspects += 1
+    strata = np.empty(n_suspects * n_strata, np.int64)
+    genes = np.empty(len(strata), np.int64)
+    ratios = np.empty(len(strata), np.float32)
+    count = 0
+    sums = np.zeros((2, n_strata + 1))
+    is_left = np.empty(n_strata, np.bool_)
     for gene in range(n_genes):
-        if not largest[gene] > np.float32(0.8) * limit[gene]:
+        if not largest[gene] > _SCREEN * limit[gene]:
             continue
         for stratum in range(n_strata):
-            sums[0, stratum + 1], sums[1, stratum + 1] = observed[stratum, gene], expected[stratum, gene]
+            sums[0, stratum + 1] = observed[stratum, gene]
+            sums[1, stratum + 1] = expected[stratum, gene]
             is_left[stratum] = True
         for _ in range(MAX_BRANCHES):
             best = _best_branch(sums, spans, limit[gene])
             if best < 0:
                 break
             first, end = spans[best]
-            seen, due = sums[0, end] - sums[0, first], sums[1, end] - sums[1, first]
+            branch_observed = sums[0, end] - sums[0, first]
+            branch_expected = sums[1, end] - sums[1, first]
             for stratum in range(first, n_strata):
                 if stratum < end and is_left[stratum]:
-                    strata[count], genes[count], ratios[count] = stratum, gene, (seen + 0.25) / (due + 0.25)
-                    is_left[stratum], count = False, count + 1
-                sums[0, stratum + 1] = sums[0, first] if stratum < end else sums[0, stratum + 1] - seen
-                sums[1, stratum + 1] = sums[1, first] if stratum < end else sums[1, stratum + 1] - due
-        rest_observed[gene], rest_expected[gene] = max(sums[0, -1], 0), max(sums[1, -1], 0)
+                    strata[count] = stratum
+                    genes[count] = gene
+                    ratios[count] = (branch_observed + 0.25) / (branch_expected + 0.25)
+                    is_left[stratum] = False
+                    count += 1
+                # The branch leaves the running totals.
+                sums[0, stratum + 1] = sums[0, first] if stratum < end else sums[0, stratum + 1] - branch_observed
+                sums[1, stratum + 1] = sums[1, first] if stratum < end else sums[1, stratum + 1] - branch_expected
+        rest_observed[gene] = max(sums[0, -1], 0)
+        rest_expected[gene] = max(sums[1, -1], 0)
     return strata[:count], genes[:count], ratios[:count]
+
+
+@kernel
+def _screen(observed: np.ndarray, expected: np.ndarray, spans: np.ndarray) -> np.ndarray:
+    """Per gene, the largest in any branch of a statistic that is close to the deviance, and needs no logarithm.
+
+    The arrays are running totals over the strata.
+    """
+    all_observed, all_expected = observed[-1], expected[-1]
+    largest = np.zeros(len(all_observed), np.float32)
+    for first, end in spans:
+        before = max(first - 1, 0)
+        keep = np.float32(1 if first > 0 else 0)
+        for gene in range(len(largest)):
+            total = observed[end - 1, gene] - keep * observed[before, gene]
+            share = (expected[end - 1, gene] - keep * expected[before, gene]) / (all_expected[gene] + np.float32(1e-9))
+            fitted = share * all_observed[gene]
+            middle = (total + fitted + fitted) * np.float32(1 / 3)
+            variance = middle * (np.float32(1) - middle / (all_observed[gene] + np.float32(1e-9))) + np.float32(0.01)
+            largest[gene] = max(largest[gene], (total - fitted) * (total - fitted) / variance)
+    return largest
 
 
 @kernel
 def _best_branch(sums: np.ndarray, spans: np.ndarray, limit: float) -> int:
     """The branch that deviates most from the rest, or -1. `sums` are running totals, observed and expected."""
-    best, all_seen, all_due = -1, sums[0, -1], sums[1, -1]
+    best = -1
+    all_observed, all_expected = sums[0, -1], sums[1, -1]
     for at in range(len(spans)):
-        seen, due = sums[0, spans[at, 1]] - sums[0, spans[at, 0]], sums[1, spans[at, 1]] - sums[1, spans[at, 0]]
-        if 1e-4 * all_due < due < (1 - 1e-4) * all_due:
-            fitted, deviance = all_seen * due / all_due, 0.0
-            if (seen - fitted) ** 2 * all_seen < 0.5 * limit * fitted * (all_seen - fitted):
-                continue
-            if seen > 0:
-                deviance += 2 * seen * np.log(seen / fitted)
-            if all_seen > seen:
-                deviance += 2 * (all_seen - seen) * np.log((all_seen - seen) / (all_seen - fitted))
-            if deviance > limit:
-                best, limit = at, deviance
+        observed = sums[0, spans[at, 1]] - sums[0, spans[at, 0]]
+        expected = sums[1, spans[at, 1]] - sums[1, spans[at, 0]]
+        if not 1e-4 * all_expected < expected < (1 - 1e-4) * all_expected:
+            continue
+        fitted = all_observed * expected / all_expected
+        if (observed - fitted) ** 2 * all_observed < 0.5 * limit * fitted * (all_observed - fitted):
+            continue
+        deviance = 0.0
+        if observed > 0:
+            deviance += 2 * observed * np.log(observed / fitted)
+        if all_observed > observed:
+            deviance += 2 * (all_observed - observed) * np.log((all_observed - observed) / (all_observed - fitted))
+        if deviance > limit:
+            best = at
+            limit = deviance
     return best

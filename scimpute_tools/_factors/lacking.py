@@ -25,8 +25,12 @@ def not_measured(groups: Groups) -> sp.csr_matrix:
     """Genes × groups: knocked out, or never measured as after an outer join. Such zeros say nothing of other groups."""
     total = groups.detections.sum(axis=0, where=groups.n_cells[:, None] > 0, dtype=np.int64)
     shares = np.minimum(groups.n_cells / groups.n_cells.sum(), 1 - 1e-9)
-    parts = [_missed(own == 0, -total * np.log1p(-share)) for share, own in zip(shares, groups.detections, strict=True)]
-    genes, indptr = np.concatenate(parts), np.cumsum([0, *map(len, parts)])
+    parts = [
+        _missed(detections == 0, -total * np.log1p(-share))
+        for share, detections in zip(shares, groups.detections, strict=True)
+    ]
+    genes = np.concatenate(parts)
+    indptr = np.cumsum([0, *map(len, parts)])
     return sp.csc_matrix((np.ones(len(genes), np.float32), genes, indptr), groups.detections.shape[::-1]).tocsr()
 
 
@@ -43,9 +47,8 @@ def _missed(undetected: np.ndarray, surprisal: np.ndarray) -> np.ndarray:
 def share_log_likelihoods(observed: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """SHARES × genes, from the totals of groups × genes. They add up over groups."""
     groups, genes = np.nonzero(expected > 1)
-    seen, due = observed[groups, genes], expected[groups, genes]
-    terms = np.logaddexp(*_log_likelihoods(seen, due, SHARES[:, None]))
-    return np.array([np.bincount(genes, own, observed.shape[1]) for own in terms])
+    terms = np.logaddexp(*_log_likelihoods(observed[groups, genes], expected[groups, genes], SHARES[:, None]))
+    return np.array([np.bincount(genes, of_share, observed.shape[1]) for of_share in terms])
 
 
 def lacking_shares(log_likelihoods: np.ndarray, n_missed: np.ndarray) -> np.ndarray:
@@ -58,16 +61,18 @@ def lacking_shares(log_likelihoods: np.ndarray, n_missed: np.ndarray) -> np.ndar
 def with_lacking(ratios: np.ndarray, observed: np.ndarray, expected: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """`ratios` of groups × genes, lowered in place where a group more likely than not lacks the gene."""
     groups, genes = np.nonzero((observed < expected / 2) & (shares > 1e-3))
-    seen, due = observed[groups, genes], expected[groups, genes]
-    lacks = np.greater(*_log_likelihoods(seen, due, shares[genes]))
-    ratios[groups[lacks], genes[lacks]] = (seen / (due + 1 / LACKING_MEAN))[lacks]
+    lacks = np.greater(*_log_likelihoods(observed[groups, genes], expected[groups, genes], shares[genes]))
+    entries = groups[lacks], genes[lacks]
+    ratios[entries] = observed[entries] / (expected[entries] + 1 / LACKING_MEAN)
     ratios[(observed == 0) & (expected > SURELY_MISSED)] = 0
     return ratios
 
 
-def _log_likelihoods(seen: np.ndarray, due: np.ndarray, share: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _log_likelihoods(observed: np.ndarray, expected: np.ndarray, share: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Negative binomial, times the prior: that a group lacks the gene, and that it is among those that hold it all."""
     rate = HAVING_SHAPE * (1 - share)
-    lacking = gammaln(seen + 1) - np.log(LACKING_MEAN) - (seen + 1) * np.log(due + 1 / LACKING_MEAN)
-    having = gammaln(seen + HAVING_SHAPE) - gammaln(HAVING_SHAPE) + HAVING_SHAPE * np.log(rate)
-    return lacking + np.log(share + 1e-30), having - (seen + HAVING_SHAPE) * np.log(due + rate) + np.log1p(-share)
+    lacking = gammaln(observed + 1) - np.log(LACKING_MEAN) - (observed + 1) * np.log(expected + 1 / LACKING_MEAN)
+    having = gammaln(observed + HAVING_SHAPE) - gammaln(HAVING_SHAPE) + HAVING_SHAPE * np.log(rate)
+    return lacking + np.log(share + 1e-30), having - (observed + HAVING_SHAPE) * np.log(expected + rate) + np.log1p(
+        -share
+    )

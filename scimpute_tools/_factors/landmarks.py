@@ -1,4 +1,4 @@
-"""Landmarks: a few hundred points spread over a map, which stand in for lists of neighbours."""
+"""Landmarks: a few hundred points spread over the cells, which stand in for lists of neighbours."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ def fit_landmarks(points: np.ndarray, count: int, rng: np.random.Generator) -> n
     """A few rounds of k-means. Starts are drawn in proportion to the squared distance, so that rare types get some."""
     lengths = (points**2).sum(axis=1)
     centres = points[rng.choice(len(points), 1 + count // 4, replace=False)]
-    gaps, newest = np.full(len(points), np.inf), centres
+    gaps = np.full(len(points), np.inf)
+    newest = centres
     while len(centres) < count:
         gaps = np.minimum(gaps, lengths + (-2 * newest @ points.T + (newest**2).sum(axis=1)[:, None]).min(axis=0))
         # An exponential race draws without replacement, and copes with distances of zero.

@@ -17,7 +17,7 @@ from .._numerics.components import leading_subspace, principal_rotation
 from .._numerics.elementary import log
 from .._numerics.products import rows_of
 from .._numerics.sparse import column_sums, row_sums, transposed, with_data
-from .._numerics.workers import Workers
+from .._numerics.workers import SERIAL, Workers
 from .._problems import Declined
 
 N_COMPONENTS = 32
@@ -75,10 +75,17 @@ def features_of(signal: Signal, gene_scale: np.ndarray) -> sp.csr_matrix:
     return damped(signal.values, 1 / signal.exposure, gene_scale) if signal.umi else signal.values
 
 
-def damped(values: sp.csr_matrix, per_row: np.ndarray, per_column: np.ndarray) -> sp.csr_matrix:
+def damped(
+    values: sp.csr_matrix, per_row: np.ndarray, per_column: np.ndarray, workers: Workers = SERIAL
+) -> sp.csr_matrix:
     """log(1 + value × its row's factor × its column's factor)."""
     out = np.empty(values.nnz, np.float32)
-    _damp(*rows_of(values), per_row, per_column, out)
+    data, indices, indptr = rows_of(values)
+
+    def damp(rows: slice) -> None:
+        _damp(data, indices, indptr[rows.start :], per_row[rows], per_column, out)
+
+    workers.map(damp, workers.shares(len(per_row)))
     return with_data(values, out)
 
 
@@ -156,12 +163,12 @@ class Sample:
         by_gene = transposed(signal.values, workers)
         totals = row_sums(by_gene)
         gene_scale = feature_scales(totals, signal.size)
-        steps = [
-            lambda: features_of(signal, gene_scale),
-            lambda: damped(by_gene, gene_scale, 1 / signal.exposure) if signal.umi else by_gene,
-        ]
-        by_cell, features_by_gene = workers.map(lambda step: step(), steps)
-        features = Features(by_cell, features_by_gene)
+        features = Features(signal.values, by_gene)
+        if signal.umi:
+            per_cell = 1 / signal.exposure
+            features = Features(
+                damped(signal.values, per_cell, gene_scale, workers), damped(by_gene, gene_scale, per_cell, workers)
+            )
         means = (row_sums(features.by_gene) / len(cells)).astype(np.float32)
         return cls(cells, group, signal, by_gene, totals, gene_scale, features, means)
 

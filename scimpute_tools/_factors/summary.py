@@ -46,6 +46,8 @@ LOCAL_OFF = 0.75
 #: A gene whose change by refinement is under this keeps its first summary, which would hardly differ.
 SMALL_CHANGE = 0.3
 TASK_GENES = 96
+#: The columns of `Statistics.found`.
+_LEVEL, _OFF_BELOW, _GAINED, _POSSIBLE, _RESIDUAL, _USUAL_COUNT = range(6)
 
 
 @dataclass(frozen=True)
@@ -193,37 +195,39 @@ def _summarize(
     `found`: level, off threshold, half the deviance explained, half of all the deviance, the squared residuals, and
     the geometric mean over the molecules of their cells' expected counts.
     """
-    scratch = np.empty((2, len(exposure)), np.float32)
-    at_values, rates = scratch[0], scratch[1]
+    at_values = np.empty(len(exposure), np.float32)
+    rates = np.empty(len(exposure), np.float32)
     terms = np.empty((3, len(_NODES) * len(exposure) + 1), np.float32)
     all_exposure = _dot(exposure, np.ones(len(exposure), np.float32))
     for place in range(len(genes)):
         gene = genes[place]
         values, cells = data[indptr[gene] : indptr[gene + 1]], indices[indptr[gene] : indptr[gene + 1]]
         shape = shapes[min(place, len(shapes) - 1)]
-        total, at = np.float32(0), at_values[: len(values)]
+        at = at_values[: len(values)]
+        total = np.float32(0)
         for entry in range(len(values)):
             at[entry] = max(shape[cells[entry]], np.float32(1e-4))
             total += values[entry]
         weight = max(_dot(shape, exposure), 1e-9)
         level = float(total) / weight
         log_sum = _weighted_logs(values, at)
-        found[gene, 0], found[gene, 2] = level, log_sum - total * np.log(weight / all_exposure)
+        found[gene, _LEVEL] = level
+        found[gene, _GAINED] = log_sum - total * np.log(weight / all_exposure)
         for entry in range(len(values)):
             rates[entry] = values[entry] / exposure[cells[entry]]
-        found[gene, 3] = _weighted_logs(values, rates[: len(values)]) - total * np.log(total / all_exposure)
+        found[gene, _POSSIBLE] = _weighted_logs(values, rates[: len(values)]) - total * np.log(total / all_exposure)
         if umi:
             expressed = np.exp(log_sum / total)  # the geometric mean over the molecules finds it however rare the type
             cut = _off_below(values, at, shape, exposure, level, expressed, typical)
-            found[gene, 1] = level * _above_ambient(cut, values, at, shape, exposure, typical, all_exposure)
+            found[gene, _OFF_BELOW] = level * _above_ambient(cut, values, at, shape, exposure, typical, all_exposure)
             for entry in range(len(values)):
                 at[entry] *= np.float32(level) * exposure[cells[entry]]
-            found[gene, 5] = np.exp(_weighted_logs(values, at) / total)
+            found[gene, _USUAL_COUNT] = np.exp(_weighted_logs(values, at) / total)
             dispersion_slopes(values, at, terms, slopes[gene])
         else:
             squares = _dot(shape, shape)
-            found[gene, 1] = LOGARITHM_OFF * level * squares / weight
-            found[gene, 4] = max(_dot(values, values) - 2 * level * _dot(values, at) + level**2 * squares, 0)
+            found[gene, _OFF_BELOW] = LOGARITHM_OFF * level * squares / weight
+            found[gene, _RESIDUAL] = max(_dot(values, values) - 2 * level * _dot(values, at) + level**2 * squares, 0)
 
 
 @kernel
@@ -244,7 +248,8 @@ def _weighted_logs(weights: np.ndarray, values: np.ndarray) -> float:
 
 @kernel
 def _sum_below(amounts: np.ndarray, shape: np.ndarray, cut: float) -> float:
-    total, limit = np.float32(0), np.float32(cut)
+    total = np.float32(0)
+    limit = np.float32(cut)
     for at in range(len(amounts)):
         total += amounts[at] if shape[at] < limit else np.float32(0)
     return float(total)
@@ -303,14 +308,16 @@ def dispersion_slopes(counts: np.ndarray, expected: np.ndarray, terms: np.ndarra
     """
     # The likelihood has a term log(μ + jφ) for each j below the count. Long runs of j are summed by quadrature.
     steps, means, repeats = terms[0], terms[1], terms[2]
-    total, n_terms = 0.0, 0
+    total = 0.0
+    n_terms = 0
     for entry in range(len(counts)):
         total += counts[entry]
         further = np.rint(counts[entry]) - np.float32(1)
-        steps[n_terms], means[n_terms], repeats[n_terms] = 1, expected[entry], 1
-        n_terms += further >= 1
-        if further > 1:
-            n_terms -= 1
+        if further <= 1:  # the term is written first and kept by advancing, since no branch could be predicted
+            steps[n_terms] = repeats[n_terms] = 1
+            means[n_terms] = expected[entry]
+            n_terms += 1 if further == 1 else 0
+        else:
             for step in range(int(min(further, len(_NODES)))):
                 exact = further <= len(_NODES)
                 steps[n_terms] = step + 1 if exact else 0.5 + further * (1 + _NODES[step]) / 2
@@ -318,7 +325,8 @@ def dispersion_slopes(counts: np.ndarray, expected: np.ndarray, terms: np.ndarra
                 means[n_terms] = expected[entry]
                 n_terms += 1
     for option in range(len(DISPERSIONS)):
-        phi, rise = DISPERSIONS[option], np.float32(0)
+        phi = DISPERSIONS[option]
+        rise = np.float32(0)
         for term in range(n_terms):
             rise += repeats[term] * steps[term] / (means[term] + steps[term] * phi)
         slopes[option] = phi * rise - total * _AT_ZERO[option]

@@ -13,7 +13,7 @@ import scipy.sparse as sp
 
 from .._jit import kernel
 from .simd import STRIP, csr_product, dense_product
-from .workers import Workers, slices
+from .workers import Workers
 
 #: A CSR matrix as kernels take it, from `rows_of`.
 Csr = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -37,9 +37,7 @@ def product(
     if workers is None:
         work(chosen, padded, out)
     else:
-        workers.map(
-            lambda part: work(chosen[part], padded, out[part]), slices(n_rows, 1 + n_rows // (4 * workers.count))
-        )
+        workers.map(lambda part: work(chosen[part], padded, out[part]), workers.shares(n_rows))
     return np.ascontiguousarray(out[:, : table.shape[1]])
 
 

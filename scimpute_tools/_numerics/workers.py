@@ -44,6 +44,18 @@ class Workers:
         """`function` of every item. Long work shows a progress bar, if it has a `label`."""
         return list(self._results(function, items, label, len(items)))
 
+    def shares(self, length: int) -> list[slice]:
+        """`range(length)` in a few pieces for each thread. For work whose result does not depend on the pieces."""
+        return slices(length, 1 + length // (4 * self.count if self.count > 1 else 1))
+
+    def both(self, first: Callable[[], Item], second: Callable[[], Result]) -> tuple[Item, Result]:
+        """Two independent steps at once, so that one which has no parts of its own leaves no thread idle."""
+        if self.count == 1:
+            return first(), second()
+        with ThreadPoolExecutor(1) as pool:
+            pending = pool.submit(second)
+            return first(), pending.result()
+
     def stream(self, function: Callable[[Item], Result], items: Sequence[Item], label: str = "") -> Iterator[Result]:
         """Like `map`, but only a few results are held at a time."""
         return self._results(function, items, label, self.count)

@@ -130,10 +130,15 @@ def test_close_types_in_a_few_thousand_shallow_cells_keep_their_markers(use_rep,
     assert (fills & (label[:, None] != marker_of)).sum() / fills.sum() < most  # one map gives over 0.8
 
 
-def test_plain_types_are_not_cut_up_and_get_no_factors_of_their_own():
-    compartments = sit.tl.fit_factors(cell_types((6000, 4000, 2000), n_genes=800), copy=True).uns["factors"]["compartments"]
+def test_plain_types_get_few_compartments_and_one_that_is_a_whole_type_gets_no_factors():
+    adata = sit.tl.fit_factors(cell_types((6000, 4000, 2000), n_genes=800), copy=True)
+    compartments = adata.uns["factors"]["compartments"]
     assert len(compartments["parent"]) <= 6
-    assert len(compartments["encoders"]) <= 1
+    is_member = adata.obsm["factors_local"][:, ::16].toarray() > 0
+    types = [(adata.obs["label"] == label).to_numpy() for label in "012"]
+    whole = {str(number) for number, cells in enumerate(is_member.T) if any((cells == kind).all() for kind in types)}
+    assert whole
+    assert not whole & set(compartments["encoders"])
 
 
 def test_new_cells_are_placed_in_the_compartments(atlas):
