@@ -225,10 +225,11 @@ def fit_profiles(
     """Also returns each cell's nearest landmark. `signal_share` is the share of each component that is not noise."""
     rng = np.random.default_rng(seed)
     umi = sample.signal.umi
-    (genes, slopes, unit), landmarks = workers.both(
+    informative, landmarks = workers.both(
         partial(_informative_genes, sample, evidence, points, signal_share, resolution.n_genes, workers),
         partial(fit_landmarks, points, min(len(points) // 4, resolution.n_landmarks), rng),
     )
+    genes, slopes, unit = informative
     rates, landmark_of = _rates_near(landmarks, sample, genes, points, workers)
     floor = resolution.floor
     if umi:
