@@ -171,3 +171,10 @@ def test_changed_values_are_refused(fitted):
     with pytest.raises(ValueError, match="no longer match"):
         sit.tl.embed(adata)
     assert "X_denoised" not in adata.obsm
+
+
+def test_cells_that_were_placed_in_a_reference():
+    adata = cell_types((200, 160, 120))
+    reference = sit.tl.fit_factors(adata[:380], copy=True)
+    sample = sit.tl.fit_factors(adata[380:], reference=reference, copy=True)
+    assert unlike_neighbours(coordinates(sample), sample.obs["label"]).mean() < 0.02
