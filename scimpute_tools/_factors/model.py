@@ -62,7 +62,7 @@ class Parameters:
         if not len(rest):
             return known
         # Each compartment has a fixed cost in every block, so the blocks are made longer.
-        stretch = 16 if any(compartment.n_factors for compartment in self.compartments) else 1
+        stretch = 16 if any(compartment.n_factors for compartment in self.compartments) else 4
         model = self.without_cells()  # it may be sent to other processes
         return known.merged(rest.map(lambda cells: model.encode(cells, group_of), "Placing", stretch), len(rest))
 

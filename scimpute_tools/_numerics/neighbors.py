@@ -7,6 +7,7 @@ import scipy.sparse as sp
 
 from .._jit import kernel
 from .products import product, widened
+from .sparse import csr_of
 from .workers import Workers, slices
 
 _CACHED_DISTANCES = 2**17
@@ -85,4 +86,4 @@ def neighbor_graph(neighbors: np.ndarray, n_columns: int, weights: np.ndarray | 
     """One row for each of `neighbors`, with its `weights` or ones. A product with it sums the neighbours' rows."""
     data = np.ones(neighbors.size, np.float32) if weights is None else weights.flatten()
     offsets = np.arange(len(neighbors) + 1) * neighbors.shape[1]
-    return sp.csr_matrix((data, neighbors.flatten(), offsets), shape=(len(neighbors), n_columns))
+    return csr_of(data, neighbors.flatten(), offsets, (len(neighbors), n_columns))
