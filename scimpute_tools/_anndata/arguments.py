@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+import scipy.sparse as sp
 from anndata import AnnData
 
 from .._engine.matrix import Matrix
@@ -32,6 +33,11 @@ def check_genes(wanted: Iterable[str], names: pd.Index) -> None:
             f"Unknown genes: {listing(unknown)}. The data's names are like {listing(names[:3])}. For genes that a "
             "panel did not measure, use get.predicted."
         )
+
+
+def check_measured(given: sp.csr_matrix) -> None:
+    if not (np.isfinite(given.data).all() and given.data.min(initial=0) >= 0):
+        raise ValueError("The measured values hold NaN, infinity or negative values. Replace or remove such values.")
 
 
 def layer_names(adata: AnnData) -> list[str]:

@@ -1,7 +1,6 @@
 """Markers and co-expression."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +19,7 @@ from .._anndata.rankings import grouping_for_scanpy, refuse_estimates
 from .._docs import documented
 from .._numerics.workers import Workers, serial_libraries
 from .._problems import check_count, check_number
-from ._fit_factors import fit_factors
+from ._with_model import with_model
 
 
 @documented
@@ -76,7 +75,7 @@ def markers(
     comparisons = Comparisons(adata, groupby, groups, reference, batch_key)
     refuse_estimates(adata, _fitted_layer(adata) if layer is None and not use_raw else layer, use_raw)
     samples = AUTO if batch_key is None else batch_key
-    with _with_model(adata, copy, layer, use_raw, batch_key=samples, n_jobs=n_jobs, rng=rng) as fitted:
+    with with_model(adata, copy, layer, use_raw, batch_key=samples, n_jobs=n_jobs, rng=rng) as fitted:
         source = source_of(fitted, layer, use_raw, n_jobs, prefer_raw=True)
         gene_names(source.data, gene_symbols)
         tables = find_markers(source, comparisons)
@@ -126,7 +125,7 @@ def coexpression(
     params["mask_obs"] = mask_obs if isinstance(mask_obs, str | None) else "<mask>"
     output = reserve(adata, "coexpression", key_added, params, copy)
     mask, workers = cell_mask(adata, mask_obs), Workers(n_jobs)
-    with _with_model(adata, copy, layer, use_raw, n_jobs=n_jobs, rng=rng) as fitted:
+    with with_model(adata, copy, layer, use_raw, n_jobs=n_jobs, rng=rng) as fitted:
         rates, residual = rates_of(fitted, adata.var_names, np.arange(adata.n_vars), mask, workers)
         with serial_libraries():
             partners = rates.partners(residual, n_partners, min_correlation, np.random.default_rng(seed_of(rng)))
@@ -137,24 +136,3 @@ def _fitted_layer(adata: AnnData) -> str | None:
     """The layer that the model was fitted on, if both are there."""
     layer = record_in(adata, keys.FACTORS).get("params", {}).get("layer")
     return layer if layer in adata.layers else None
-
-
-@contextmanager
-def _with_model(
-    adata: AnnData, copy: bool, layer: str | None, use_raw: bool | None, **options: Any
-) -> Iterator[AnnData]:
-    """`adata` if it has a model. Otherwise it gets one, or with `copy` its copy does. A failure takes it away again."""
-    if keys.FACTORS in adata.uns:
-        yield adata
-        return
-    if use_raw is None:  # as in scanpy's own test
-        use_raw = layer is None and adata.raw is not None
-    before = {slot: set(getattr(adata, slot)) for slot in ("obs", "obsm", "var", "varm", "uns")}
-    fitted = fit_factors(adata, layer=layer, use_raw=use_raw, copy=copy, **options)
-    try:
-        yield adata if fitted is None else fitted
-    except BaseException:
-        for slot, names in before.items():
-            for name in set(getattr(adata, slot)) - names:
-                del getattr(adata, slot)[name]
-        raise

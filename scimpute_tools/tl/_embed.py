@@ -9,7 +9,7 @@ from .._anndata.factors.values import source_of
 from .._anndata.options import Seed
 from .._anndata.output import reserve
 from .._docs import documented
-from ._answers import _with_model
+from ._with_model import with_model
 
 
 @documented
@@ -40,7 +40,7 @@ def embed(
     cells stand at the origin.
     """
     output = reserve(adata, "embed", key_added, {"layer": layer, "use_raw": use_raw, "rng": rng}, copy)
-    with _with_model(adata, copy, layer, use_raw, n_jobs=n_jobs, rng=rng) as fitted:
+    with with_model(adata, copy, layer, use_raw, n_jobs=n_jobs, rng=rng) as fitted:
         source = source_of(fitted, layer, use_raw, n_jobs, prefer_raw=True)
         coordinates = coordinates_of(source, np.random.default_rng(seed_of(rng)))
     return output.store_in(fitted, {}, obsm={key_added: coordinates})

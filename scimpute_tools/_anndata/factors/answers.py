@@ -21,6 +21,7 @@ from ..._problems import listing, warn
 from ..._statistics import markers
 from ..._statistics.changes import Sums
 from ..._statistics.sides import Strata, Totals, side_weights
+from ..arguments import check_measured
 from ..batches import BatchKey, as_key
 from ..rankings import find_label, labels_of, ranking, scanpy_shares, scanpy_tables
 from .blocking import MIN_GROUP, Blocks, Samples
@@ -141,8 +142,7 @@ def _expected_totals(
 def _block_sums(
     reader: KnownUnits, size: np.ndarray, umi: bool, stratum: np.ndarray, given: sp.csr_matrix, rows: np.ndarray
 ) -> Sums:
-    if not (np.isfinite(given.data).all() and given.data.min(initial=0) >= 0):
-        raise ValueError("The measured values hold NaN, infinity or negative values. Replace or remove such values.")
+    check_measured(given)
     counts = reader(given, rows).counts
     values = counts if umi else scale_rows(counts, 1e4 / size[rows]).log1p()
     return Sums.of(values, stratum[rows], exposure_of(size[rows], umi))

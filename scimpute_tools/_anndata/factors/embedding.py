@@ -11,6 +11,7 @@ from ..._factors.embedding import N_COORDINATES, LoggedProfiles, balanced_sample
 from ..._numerics.components import Components, principal_components
 from ..._numerics.workers import serial_libraries
 from ..._problems import warn
+from ..arguments import check_measured
 from .units import KnownUnits
 from .values import Source
 
@@ -38,8 +39,7 @@ def coordinates_of(source: Source, rng: np.random.Generator) -> np.ndarray:
 
 
 def _profiles(reader: KnownUnits, profiles: LoggedProfiles, given: sp.csr_matrix, rows: np.ndarray) -> np.ndarray:
-    if not (np.isfinite(given.data).all() and given.data.min(initial=0) >= 0):
-        raise ValueError("The measured values hold NaN, infinity or negative values. Replace or remove such values.")
+    check_measured(given)
     return profiles(reader(given, rows))
 
 
