@@ -309,6 +309,29 @@ def test_the_command_reads_the_study_and_says_what_it_used(tmp_path, capsys):
         assert "'bmi'" in capsys.readouterr().err
 
 
+def test_the_command_tests_an_interaction(tmp_path, capsys):
+    treated, level = np.tile([0, 1], 8), np.repeat([0, 1], 8)
+    adata = cohort(treated * level, arm=np.array(["a", "b"])[treated], donor=np.arange(16), strain=level)
+    words = [
+        "--condition",
+        "arm",
+        "--reference",
+        "a",
+        "--sample-key",
+        "donor",
+        "--interaction",
+        "strain",
+        "--covariates",
+        "none",
+    ]
+    assert command("responses", write(adata, tmp_path / "in.h5ad"), *words) == 0
+    printed = capsys.readouterr()
+    assert "none was paired" in printed.err
+    table = pd.read_csv(io.StringIO(printed.out)).set_index("gene").loc[adata.var_names]
+    assert set(table["comparison"]) == {"b vs a, in 1 vs 0"}
+    assert_right(table, found=0.6)
+
+
 def test_the_plots_show_the_calls_and_each_donor():
     adata = two_arms(donor=[1, 2, 3, 4, 1, 2, 5, 6])
     adata.obs["arm"] = adata.obs["arm"].replace("b", "$b^$")
