@@ -223,7 +223,7 @@ def older_arm(cells: Cohort, rng: Generator) -> Study:
     """One arm is older on average, and a fifth of the genes change fourfold over the range of ages."""
     study = Study.split(cells, rng, 6, 6)
     age = rng.uniform(0, 0.6, 12)[pd.factorize(study.obs["donor"])[0]] + 0.4 * study.treated
-    study.with_covariate("age", age).formula = "~ as.double(age) + arm"
+    study.with_covariate("age", age).formula = "~ as.numeric(age) + arm"
     return study.plant(share=0.2, dose=age).plant()
 
 

@@ -104,14 +104,14 @@ def speed(folder: Folder) -> None:
     cases["8 pairs, interferon"] = summed(blood, ["donor", "arm"]), "~ donor + arm"
     cases["100 v 100, simulated"] = simulated_totals(100, paired=False), "~ arm"
     cases["20 pairs, simulated"] = simulated_totals(20, paired=True), "~ donor + arm"
-    rows = []
+    rows, warm_up = [], edger.Question.of(*cases["3 v 3"])
     for name, (totals, formula) in cases.items():
         totals = totals[:, totals.X.any(axis=0)].copy()
         ours = _seconds(totals)
         rows.append({"totals": name, "genes": totals.n_vars, "CPU s": ours})
         if edger.is_installed():
             # The first run pays for compiling R's functions.
-            answers = edger.answers([edger.Question.of(totals, formula)] * 2)[-1]
+            answers = edger.answers([warm_up, edger.Question.of(totals, formula)])[-1]
             rows[-1] |= {f"times as fast as {peer}": answer.seconds / ours for peer, answer in answers.items()}
     write_table("responses_speed", rows)
 

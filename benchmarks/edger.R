@@ -23,7 +23,7 @@ for (study in list.dirs(arguments[1], recursive = FALSE)) {
   y <- DGEList(totals)
   # Where only some donors are paired, voom takes them as a random effect.
   block <- if (anyDuplicated(samples$donor) && !"donor" %in% all.vars(formula)) samples$donor
-  is_numeric <- "as.numeric" %in% all.names(formula)
+  is_numeric <- "as.numeric(arm)" %in% labels(terms(formula))
   group <- if (is_numeric) as.numeric(samples$arm) > median(as.numeric(samples$arm)) else samples$arm
   usual <- filterByExpr(y, group = group, min.count = 3, min.total.count = 15)
   for (method in arguments[-1]) {

@@ -45,7 +45,7 @@ def responses(adata: ad.AnnData) -> Answer:
 
 
 def markers(adata: ad.AnnData) -> Answer:
-    cost = timed(lambda: sit.tl.markers(adata, "arm", groups="b", n_jobs=1))
+    cost = timed(lambda: sit.tl.markers(adata, "arm", groups="b", batch_key=None, n_jobs=1))
     return _answer(adata, "markers", cost.cpu)
 
 

@@ -312,18 +312,8 @@ def test_the_command_reads_the_study_and_says_what_it_used(tmp_path, capsys):
 def test_the_command_tests_an_interaction(tmp_path, capsys):
     treated, level = np.tile([0, 1], 8), np.repeat([0, 1], 8)
     adata = cohort(treated * level, arm=np.array(["a", "b"])[treated], donor=np.arange(16), strain=level)
-    words = [
-        "--condition",
-        "arm",
-        "--reference",
-        "a",
-        "--sample-key",
-        "donor",
-        "--interaction",
-        "strain",
-        "--covariates",
-        "none",
-    ]
+    words = ["--condition", "arm", "--reference", "a", "--sample-key", "donor"]
+    words += ["--interaction", "strain", "--covariates", "none"]
     assert command("responses", write(adata, tmp_path / "in.h5ad"), *words) == 0
     printed = capsys.readouterr()
     assert "none was paired" in printed.err

@@ -26,6 +26,8 @@ from .variances import DISPERSIONS, Learned, Totals, along_dispersions, learn_va
 PRIOR_COUNT = 0.125
 #: The prior chance that a sample is odd in a gene, and the residual from which that is considered.
 ODD_CHANCE, ODD_RESIDUAL = 0.003, 2.5
+#: Among many samples, a mild outlier moves nothing. So the limit rises until a gene has so many suspects by chance.
+CHANCE_SUSPECTS = 0.25
 #: All genes share the same few samples, so the dispersions that they show are jointly off by about this (natural log).
 SHARED_ERROR = 0.5
 #: Of the true log changes.
@@ -116,8 +118,9 @@ def _grid(n_samples: int) -> np.ndarray:
 def _suspects(regression: Regression, usual: Variances) -> tuple[np.ndarray, np.ndarray]:
     """Pairs of a gene and a sample that may be odd in it: its highest and its lowest, if they stand out."""
     residuals = regression.residuals(usual)[0]
-    high = np.flatnonzero(residuals.max(axis=0) > ODD_RESIDUAL)
-    low = np.flatnonzero(residuals.min(axis=0) < -ODD_RESIDUAL)
+    limit = max(ODD_RESIDUAL, -special.ndtri(CHANCE_SUSPECTS / 2 / len(residuals)))
+    high = np.flatnonzero(residuals.max(axis=0) > limit)
+    low = np.flatnonzero(residuals.min(axis=0) < -limit)
     return np.r_[high, low], np.r_[residuals[:, high].argmax(axis=0), residuals[:, low].argmin(axis=0)]
 
 
