@@ -39,8 +39,9 @@ def _answer(adata: ad.AnnData, key: str, seconds: float) -> Answer:
     return Answer(record["pvals_adj"]["b"][order], record["logfoldchanges"]["b"][order], seconds)
 
 
-def responses(adata: ad.AnnData) -> Answer:
-    cost = timed(lambda: sit.tl.responses(adata, "arm", reference="a", sample_key="donor", n_jobs=1))
+def responses(adata: ad.AnnData, covariates: str | None = "auto") -> Answer:
+    options = {"reference": "a", "sample_key": "donor", "covariates": covariates, "n_jobs": 1}
+    cost = timed(lambda: sit.tl.responses(adata, "arm", **options))
     return _answer(adata, "responses", cost.cpu)
 
 
@@ -118,14 +119,16 @@ def paired_donors(folder: Folder) -> None:
     for kind in ("CD14 Mono", "CD4 Naive T", "B"):
         cells = blood[blood.obs["label"] == kind]
         cells = cells[:, cells.X.getnnz(axis=0) >= 40].copy()
-        treated, donors, quiet = cells.obs["condition"] == "STIM", np.unique(cells.obs["donor"]), 0
+        treated, donors, calls = cells.obs["condition"] == "STIM", np.unique(cells.obs["donor"]), []
         for rng in map(np.random.default_rng, range(N_SWAPS)):
             swapped = cells.obs["donor"].isin(rng.permutation(donors)[: len(donors) // 2])
             cells.obs["arm"] = np.where(treated ^ swapped, "b", "a")
-            quiet += responses(cells).adjusted.min() >= LEVEL
+            calls.append([(responses(cells, covariates).adjusted < LEVEL).sum() for covariates in (None, "auto")])
+        quiet, quiet_with_covariate = (f"{count} of {N_SWAPS}" for count in (np.array(calls) == 0).sum(axis=0))
         cells.obs["arm"] = np.where(treated, "b", "a")
         ours = responses(cells)
-        rows.append({"cells": kind, "swaps without a call": f"{quiet} of {N_SWAPS}"})
+        rows.append({"cells": kind, "swaps without a call": quiet, "allowing for interferon": quiet_with_covariate})
+        rows[-1]["most calls in a swap"] = np.max(calls)
         rows[-1]["calls"] = (ours.adjusted < LEVEL).sum()
         if peers.python_of(PEER):
             theirs = pydeseq2(cells)
