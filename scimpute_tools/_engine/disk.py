@@ -1,5 +1,6 @@
 """Sparse matrices in an HDF5 or zarr group, read by rows in bounded memory."""
 
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 import zarr
 
+from .._numerics.plain_hdf5 import PlainArray
 from .._numerics.sparse import gather_spans
 from .._numerics.workers import with_progress
 from .matrix import Matrix, canonical
@@ -32,13 +34,25 @@ class DiskMatrix(Matrix):
         # A compressed chunk is decompressed whole, so skipping less than one gains nothing.
         self.gap = max(2**12, self.data.chunks[0] if getattr(self.data, "compression", True) else 0)
 
+    @cached_property
+    def _plain(self) -> list[PlainArray]:
+        """The values and the columns, if both can be read straight from the file."""
+        data, indices = PlainArray.of(self.data), PlainArray.of(self.indices)
+        return [data, indices] if data and indices and self.indptr[0] >= 0 else []
+
+    def take(self, rows: np.ndarray) -> sp.csr_matrix:
+        return self._read(rows) if self._plain and len(rows) else super().take(rows)
+
     def _read(self, rows: np.ndarray) -> sp.csr_matrix:
         starts, ends = self.indptr[rows], self.indptr[rows + 1]
+        values, columns = [array.gather(starts, ends) for array in self._plain] or self._read_runs(starts, ends)
+        return canonical(_checked(values, columns, np.r_[0, np.cumsum(ends - starts)], self.shape[1]))
+
+    def _read_runs(self, starts: np.ndarray, ends: np.ndarray) -> list[np.ndarray]:
         apart = (starts[1:] - ends[:-1] > self.gap) | (np.diff((starts - starts[0]) // READ_ENTRIES) > 0)
         firsts = np.r_[0, np.flatnonzero(apart) + 1].tolist()
-        runs = [self._read_run(starts[first:end], ends[first:end]) for first, end in pairwise([*firsts, len(rows)])]
-        values, columns = runs[0] if len(runs) == 1 else map(np.concatenate, zip(*runs, strict=True))
-        return canonical(_checked(values, columns, np.r_[0, np.cumsum(ends - starts)], self.shape[1]))
+        runs = [self._read_run(starts[first:end], ends[first:end]) for first, end in pairwise([*firsts, len(starts)])]
+        return runs[0] if len(runs) == 1 else list(map(np.concatenate, zip(*runs, strict=True)))
 
     def _read_run(self, starts: np.ndarray, ends: np.ndarray) -> list[np.ndarray]:
         """The values and the columns of rows that lie close together."""
