@@ -171,6 +171,20 @@ def test_the_command_writes_the_same_table(cohort, tmp_path, capsys):
     assert capsys.readouterr().out.count('"treated"') == adata.n_vars
 
 
+def test_a_gene_without_a_symbol_keeps_its_name_in_the_table(cohort, tmp_path):
+    adata = cohort.copy()
+    adata.var["symbol"] = [None, None, *adata.var_names[2:].str.upper()]
+    words = "responses", write(adata, tmp_path / "in.h5ad"), "--condition", "arm", "--reference", "control"
+    assert command(*words, "--sample-key", "donor", "--gene-symbols", "symbol", "-o", tmp_path / "out.csv") == 0
+    assert set(pd.read_csv(tmp_path / "out.csv")["gene"]) == {*adata.var_names[:2], *adata.var["symbol"][2:]}
+
+
+def test_a_mistyped_condition_lists_the_columns_that_were_not_loaded(cohort, tmp_path, capsys):
+    words = "responses", write(cohort.copy(), tmp_path / "in.h5ad"), "--reference", "control", "--sample-key", "donor"
+    assert command(*words, "--condition", "Arm") == 1
+    assert "'type'" in capsys.readouterr().err
+
+
 def test_real_donors_with_swapped_conditions_have_no_response(shared):
     adata = ad.read_h5ad(shared / "data" / "kang_donors.h5ad")
     adata = adata[adata.obs["label"] == "CD14 Mono"].copy()
