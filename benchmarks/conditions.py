@@ -61,30 +61,8 @@ def real_effects(folder: Folder) -> None:
     write_table("conditions_real", rows)
 
 
-def new_batches(folder: Folder) -> None:
-    """Which cells of another study does a reference of blood flag, with and without a column for their sample."""
-    reference, kang = sit.tl.fit_factors(folder.read("pbmc3k"), copy=True), folder.read("kang_donors")
-    samples = {
-        "blood (kang_donors, controls)": kang[kang.obs["condition"] == "CTRL"],
-        "the same, after interferon": kang[kang.obs["condition"] != "CTRL"],
-        "a lymphoma (cite_malt)": folder.read("cite_malt"),
-        "lung cancer lines": folder.read("cellbench_celseq2_5cl"),
-        "pancreas (baron_human)": folder.read("baron_human"),
-    }
-    rows = []
-    for name, adata in samples.items():
-        row = {"new sample": name}
-        for column, batch_key in {"flagged without a batch": None, "as a new batch": "sample"}.items():
-            with warnings.catch_warnings(action="ignore"):
-                query = ad.AnnData(adata.X, {"sample": ["new"] * adata.n_obs}, adata.var)
-                sit.tl.fit_factors(query, reference=reference, batch_key=batch_key)
-            row[column] = query.obs["factors_unexplained"].mean()
-        rows.append(row)
-    write_table("conditions_new_batches", rows)
-
-
 def main(folder: Folder) -> None:
-    run_steps([random_split, real_effects, new_batches], folder)
+    run_steps([random_split, real_effects], folder)
 
 
 if __name__ == "__main__":

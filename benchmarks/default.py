@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
-
 import numpy as np
 import pandas as pd
 import questions
@@ -76,40 +74,6 @@ def leaks(folder: Folder) -> None:
     )
 
 
-def new_cells(folder: Folder) -> None:
-    """A model of four donors on the other four, and models that never saw a type."""
-    adata = folder.read("kang_donors")
-    trial, first = yardstick.deal(adata), adata.obs["donor"].isin(adata.obs["donor"].unique()[:4]).to_numpy()
-    query = trial.seen[~first].copy()
-    genes = ~trial.decoy & (query.X.getnnz(axis=0) > 0)
-    fit_on_all = sit.pp.denoise(trial.seen, keep_ambient=True, copy=True).layers["denoised"][~first]
-    sit.pp.denoise(query, keep_ambient=True, reference=sit.tl.fit_factors(trial.seen[first], copy=True))
-    scores = [
-        yardstick.recovery(query.X[:, genes].toarray(), trial.hidden[~first][:, genes], values[:, genes])[
-            "recovery_all"
-        ]
-        for values in (fit_on_all, query.layers["denoised"])
-    ]
-    row = {"fitted on all eight": scores[0], "fitted on the other four": scores[1], "ratio": scores[1] / scores[0]}
-    write_table("default_new_donors", [row | {"cells marked": query.obs["denoised_unexplained"].mean()}])
-    rows = []
-    for name, kind in [
-        ("pbmc3k", "B"),
-        ("pbmc3k", "NK"),
-        ("zheng_sorted", "B"),
-        ("zheng_sorted", "CD14"),
-        ("kang_donors", "B"),
-    ]:
-        adata = folder.read(name)
-        is_new, first = adata.obs["label"].str.startswith(kind).to_numpy(), np.arange(adata.n_obs) % 2 == 0
-        with warnings.catch_warnings(action="ignore"):
-            reference = sit.tl.fit_factors(adata[first & ~is_new], copy=True)
-            marked = sit.tl.fit_factors(adata[~first], reference=reference, copy=True).obs["factors_unexplained"]
-        shares = {"of these, marked": marked[is_new[~first]].mean(), "of the others": marked[~is_new[~first]].mean()}
-        rows.append({"data": name, "type left out": kind} | shares)
-    write_table("default_new_types", rows)
-
-
 def trends(folder: Folder) -> None:
     """Genes that differ between days, and how much of that denoising keeps."""
     adata, rows = sit.pp.denoise(folder.read("ipsc_cardio"), copy=True), []
@@ -128,7 +92,7 @@ def trends(folder: Folder) -> None:
 
 
 def main(folder: Folder) -> None:
-    run_steps([quality, leaks, reads, trends, new_cells, predictors], folder)
+    run_steps([quality, leaks, reads, trends, predictors], folder)
 
 
 if __name__ == "__main__":

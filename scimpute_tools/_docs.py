@@ -37,8 +37,9 @@ _PARAGRAPHS = {
         The scale of the whole result: `"input"` for that of your data, `"counts"`, or `"log1p"` for
         log(1 + counts per 10,000).""",
     "reference": """
-        An AnnData with a model from :func:`~scimpute_tools.tl.fit_factors`. Its model is used
-        instead of a new one, and genes are matched by name. Cells that it explains badly are flagged, not filled.""",
+        An AnnData with a model from :func:`~scimpute_tools.tl.fit_factors`, whose genes are matched by name. It is
+        believed as far as your counts bear it out, and cells that are unlike it are flagged. See
+        :doc:`/methods/references`.""",
     "scale": """
         What the values are: `"counts"`, `"linear"` (normalised counts, CPM, TPM, expected counts), `"log"`, or
         `"auto"` to tell from the values. Imputed values are on the same scale by default.""",

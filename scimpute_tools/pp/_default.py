@@ -52,7 +52,7 @@ def impute(
     -------
     None, or a copy if `copy`. Sets `layers[key_added]`, `uns[key_added]`, `var[f"{key_added}_status"]` and
     `var[f"{key_added}_reliability"]`: the share of the gene's deviance that the model explains. With `reference`, it
-    also sets `obs[f"{key_added}_unexplained"]`.
+    also sets `obs[f"{key_added}_unexplained"]`, and `uns[key_added]["reference"]` says how much that added.
     """
     options, params = split_arguments(locals())
     result = run_view(adata, "impute", options, params, dropouts, filling(dropouts))
