@@ -44,6 +44,7 @@ FOR_FOLDER = {
     "responses": Part("responses:main"),  # compares CPU times on one thread
     "scales": Part("scales:main"),
     "gene_sets": Part("studies_gene_sets:main"),
+    "references": Part("references:main"),  # compares CPU times on one thread
     "conditions": Part("conditions:main"),
     "assess": Part("assess:main"),
     "shares": Part("shares:main"),
