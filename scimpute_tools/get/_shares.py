@@ -36,7 +36,7 @@ def detection(
 
     Returns
     -------
-    An AnnData of these genes, as from :func:`imputed`. Cells that the model does not explain have NaN.
+    An AnnData of these genes, as from :func:`imputed`. Empty barcodes have NaN.
     `uns["detection"]["depth"]` is the depth, or its median if each cell has its own.
     """
     columns = columns_of(adata, gene_list(genes), layer, use_raw, gene_symbols, n_jobs)
@@ -82,8 +82,8 @@ def shares(
     -------
     A table indexed by group and gene: `n_cells`, `n_donors`, the `measured` share of all the cells, the `depth`, the
     `estimated` share at that depth, and the limits `low` and `high` of its 95% interval. Where a group has several
-    donors, the interval is for the mean of such donors. Otherwise it is for these very cells. Cells that the model does
-    not explain are left out. `attrs["study"]` says which column was taken for the donors.
+    donors, the interval is for the mean of such donors. Otherwise it is for these very cells. Empty barcodes are left
+    out. `attrs["study"]` says which column was taken for the donors.
     """
     names = gene_list(genes)
     columns = columns_of(adata, names, layer, use_raw, gene_symbols, n_jobs)
