@@ -18,19 +18,32 @@ from common import Folder, write_table
 TUNED = {
     "sample": ["DAMPING"],
     "evidence": ["MIN_VARIATION", "SPIKE"],
-    "encoder": ["ADD_WIDTH", "READ_WIDTH", "NO_EVIDENCE_WEIGHT"],
-    "loadings": ["HEADROOM", "TOLERANCE", "NEGLIGIBLE"],
-    "fit": ["RESOLUTION.floor", "COARSE.floor", "SMALL_CHANGE", "LOCAL_OFF"],
+    "encoder": ["ADD_WIDTH", "READ_WIDTH"],
+    "loadings": ["HEADROOM"],
+    "metacells": ["TOLERANCE"],
+    "local_loadings": ["NEGLIGIBLE"],
+    "fit": ["COARSE.floor"],
     "compartments": ["SIZE_FACTOR"],
     "local": ["RESOLUTION.floor", "CONFIRMED"],
+    "responders": ["LEAST_EXCESS", "MOST_STRETCH"],
     "groups": ["STATE_CELLS", "BRANCH_DEVIANCE", "MISFIT_VARIANCE"],
-    "summary": ["SELF_PREDICTION", "ALWAYS_OFF", "ALWAYS_ON", "FEW_MOLECULES", "OBSERVED_OFF", "AMBIENT_RATE"],
+    "summary": [
+        "SELF_PREDICTION",
+        "ALWAYS_OFF",
+        "ALWAYS_ON",
+        "FEW_MOLECULES",
+        "OBSERVED_OFF",
+        "AMBIENT_RATE",
+        "LOCAL_OFF",
+        "SMALL_CHANGE",
+    ],
 }
 
 
 @contextmanager
 def _scaled(module_name: str, constant: str, factor: float) -> Iterator[None]:
-    module, (name, _, field) = import_module(f"scimpute_tools._factors.{module_name}"), constant.partition(".")
+    module = import_module(f"scimpute_tools._factors.{module_name}")
+    name, _, field = constant.partition(".")
     old = attrgetter(constant)(module)
     new = type(old)(old * factor)
     kernels = {key: own for key, own in vars(module).items() if hasattr(own, "py_func")}

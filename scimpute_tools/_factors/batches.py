@@ -22,12 +22,12 @@ ABOVE_NOISE = 1.5
 GROUP_CELLS = 20
 
 
-def removed_axes(sample: Sample, folds: Folds, evidence: np.ndarray, workers: Workers) -> Projection | None:
+def removed_axes(sample: Sample, folds: Folds, workers: Workers) -> Projection | None:
     """What gives a cell's position along the directions that the embedding lacks. None without an embedding."""
     embedding = sample.cells.embedding
     if embedding is None:
         return None
-    axes, signal_share = fit_pca(sample, evidence, folds.points, folds.signal_share, workers)
+    axes, signal_share = fit_pca(sample, folds.points, folds.signal_share, workers)
     axes = axes / np.sqrt(signal_share)
     points = product(sample.features.by_cell, axes, workers)
     missed = residuals(points, embedding)

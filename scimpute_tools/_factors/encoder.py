@@ -32,8 +32,6 @@ FurtherAxes = Callable[[Sample, np.random.Generator], np.ndarray]
 ADD_WIDTH, READ_WIDTH = 12, 6
 #: Shallow cells need smoother profiles: the floor is at least this over their median depth, and at most 1.
 FLOOR_MOLECULES = 100
-#: The weight in the PCA of a gene without evidence.
-NO_EVIDENCE_WEIGHT = 0.5
 
 
 @dataclass(frozen=True)
@@ -168,7 +166,7 @@ def fit_encoder(
     workers = dataset.workers
     embedding = sample.cells.embedding
     if embedding is None:
-        axes, signal_share = fit_pca(sample, evidence, folds.points, folds.signal_share, workers)
+        axes, signal_share = fit_pca(sample, folds.points, folds.signal_share, workers)
     else:
         axes = np.zeros((len(evidence), 0), np.float32)
         signal_share = np.ones(embedding.shape[1])
@@ -196,17 +194,15 @@ def _blank_encoder(sample: Sample) -> EncodedSample:
 
 
 def fit_pca(
-    sample: Sample, evidence: np.ndarray, guess: np.ndarray, confirmed_share: np.ndarray, workers: Workers
+    sample: Sample, guess: np.ndarray, confirmed_share: np.ndarray, workers: Workers
 ) -> tuple[np.ndarray, np.ndarray]:
     """The principal axes, each scaled by the root of the share of it that is signal; and those shares.
 
     `guess` is the cells in earlier components, of which held-out genes confirmed the `confirmed_share`.
     """
-    weights = np.where(evidence, 1, NO_EVIDENCE_WEIGHT)
-    weights[~sample.tested] = 0
     start = orthonormal(guess - guess.mean(axis=0))[:, :N_COMPONENTS]
-    axes, points = sample.features.components(weights, start, 1 if len(start) >= MANY_CELLS else 2, workers)
-    axes, share = principal_axes(axes, points, min(int(np.count_nonzero(weights)), len(points)) // 3)
+    axes, points = sample.features.components(sample.tested, start, 1 if len(start) >= MANY_CELLS else 2, workers)
+    axes, share = principal_axes(axes, points, min(int(sample.tested.sum()), len(points)) // 3)
     # The geometric mean of the in-sample share, which is too high where genes are few, and the cross-validated one,
     # which is too low in weak components.
     share = np.sqrt(share * np.maximum(confirmed_share[: len(share)] + 0.02, 1e-4), dtype=np.float32)

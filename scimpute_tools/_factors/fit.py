@@ -43,7 +43,7 @@ def fit_factor_model(
     resolution = COARSE if is_divided else RESOLUTION
     encoder, factors, landmark_of = fit_encoder(sample, folds, evidence, resolution, further, dataset)
     is_divided = is_divided and bool(evidence.any())
-    removed = removed_axes(sample, folds, evidence, dataset.workers) if is_divided else None
+    removed = removed_axes(sample, folds, dataset.workers) if is_divided else None
     sampled = Placement.of(sample.cells.rows, sample.signal.size, sample.group, factors)
     size = common_size(sample.cells)
     by_gene = sample.by_gene_alone()

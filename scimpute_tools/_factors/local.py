@@ -153,7 +153,7 @@ def _fit_factors(genes: np.ndarray, sample: Sample, seed: int) -> LocalFactors |
     # One fold gives a noisy share for each component, so they are made to fall, as the true ones do.
     falling = np.sort(shares.clip(0, 1))[::-1]
     all_genes = np.ones(len(genes), bool)
-    axes, signal_share = with_responses(sample, *fit_pca(sample, all_genes, held_out.points, falling, SERIAL))
+    axes, signal_share = with_responses(sample, *fit_pca(sample, held_out.points, falling, SERIAL))
     projection = Projection(sample.gene_scale, sample.feature_means, axes)
     points = projection(sample.features.by_cell)
     profiles, landmark_of = fit_profiles(sample, all_genes, points, signal_share, RESOLUTION, seed, SERIAL)

@@ -117,10 +117,10 @@ class Features:
     excluded: np.ndarray | None = None  # genes × directions that no component may follow
 
     def components(
-        self, weights: np.ndarray, start: np.ndarray, n_rounds: int, workers: Workers | None = None
+        self, genes: np.ndarray, start: np.ndarray, n_rounds: int, workers: Workers | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Axes and uncentred points of the genes times their `weights`, by subspace iteration from points `start`."""
-        return leading_subspace(self.by_cell, self.by_gene, start, n_rounds, workers, weights, self.excluded)
+        """Axes and uncentred points of these `genes`, a mask, by subspace iteration from points `start`."""
+        return leading_subspace(self.by_cell, self.by_gene, start, n_rounds, workers, genes, self.excluded)
 
 
 def principal_axes(axes: np.ndarray, points: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:

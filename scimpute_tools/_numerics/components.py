@@ -53,25 +53,24 @@ def leading_subspace(
     start: np.ndarray,
     n_rounds: int,
     workers: Workers | None = None,
-    weights: np.ndarray | None = None,
+    is_used: np.ndarray | None = None,
     excluded: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Axes, and the rows' uncentred points on them, from the points `start`. `weights` multiply the columns.
+    """Axes, and the rows' uncentred points on them, from the points `start`. `is_used` masks the columns.
 
     `by_column` is the transposed matrix, since each sparse product is fastest along rows. The axes are orthogonal to
     the `excluded` ones, columns × any number.
     """
-    used = None if weights is None else np.flatnonzero(weights)
-    weight = np.float32(1) if weights is None else weights[used, None].astype(np.float32)
+    used = None if is_used is None else np.flatnonzero(is_used)
     columns = slice(None) if used is None else used
-    forbidden = None if excluded is None else orthonormal(excluded[columns] * weight)
+    forbidden = None if excluded is None else orthonormal(excluded[columns])
     axes = aligned_zeros((by_row.shape[1], start.shape[1]))
     points = start
     for _ in range(n_rounds):
-        loadings = _times(by_column, orthonormal(points - points.mean(axis=0)), workers, used) * weight
+        loadings = _times(by_column, orthonormal(points - points.mean(axis=0)), workers, used)
         if forbidden is not None:
             loadings -= forbidden @ (forbidden.T @ loadings)
-        axes[columns] = orthonormal(loadings) * weight
+        axes[columns] = orthonormal(loadings)
         points = _times(by_row, axes, workers)
     return axes, points
 
