@@ -13,6 +13,7 @@ from scipy.cluster import hierarchy
 
 from .._engine.cells import Cells, places_in
 from .._engine.dataset import Dataset
+from .._numerics.heap import release_freed_memory
 from .._numerics.kmeans import nearest_centre
 from .._numerics.workers import SERIAL, Workers, slices, spaced
 from .encoder import Projection
@@ -75,8 +76,10 @@ def refine_compartments(
         if not samples:
             break
         fits = _fit_each(model, placed, samples, error_share / len(samples), removed, dataset)
+        release_freed_memory(len(dataset))
         model = _with_fits(model, fits, dataset.workers)
         placed = _with_local_factors(model, placed, fits, samples, dataset)
+        release_freed_memory(len(dataset))
         plan = _further_divisions(model, placed, fits)
     return model, replace(placed)  # the copy drops the cached members
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._engine.cells import Cells, places_in
 from .._engine.dataset import Dataset
+from .._numerics.heap import release_freed_memory
 from .._numerics.products import product
 from .._numerics.sparse import add_rows
 from .._numerics.workers import slices
@@ -64,7 +65,9 @@ class Parameters:
         # Each compartment has a fixed cost in every block, so the blocks are made longer.
         stretch = 16 if any(compartment.n_factors for compartment in self.compartments) else 4
         model = self.without_cells()  # it may be sent to other processes
-        return known.merged(rest.map(lambda cells: model.encode(cells, group_of), "Placing", stretch), len(rest))
+        merged = known.merged(rest.map(lambda cells: model.encode(cells, group_of), "Placing", stretch), len(rest))
+        release_freed_memory(len(dataset))
+        return merged
 
     def rates(
         self,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from ..._factors.model import FactorModel, Parameters
 from ..._factors.placement import Placement
 from ..._factors.prior import Prior, WithPrior, unexplained_cells, with_prior
 from ..._factors.refinement import Compartment
+from ..._numerics.heap import release_freed_memory
 from .. import keys
 from ..arguments import check_adata, places_by_name
 from ..output import Output
@@ -62,6 +63,7 @@ def store_model(
     data: Input, model: FactorModel, output: Output, details: Mapping[str, Any] | None = None
 ) -> AnnData | None:
     """`details` are further entries of the record."""
+    release_freed_memory(len(model.known))
     obsm, var, varm, record = _with_prior(model) if isinstance(model, WithPrior) else _entries(model, model.known)
     obs = {_SIZE: model.known.size, _GROUP: model.known.group, _UNEXPLAINED: unexplained_cells(model)}
     if model.ambient.is_found:
@@ -69,7 +71,7 @@ def store_model(
         var[_AMBIENT_BELOW] = model.ambient.only_below
         varm[_SOUP] = model.ambient.soup
     # Cells, genes and the record each name their model, so that parts of different ones cannot be mixed by `concat`.
-    name = hashlib.sha256(b"".join(bytes(table.data) for table in varm.values())).hexdigest()[:12]
+    name = _digest(varm.values())
     var[_ID] = pd.Categorical.from_codes(np.zeros(data.adata.n_vars, np.int8), [name])
     obs[_ID] = pd.Categorical.from_codes(np.zeros(data.adata.n_obs, np.int8), [name])
     record |= {
@@ -87,6 +89,13 @@ def store_model(
     if data.columns is not None:  # `raw` never changes, so its genes are kept by name
         record["raw"] = {"var": pd.DataFrame(var, data.adata.var_names.astype(object)), "varm": varm}
     return output.store_from(data, record, obs=obs, obsm=obsm, var=var, varm=varm)
+
+
+def _digest(tables: Iterable[np.ndarray | sp.csr_matrix]) -> str:
+    digest = hashlib.sha256()
+    for table in tables:
+        digest.update(np.ascontiguousarray(table.data if sp.issparse(table) else table).data)
+    return digest.hexdigest()[:12]
 
 
 def _entries(model: Parameters, known: Placement) -> _Entries:
