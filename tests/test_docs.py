@@ -141,8 +141,11 @@ def test_the_type_that_the_reference_lacks_is_flagged(tasks):
     flagged, is_b = tasks.sample.obs["imputed_unexplained"], tasks.sample.obs["bulk_labels"] == "CD19+ B"
     assert flagged[is_b].mean() > 0.9
     assert flagged[~is_b].mean() < 0.05
-    added = (tasks.sample.layers["imputed"] - tasks.sample.X).toarray().sum(axis=1)
-    np.testing.assert_array_equal(added == 0, flagged)
+    b_cells = tasks.sample[is_b, ["CD79B", "CD3D"]]
+    is_zero, is_filled = b_cells.X.toarray() == 0, b_cells.layers["imputed"].toarray() > 0
+    own_marker, other_marker = (is_zero & is_filled).sum(axis=0) / is_zero.sum(axis=0)
+    assert own_marker > 0.9
+    assert other_marker < 0.1
 
 
 def test_predicted_genes_follow_the_hidden_ones(tasks):
