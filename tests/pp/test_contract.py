@@ -314,7 +314,7 @@ def test_the_record_survives_a_file(run, suffix, tmp_path):
         getattr(adata, f"write_{suffix}")(tmp_path / f"result.{suffix}")
     back = getattr(ad, f"read_{suffix}")(tmp_path / f"result.{suffix}")
     record = back.uns[run.key]
-    assert (record["format"], record["version"], record["scale"]) == (3, sit.__version__, "counts")
+    assert (record["format"], record["version"], record["scale"]) == (4, sit.__version__, "counts")
     assert record["n_filled"] == adata.uns[run.key]["n_filled"] > 0
     assert record["params"]["batch_key"] == "batch"
     assert record.keys() == adata.uns[run.key].keys()
