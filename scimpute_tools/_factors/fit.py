@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._engine.dataset import Dataset
+from .._numerics.heap import release_freed_memory
 from .batches import removed_axes
 from .compartments import COMPARTMENT_CELLS, LOCAL_ERRORS, Division, first_division, refine_compartments
 from .effects import GroupEffects
@@ -49,7 +50,9 @@ def fit_factor_model(
     dataset: Dataset, network: sp.csr_matrix | None = None, further: FurtherAxes | None = None
 ) -> FactorModel:
     """One model for all the dataset's groups. `network`, targets × predictors, gives the loadings their prior."""
-    return refined(fit_globally(dataset, network, further), dataset)
+    model = refined(fit_globally(dataset, network, further), dataset)
+    release_freed_memory(len(dataset))
+    return model
 
 
 def fit_globally(dataset: Dataset, network: sp.csr_matrix | None, further: FurtherAxes | None) -> GlobalFit:
