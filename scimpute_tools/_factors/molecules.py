@@ -139,7 +139,8 @@ def _behind_zeros(expected: np.ndarray, noise: Noise) -> None:
         row = expected[cell]
         _split(row, noise, cell, own, ambient, phi)
         for gene in range(len(row)):
-            row[gene] = own[gene] / (_ONE + phi[gene]) + ambient[gene] if own[gene] > 0 else _ZERO
+            # The ambient part is damped too, so that the fill cannot be too high where the split is wrong.
+            row[gene] = (own[gene] + ambient[gene]) / (_ONE + phi[gene]) if own[gene] > 0 else _ZERO
 
 
 @kernel

@@ -8,6 +8,8 @@ from functools import partial
 import numpy as np
 from scipy.cluster import hierarchy
 
+from ..._numerics.sparse import select_columns
+from ..._numerics.workers import spaced
 from .floors import GENE_ERROR, Floors, deepest_floors, purity, slope_of_floors, sum_where
 from .spill import MAX_WEIGHT, FloorCounts, Spill, fit_spill
 from .strata import Strata
@@ -18,6 +20,8 @@ N_KINDS = 24
 MIN_MOLECULES, MIN_MARKERS, MARKERS_PER_KIND = 200, 5, 10
 #: Floors are not soup if their `slope_of_floors` reaches this.
 SLOPED = 1.8
+#: Nor are they if their `_evenness` is below this.
+EVEN = 0.7
 #: A marker that gets this many times as high as its floor is taken to be off there, without further proof, provided
 #: that this share of all markers lie on the same floor.
 PLAIN_HEIGHT, PLAIN_SHARE = 60, 0.3
@@ -108,9 +112,27 @@ def fit_soup(strata: Strata, droplets: np.ndarray) -> Soup | None:
     molecules *= np.interp(seen.sum(axis=1) / (molecules.sum(axis=1) + 1e-9), SEEN, (0, 1))[:, None]
 
     exposure = strata.exposures.sum(axis=0) @ spill.of_state
+    if _evenness(strata, is_ambient, molecules / (exposure[:, None] + 1e-9), spill.of_state) < EVEN:
+        return None
     dose_rates = np.outer(molecules.sum(axis=1) / (exposure + 1e-9), spill.of_state)
     heights = floors.height[is_pure > 0.5]
     return Soup(molecules, dose_rates, is_ambient, totals, _is_plain(heights, floors.is_marker.sum()))
+
+
+def _evenness(strata: Strata, is_ambient: np.ndarray, rates: np.ndarray, of_state: np.ndarray) -> float:
+    """The detections on the floors, over those that soup would give. `rates` is runs × genes, for an exposure of one.
+
+    Bursts of expression and pieces of other cells bring several molecules at once, and so leave more zeros.
+    """
+    genes = spaced(np.flatnonzero(is_ambient.any(axis=0)), 400)
+    cells = spaced(np.arange(len(strata.run)), 2000)
+    state = strata.state[cells]
+    expected = (strata.exposure[cells] * of_state[state])[:, None] * rates[:, genes][strata.run[cells]]
+    # Where several molecules are expected, zeros say more about the spread of the doses.
+    is_used = is_ambient[:, genes][state] & (expected < 0.5)
+    n_detected = np.count_nonzero(select_columns(strata.counts, cells, genes).toarray()[is_used])
+    upper_limit = n_detected + 2 * np.sqrt(n_detected) + 4
+    return upper_limit / max(-np.expm1(-expected[is_used]).sum(), upper_limit)
 
 
 def _is_plain(heights: np.ndarray, n_markers: int) -> bool:
