@@ -53,7 +53,7 @@ def predictors(folder: Folder) -> None:
         adata = trial.seen.copy()
         if added == "network":
             sit.tl.add_network(adata, folder.published_network)
-        sit.pp.impute(adata, subspaces=added == "subspaces")
+        sit.pp.impute(adata, keep_ambient=True, subspaces=added == "subspaces")
         result = adata.layers["imputed"].toarray()
         scores = {label: f"{_recovery(trial, seen, result, genes):.4f}" for label, genes in subsets.items()}
         rows.append({"data": "pbmc3k", "added": added} | scores)

@@ -167,7 +167,7 @@ def product(function: str = "impute") -> Imputer:
 
     def imputer(adata: ad.AnnData) -> np.ndarray | sp.spmatrix:
         adata = adata.copy()
-        options = {"keep_ambient": True} if function == "denoise" else {}
+        options = {"keep_ambient": True} if function in ("impute", "denoise") else {}
         getattr(sit.pp, function)(adata, key_added="answer", **options)
         return adata.layers["answer"]
 

@@ -188,7 +188,7 @@ def options_for(function: Callable[..., Any], common: Mapping[str, Any]) -> dict
         return {}
     fixed = function.keywords if isinstance(function, partial) else {}
     options = {name: value for name, value in common.items() if name not in fixed} | _GIVEN
-    if _name_of(function) == "denoise":
+    if _name_of(function) in DEFAULT_METHODS:
         options["keep_ambient"] = True  # as the hidden molecules do
     return options
 

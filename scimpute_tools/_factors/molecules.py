@@ -52,8 +52,13 @@ def parts_of(expected: np.ndarray, noise: Noise) -> Parts:
     return parts
 
 
-def behind_zeros(expected: np.ndarray, noise: Noise) -> np.ndarray:
-    """In place: what a sequencer would count again where it counted nothing, or zero if that is ambient alone."""
+def behind_zeros(expected: np.ndarray, noise: Noise, keep_ambient: bool) -> np.ndarray:
+    """In place: what a sequencer would count again where it counted nothing.
+
+    Where that is ambient alone, it is zero, unless `keep_ambient`.
+    """
+    if keep_ambient:
+        noise = noise._replace(soup=np.zeros_like(noise.soup))
     _behind_zeros(expected, noise)
     return expected
 
@@ -135,12 +140,15 @@ def _parts(expected: np.ndarray, noise: Noise, own: np.ndarray, ambient: np.ndar
 def _behind_zeros(expected: np.ndarray, noise: Noise) -> None:
     scratch = np.empty((3, expected.shape[1]), np.float32)
     own, ambient, phi = scratch[0], scratch[1], scratch[2]
+    dispersion, usual_count = noise.dispersion, noise.usual_count
     for cell in range(len(expected)):
         row = expected[cell]
         _split(row, noise, cell, own, ambient, phi)
         for gene in range(len(row)):
-            # The ambient part is damped too, so that the fill cannot be too high where the split is wrong.
-            row[gene] = (own[gene] + ambient[gene]) / (_ONE + phi[gene]) if own[gene] > 0 else _ZERO
+            # The zero lowers the ambient part too, so that a fill cannot be too high where the split is wrong.
+            level = own[gene] + ambient[gene]
+            fill = level / (_ONE + _dispersion(level, dispersion[gene], usual_count[gene]))
+            row[gene] = fill if own[gene] > 0 else _ZERO
 
 
 @kernel

@@ -163,6 +163,9 @@ def _summary(sample: GeneSample, evidence: np.ndarray, statistics: Statistics, f
         log_likelihoods = (np.cumsum(slopes, axis=0) - slopes / 2) * np.log(DISPERSIONS[1] / DISPERSIONS[0])
         dispersion = np.zeros(len(level))
         dispersion[sample.tested] = DISPERSIONS @ posterior(log_likelihoods)
+        if np.quantile(dispersion[sample.tested], 0.25) > 1:
+            # Even the steadiest genes are counted in bursts, as on some slides, so φ does not fall with the level.
+            usual_count = np.zeros_like(usual_count)
         dispersion[evidence] *= SELF_PREDICTION
         variance_ratio = 1 + dispersion
     else:

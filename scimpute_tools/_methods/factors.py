@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import Enum, auto
 
 import numpy as np
 
@@ -21,21 +20,13 @@ from .subspaces import find_subspaces
 N_TRAINING_GENES = 500
 
 
-class View(Enum):
+@dataclass(frozen=True)
+class View:
     """What is estimated."""
 
-    FILLS = auto()  # the zeros where a gene is on
-    ZEROS = auto()  # all zeros, for another detector to choose from
-    OWN = auto()  # every entry, as the cell's own molecules
-    COUNTED = auto()  # every entry, as a sequencer would count it
-
-    @classmethod
-    def denoised(cls, keep_ambient: bool) -> View:
-        return cls.COUNTED if keep_ambient else cls.OWN
-
-    @property
-    def denoises(self) -> bool:
-        return self in (View.OWN, View.COUNTED)
+    denoises: bool  # every entry, and not the zeros alone
+    keep_ambient: bool  # as a sequencer would count it, and not the cell's own molecules
+    keep_off: bool = False  # a zero stays where its gene is off. Otherwise another detector chooses among the zeros
 
 
 @dataclass(frozen=True)
@@ -51,17 +42,17 @@ class FactorView:
         return Estimate(values, depth=placed.size / self.model.size_factor)
 
     def _molecules(self, cells: Cells, placed: Placement) -> np.ndarray:
-        expected = self.chosen.rates(placed, placed.size.astype(np.float32), keep_off=self.view is View.FILLS)
+        expected = self.chosen.rates(placed, placed.size.astype(np.float32), keep_off=self.view.keep_off)
         noise = self.chosen.noise(placed)
         if not self.view.denoises:
-            return behind_zeros(expected, noise)
+            return behind_zeros(expected, noise, self.view.keep_ambient)
         counts = select_columns(cells.counts, np.arange(len(cells)), self.genes)
-        return denoised(expected, counts, noise, keep_ambient=self.view is View.COUNTED)
+        return denoised(expected, counts, noise, self.view.keep_ambient)
 
     def _reads(self, cells: Cells, placed: Placement) -> np.ndarray:
         if self.view.denoises:
             return denoised_reads(self.chosen, self.genes, cells, placed)
-        return unlogged(self.chosen.rates(placed, keep_off=self.view is View.FILLS), 1e6 / placed.size)
+        return unlogged(self.chosen.rates(placed, keep_off=self.view.keep_off), 1e6 / placed.size)
 
 
 def view_of(model: FactorModel, wanted: np.ndarray, view: View) -> Fit:

@@ -106,7 +106,9 @@ def _imputed(given: Input, rows: np.ndarray, method: str, columns: np.ndarray) -
     data.obs_names, data.var_names = rows.astype(str), genes.astype(str)  # the user's names may repeat
     function = getattr(pp, method)
     with warnings.catch_warnings(action="ignore", category=ImputationWarning):  # each gene's status says it
-        function(data, mask_var=np.isin(genes, columns), **options_for(function, as_by_default(given, function)))
+        options = options_for(function, as_by_default(given, function))
+        options.pop("keep_ambient", None)  # the pictures show what the user would get
+        function(data, mask_var=np.isin(genes, columns), **options)
     return data
 
 

@@ -29,6 +29,7 @@ def imputed(
     use_raw: bool | None = None,
     gene_symbols: str | None = None,
     output_scale: str = "input",
+    keep_ambient: bool = False,
     n_jobs: int | None = None,
 ) -> AnnData:
     """Get some genes with their zeros filled, to see where they are on.
@@ -37,7 +38,7 @@ def imputed(
 
     Parameters
     ----------
-    {fitted: adata, genes, fitted: layer, fitted: use_raw, gene_symbols, output_scale, n_jobs}
+    {fitted: adata, genes, fitted: layer, fitted: use_raw, gene_symbols, output_scale, keep_ambient, n_jobs}
 
     Returns
     -------
@@ -45,7 +46,7 @@ def imputed(
     says whether each gene was imputed, or why not.
     """
     columns = columns_of(adata, gene_list(genes), layer, use_raw, gene_symbols, n_jobs)
-    return _as_data(adata, columns, *columns.estimated(False, output_scale))
+    return _as_data(adata, columns, *columns.estimated(False, output_scale, keep_ambient))
 
 
 @documented

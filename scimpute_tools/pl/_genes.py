@@ -75,7 +75,7 @@ def genes(
         The layer with the measured values. By default, what the method read.
     {fitted: use_raw, scale, gene_symbols}
     keep_ambient
-        Whether denoised values from the stored model hold the ambient molecules too.
+        Whether values from the stored model hold the ambient molecules too.
     cmap
         A colour map. The default rises from the grey of the zeros, so that a faint value looks faint.
     {size, ax, show}

@@ -49,9 +49,9 @@ def shown_values(
     layers = layer_names(adata)
     has_genes = set(genes) <= set(gene_names(adata, gene_symbols))
     has_model = keys.FACTORS in adata.uns
-    # A denoised layer stands in for the model only if it treats ambient RNA as this plot is to.
-    is_alike = record_in(adata, "denoised").get("params", {}).get("keep_ambient", keep_ambient) == keep_ambient
-    fitting = [name for name in layers if has_genes and (is_alike or name != "denoised")]
+    # A layer stands in for the model only if it treats ambient RNA as this plot is to.
+    keeps = {name: record_in(adata, name).get("params", {}).get("keep_ambient", keep_ambient) for name in _VIEWS}
+    fitting = [name for name in layers if has_genes and keeps.get(name, keep_ambient) == keep_ambient]
     from_model = [name for name in results if has_model and name in _VIEWS and name not in fitting]
     for name in results:
         if name in _VIEWS and name not in [*layers, *from_model]:

@@ -38,6 +38,7 @@ def impute(
     use_rep: str | None = None,
     subspaces: bool = False,
     dropouts: Dropouts = "neighbors",
+    keep_ambient: bool = False,
 ) -> AnnData | None:
     """Fill the zeros for which the data give evidence, and keep every measured value.
 
@@ -46,7 +47,7 @@ def impute(
     needs no layer. A model that :func:`~scimpute_tools.tl.fit_factors` has stored for these values is used as it is.
 
     {imputing}
-    {reference, use_rep, subspaces, dropouts}
+    {reference, use_rep, subspaces, dropouts, keep_ambient}
 
     Returns
     -------
@@ -55,7 +56,7 @@ def impute(
     also sets `obs[f"{key_added}_unexplained"]`, and `uns[key_added]["reference"]` says how much that added.
     """
     options, params = split_arguments(locals())
-    result = run_view(adata, "impute", options, params, dropouts, filling(dropouts))
+    result = run_view(adata, "impute", options, params, dropouts, filling(dropouts, keep_ambient))
     stored = adata if result is None else result
     key = key_added or "imputed"
     n_imputed, n_without = ((stored.var[keys.status(key)] == own).sum() for own in (IMPUTED, "no evidence"))
@@ -100,12 +101,12 @@ def denoise(
     None, or a copy if `copy`. Sets what :func:`impute` sets. The layer is dense, unless `mask_var` chooses few genes.
     """
     options, params = split_arguments(locals())
-    return run_view(adata, "denoise", options, params, "all", View.denoised(keep_ambient))
+    return run_view(adata, "denoise", options, params, "all", View(denoises=True, keep_ambient=keep_ambient))
 
 
 def impute_method(data: Input, params: Params) -> Method:
-    return view_method(data, params["dropouts"], filling(params["dropouts"]))
+    return view_method(data, params["dropouts"], filling(params["dropouts"], params["keep_ambient"]))
 
 
 def denoise_method(data: Input, params: Params) -> Method:
-    return view_method(data, "all", View.denoised(params["keep_ambient"]))
+    return view_method(data, "all", View(denoises=True, keep_ambient=params["keep_ambient"]))

@@ -73,7 +73,7 @@ def assess(
     `false_fold`, `marker_leak`, `rare_markers_kept`, `crossed_genes`, `change_spread` and `false_changes`. Sets
     `uns[key_added]`, with that table as `scores`, the overall `verdict` in words, the `advice` for each use, each
     method's `reasons`, the `genes` that each recovers best, scores for each of the `samples`, and each run's
-    `ambient` RNA. `denoise` is scored with `keep_ambient=True`, since the hidden molecules hold ambient ones too.
+    `ambient` RNA. The default methods are scored with `keep_ambient=True`, since hidden molecules are ambient too.
     """
     options, params = split_arguments(locals())
     functions = named(methods, {name: getattr(pp, name) for name in METHODS})

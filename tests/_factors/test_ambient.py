@@ -177,6 +177,9 @@ def test_values_describe_the_cells_own_molecules():
     imputed = sit.get.imputed(adata, adata.var_names).X
     np.testing.assert_array_equal(imputed[counts > 0], counts[counts > 0])
     assert np.mean(imputed[is_off & (counts == 0)] > 0) < 0.01
+    on_floor = is_off & (counts == 0)
+    counted = sit.pp.impute(adata, dropouts="all", keep_ambient=True, copy=True).layers["imputed"]
+    assert np.mean(dense(counted)[on_floor] > 0) > 0.99
 
 
 def empty_droplets(n_droplets, foreign, run=0):
@@ -261,3 +264,10 @@ def test_sorted_populations_lose_next_to_nothing(shared):
 
 def test_a_cell_line_loses_next_to_nothing(shared):
     assert removed(sit.pp.remove_ambient(read(shared / "data" / "papalexi_crispr.h5ad"), copy=True)) < 0.005
+
+
+@pytest.mark.parametrize("name", ["starmap_mpfc", "xenium_breast"])
+def test_the_fills_on_a_slide_are_what_was_hidden(shared, name):
+    scores = sit.tl.assess(read(shared / "data" / f"{name}.h5ad"), n_cells=3000).loc["impute"]
+    assert scores["fill_bias"] == pytest.approx(1, abs=0.2)
+    assert scores["verdict"] == ("helps" if name == "xenium_breast" else "no gain")

@@ -96,7 +96,7 @@ class Columns:
         check_choice("output_scale", output_scale, OUTPUT_SCALES)
         check_output_scale(output_scale, fitted_scale(model_record(self.source.data)))
         usable, wanted = self.model.usable, self.reader.is_expression
-        fit = view_of(self.model, wanted, View.denoised(keep_ambient) if denoise else View.FILLS)
+        fit = view_of(self.model, wanted, View(bool(denoise), keep_ambient, keep_off=not denoise))
         one_group, dtype = np.zeros(len(usable), np.int32), self.measured.dtype
         model = None if denoise is None else fit.model
         filler = Filler([self.reader], [model], one_group, usable, wanted[None], not denoise, True, dtype, output_scale)

@@ -95,9 +95,9 @@ def run_view(
     )
 
 
-def filling(dropouts: Dropouts) -> View:
+def filling(dropouts: Dropouts, keep_ambient: bool) -> View:
     """The model itself knows where a gene is off, so it needs no detector of that kind."""
-    return View.FILLS if uses_neighbors(dropouts) else View.ZEROS
+    return View(denoises=False, keep_ambient=keep_ambient, keep_off=uses_neighbors(dropouts))
 
 
 def view_method(data: Input, dropouts: Dropouts, view: View, subspaces: bool = False) -> Method:
@@ -125,6 +125,6 @@ def _fit_of(data: Input, model: FactorModel, wanted: np.ndarray, view: View) -> 
 
 
 def _ruled(data: Input, dropouts: Dropouts, view: View, estimator: Estimator) -> Method:
-    if view is View.ZEROS:
+    if not (view.denoises or view.keep_off):
         return FillRule(detector_of(data, dropouts)).around(estimator)
     return lambda joint: estimator
