@@ -22,6 +22,8 @@ MIN_MOLECULES, MIN_MARKERS, MARKERS_PER_KIND = 200, 5, 10
 SLOPED = 1.8
 #: Nor are they if their `_evenness` is below this.
 EVEN = 0.7
+#: Nor if less than this share of the cells are of states that several of those markers come from.
+MIN_SOURCE_CELLS, MARKERS_OF_A_SOURCE = 0.22, 3
 #: A marker that gets this many times as high as its floor is taken to be off there, without further proof, provided
 #: that this share of all markers lie on the same floor.
 PLAIN_HEIGHT, PLAIN_SHARE = 60, 0.3
@@ -104,6 +106,10 @@ def fit_soup(strata: Strata, droplets: np.ndarray) -> Soup | None:
     molecules[:, genes] *= 1 + is_pure * (observed - expected) / (expected + GENE_ERROR**-2)
     is_ambient = np.zeros(totals.shape, bool)
     is_ambient[:, genes] = floors.on_floor & (is_pure > 0.5)
+    # A programme that a few cells raise from its resting level, as in a cell line, also has a floor and a peak.
+    is_source = floors.at_peak[:, is_pure > 0.5].sum(axis=1) >= MARKERS_OF_A_SOURCE
+    if strata.share_of_cells[is_source].sum() < MIN_SOURCE_CELLS and not is_foreign[genes][is_pure > 0.5].any():
+        return None
 
     at_peak = np.zeros(totals.shape, bool)
     at_peak[:, genes] = floors.at_peak
