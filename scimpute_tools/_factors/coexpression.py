@@ -19,7 +19,7 @@ from .._numerics.sparse import column_sums, membership, scale_rows
 from .._numerics.workers import Workers, slices, spaced
 from .genes import GeneModel
 from .model import FactorModel
-from .refinement import Placement
+from .placement import Placement
 from .sample import exposure_of
 from .shrinkage import posterior
 

@@ -20,7 +20,7 @@ from .._numerics.workers import spaced
 from .genes import GeneModel
 from .landmarks import evenly, fit_landmarks
 from .model import FactorModel
-from .refinement import Placement
+from .placement import Placement
 from .sample import MIN_GENES, Signal
 
 N_COORDINATES = 100

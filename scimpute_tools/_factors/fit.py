@@ -25,7 +25,7 @@ from .summary import Statistics, summarize, summarize_again
 
 #: With the intercept, the loadings fill whole vector registers.
 RESOLUTION = Resolution(n_landmarks=384, n_genes=2000, n_factors=31, share=0.55, floor=0.2)
-#: Where compartments take care of the rare types, smoother global factors recover more, and need fewer genes.
+#: Where compartments have the cells to take care of the rare types, smoother global factors recover more.
 COARSE = replace(RESOLUTION, n_genes=1024, floor=1.3)
 #: The global PCA is full if held-out genes confirm this share of its last component.
 FULL = 0.2
@@ -61,7 +61,8 @@ def fit_globally(dataset: Dataset, network: sp.csr_matrix | None, further: Furth
     may_divide = may_be_divided(dataset, folds)
     evidence = fold_evidence(sample, folds, 1 - LOCAL_ERRORS if may_divide else 1, dataset)
     is_divided = may_divide and evidence.any()
-    encoded = fit_encoder(sample, folds, evidence, COARSE if is_divided else RESOLUTION, further, dataset)
+    is_coarse = is_divided and (len(dataset) > 2 * COMPARTMENT_CELLS or is_full(folds))
+    encoded = fit_encoder(sample, folds, evidence, COARSE if is_coarse else RESOLUTION, further, dataset)
     removed = removed_axes(sample, folds, dataset.workers) if is_divided else None
     sampled = Placement.of(sample.cells.rows, sample.signal.size, sample.group, encoded.factors)
     size = common_size(sample.cells)
@@ -104,4 +105,8 @@ def may_be_divided(dataset: Dataset, folds: Folds) -> bool:
     """
     groups = dataset.groups
     enough = COMPARTMENT_CELLS / 2 if groups.are_named and groups.are_several else COMPARTMENT_CELLS
-    return len(dataset) > enough or bool(folds.signal_share[-1] > FULL)
+    return len(dataset) > enough or is_full(folds)
+
+
+def is_full(folds: Folds) -> bool:
+    return bool(folds.signal_share[-1] > FULL)

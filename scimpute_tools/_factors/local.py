@@ -31,6 +31,9 @@ PCA_GENES = 1200
 MIN_CELLS = 100
 #: Held-out genes confirm a component if they show this share of its variance.
 CONFIRMED = 0.05
+#: A compartment keeps one component for so many genes that a cell detects. More would spell out a shallow cell's own
+#: counts, and each gene would then predict itself.
+DETECTIONS_PER_COMPONENT = 8
 #: Of subspace iteration.
 ROUNDS = 3
 #: About how many cells stand for a compartment when the model so far is evaluated.
@@ -82,7 +85,8 @@ def fit_compartment(
     signal = Signal.of(cells, placed.size, model.umi)
     moments = Moments.of(signal)
     sample = _variable_genes(model, cells, placed.group, signal, moments, removed)
-    found = None if sample is None else _fit_factors(*sample, seed)
+    most_components = int(np.ceil(signal.values.nnz / len(cells) / DETECTIONS_PER_COMPONENT))
+    found = None if sample is None else _fit_factors(*sample, most_components, seed)
     evidence = np.empty(0, np.int64)
     varying = np.flatnonzero(model.genes.evidence)
     if found is None:
@@ -144,7 +148,7 @@ def _variable_genes(
     return genes, sample if removed is None else without_batches(sample, signal, removed)
 
 
-def _fit_factors(genes: np.ndarray, sample: Sample, seed: int) -> LocalFactors | None:
+def _fit_factors(genes: np.ndarray, sample: Sample, most_components: int, seed: int) -> LocalFactors | None:
     held_out = held_out_pca(sample, deal_genes(sample) == 0, random_start(sample, seed, 0), ROUNDS)
     shares = held_out.confirmed / (held_out.variance + 1e-9)
     n_confirmed = int(np.count_nonzero(shares > CONFIRMED))
@@ -153,7 +157,9 @@ def _fit_factors(genes: np.ndarray, sample: Sample, seed: int) -> LocalFactors |
     # One fold gives a noisy share for each component, so they are made to fall, as the true ones do.
     falling = np.sort(shares.clip(0, 1))[::-1]
     all_genes = np.ones(len(genes), bool)
-    axes, signal_share = with_responses(sample, *fit_pca(sample, held_out.points, falling, SERIAL))
+    axes, signal_share = fit_pca(sample, held_out.points, falling, SERIAL)
+    leading = np.ascontiguousarray(axes[:, :most_components])
+    axes, signal_share = with_responses(sample, leading, signal_share[:most_components])
     projection = Projection(sample.gene_scale, sample.feature_means, axes)
     points = projection(sample.features.by_cell)
     profiles, landmark_of = fit_profiles(sample, all_genes, points, signal_share, RESOLUTION, seed, SERIAL)

@@ -12,7 +12,7 @@ from .._engine.fill import add_columns
 from .._numerics.sparse import column_sums, scale_rows
 from .._numerics.workers import slices, spaced
 from .model import FactorModel
-from .refinement import Placement
+from .placement import Placement
 from .sample import Signal
 
 #: The weight of a measured logarithm in its denoised value. Reads cannot tell how much of it is the cell's own signal.

@@ -17,7 +17,6 @@ from .encoder import Encoder
 from .genes import multiply_by_exp
 from .landmarks import landmark_shares
 from .placement import Members
-from .placement import Placement as Placement
 from .sample import Signal
 
 #: The parent of the compartments at the first depth.

@@ -11,7 +11,7 @@ from .._engine.model import IMPUTED, Estimate, Fit
 from .._factors.logarithms import denoised_reads
 from .._factors.model import FactorModel
 from .._factors.molecules import behind_zeros, denoised
-from .._factors.refinement import Placement
+from .._factors.placement import Placement
 from .._factors.sample import Sample
 from .._numerics.sparse import select_columns
 from .._numerics.workers import Workers, spaced

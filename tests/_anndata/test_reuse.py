@@ -14,7 +14,8 @@ import scimpute_tools as sit
 
 def with_soup():
     adata, rng = cell_types((250, 200, 150), n_genes=200), np.random.default_rng(1)
-    counts = rng.poisson(adata.layers["truth"] * np.where(adata.var["marker_of"] >= 0, 8, 1))
+    marker_of, label = adata.var["marker_of"].to_numpy(), adata.obs[["label"]].astype(int).to_numpy()
+    counts = rng.poisson(adata.layers["truth"] * np.where(marker_of >= 0, 8 * (marker_of == label), 1))
     dose = 0.12 * counts.sum(axis=1) * rng.lognormal(0, 0.6, adata.n_obs)
     adata.X = sp.csr_matrix(counts + rng.poisson(np.outer(dose, counts.sum(axis=0) / counts.sum())), dtype=np.float32)
     adata.obs["arm"], adata.obs["side"] = np.resize(["a", "b"], 600), np.resize(["l", "l", "r"], 600)

@@ -95,10 +95,12 @@ def test_an_unfiltered_matrix_gives_the_cells_what_they_get_alone(shared):
     empty = droplets(cells.X, rng.geometric(0.2, 100_000), rng)
     genes = ["CD3D", "MS4A1", "LYZ"]
     unfiltered = ad.AnnData(sp.vstack([cells.X, empty], "csr", np.float32), var=cells.var[[]])
-    due = dense(sit.pp.impute(cells.copy(), mask_var=genes, copy=True)[:, genes].layers["imputed"])
-    direct = sit.pp.impute(unfiltered, mask_var=genes, copy=True)[:, genes].layers["imputed"]
+    # The empty droplets rightly change the soup, and nothing else.
+    options = {"mask_var": genes, "keep_ambient": True, "copy": True}
+    due = dense(sit.pp.impute(cells.copy(), **options)[:, genes].layers["imputed"])
+    direct = sit.pp.impute(unfiltered, **options)[:, genes].layers["imputed"]
     sit.tl.fit_factors(unfiltered)
-    for found in (dense(direct), dense(sit.get.imputed(unfiltered, genes).X)):
+    for found in (dense(direct), dense(sit.get.imputed(unfiltered, genes, keep_ambient=True).X)):
         np.testing.assert_allclose(found[:900], due, atol=0.02, rtol=0.02)
         np.testing.assert_array_equal(found[900:], dense(unfiltered[900:, genes].X))
 

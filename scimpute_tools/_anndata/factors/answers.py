@@ -13,7 +13,7 @@ from anndata import AnnData
 
 from ..._engine.memory import require_memory
 from ..._factors.model import FactorModel
-from ..._factors.refinement import Placement
+from ..._factors.placement import Placement
 from ..._factors.sample import exposure_of
 from ..._numerics.sparse import membership, scale_rows
 from ..._numerics.workers import Workers, serial_libraries, slices, spaced

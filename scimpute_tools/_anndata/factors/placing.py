@@ -17,6 +17,7 @@ from ..._factors.fit import fit_factor_model
 from ..._factors.groups import refine_groups
 from ..._factors.logarithms import with_linear_totals
 from ..._factors.model import FactorModel
+from ..._factors.placement import Placement
 from ..._factors.prior import WithPrior, unexplained_cells
 from ..._factors.sample import MIN_CELLS, MIN_GENES, Signal, exposure_of
 from ..._factors.transfer import adapted
@@ -103,10 +104,13 @@ def in_reference(data: Input, reference: AnnData, key: str, runs: Runs) -> Facto
     with serial_libraries():
         cells = dataset.take(spaced(dataset.rows, PROBE_CELLS))
         model = _over_shared_genes(reference, data, cells)
-        places = _known_groups(model, columns_of(record["params"].get("batch_key")), data, cells)
+        were_fitted = _were_fitted(model.known, reference)
+        places = _groups_by_name(model, columns_of(record["params"].get("batch_key")), data)
+        if data.options.auto_batches and not were_fitted:
+            places = _confirmed_groups(model, places, data, cells)
         model = with_all_cells(model.with_groups(places, data.group_of), data)
         is_new_batch = data.is_grouped & (places < 0)
-        own = None if _were_fitted(model, dataset, reference) else _own_model(data)
+        own = None if were_fitted else _own_model(data)
         if own is None:
             model = _without_own_model(model, dataset, is_new_batch)
         else:
@@ -116,13 +120,13 @@ def in_reference(data: Input, reference: AnnData, key: str, runs: Runs) -> Facto
     return model
 
 
-def _were_fitted(model: FactorModel, dataset: Dataset, reference: AnnData) -> bool:
+def _were_fitted(probes: Placement, reference: AnnData) -> bool:
     """Whether these are cells of the reference itself, to which their counts can add nothing. A few of them tell."""
     factors = reference.obsm.get(keys.CELL_FACTORS)
     sizes = reference.obs.get(keys.of(keys.FACTORS, "size"))
     if factors is None or sizes is None or keys.OWN_MODEL in model_record(reference):
         return False
-    placed = model.known[spaced(dataset.rows, TWIN_CELLS)]
+    placed = probes[spaced(np.arange(len(probes)), TWIN_CELLS)]
     for size, place in zip(placed.size, placed.factors, strict=True):
         of_that_size = np.asarray(factors)[abs(sizes.to_numpy() - size) < 1e-4 * size]
         if of_that_size.shape[1:] != place.shape or not (abs(of_that_size - place) < 1e-3).all(axis=1).any():
@@ -194,15 +198,18 @@ def _over_shared_genes(reference: AnnData, data: Input, cells: Cells) -> FactorM
     return over(genes) if genes.absent.any() else model
 
 
-def _known_groups(model: FactorModel, columns: list[str], data: Input, cells: Cells) -> np.ndarray:
+def _groups_by_name(model: FactorModel, columns: list[str], data: Input) -> np.ndarray:
     """Each group's place among those of the reference, whose `batch_key` was `columns`; or -1."""
-    nowhere = np.full(len(data.group_names), -1)
     if not columns or columns_of(data.options.batch_key) != columns:
-        return nowhere
-    places = places_by_name(pd.Index(data.group_names), pd.Index(model.group_names))
-    if not data.options.auto_batches or (places < 0).all():
+        return np.full(len(data.group_names), -1)
+    return places_by_name(pd.Index(data.group_names), pd.Index(model.group_names))
+
+
+def _confirmed_groups(model: FactorModel, places: np.ndarray, data: Input, cells: Cells) -> np.ndarray:
+    """Two studies may each have a batch "1". A group is the reference's only if its levels there fit it better."""
+    if (places < 0).all():
         return places
-    # Two studies may each have a batch "1". A group is the reference's only if its levels there fit it better.
+    nowhere = np.full(len(places), -1)
     gains = _log_likelihoods(model.with_groups(places, data.group_of), cells)
     gains -= _log_likelihoods(model.with_groups(nowhere, data.group_of), cells)
     return np.where(np.bincount(data.group_of[cells.rows], gains, len(places)) >= 0, places, -1)

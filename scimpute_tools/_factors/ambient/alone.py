@@ -7,7 +7,7 @@ import numpy as np
 from ..._numerics.workers import Workers, slices
 from ..landmarks import evenly
 from ..model import FactorModel
-from ..refinement import Placement
+from ..placement import Placement
 from .floors import log_likelihood
 from .strata import Strata
 
