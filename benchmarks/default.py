@@ -39,7 +39,10 @@ def reads(folder: Folder) -> None:
             rows.append(
                 {"data": name, "given": "as they are" if unlogged else "logged", "ARI before": runs["ari_before"][0]}
                 | {f"after, seed {seed}": ari for seed, ari in runs["ari"].items()}
-                | {"false_markers, at most": runs["false_markers"].max()}
+                | {
+                    "silhouette_gain": runs["silhouette_gain"].mean(),
+                    "false_markers, at most": runs["false_markers"].max(),
+                }
             )
     write_table("default_reads", rows)
 

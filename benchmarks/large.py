@@ -150,6 +150,15 @@ def _models(folder: Folder, n_cells: int) -> Iterator[dict[str, object]]:
             row["of the input"] = target.stat().st_size / source.stat().st_size
             yield row | {"kept_rare": in_fresh_process(_kept_rare, target)}
             target.unlink()
+        if n_cells == MODEL_SIZES[-1]:
+            _cleaning(source, target, row)
+
+
+def _cleaning(source: Path, target: Path, of_fit: dict[str, object]) -> None:
+    rows = [{"command": "fit"} | {name: of_fit[name] for name in ("wall s", "CPU over wall", "peak GB", "output GB")}]
+    rows.append({"command": "remove_ambient"} | _run("impute", source, target, "--method", "remove_ambient"))
+    write_table("large_ambient", rows)
+    target.unlink()
 
 
 def _layer(folder: Folder, n_cells: int) -> dict[str, float]:

@@ -17,7 +17,7 @@ import scipy.sparse as sp
 from scipy import stats
 from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
-from sklearn.metrics import adjusted_rand_score
+from sklearn.metrics import adjusted_rand_score, silhouette_score
 
 N_DECOYS = 500
 DISPERSION = 2.0  # of every second decoy, so that variance alone does not give them away
@@ -116,6 +116,11 @@ def markers(seen: np.ndarray, hidden: np.ndarray, out: np.ndarray, labels: np.nd
     return {"on_filled": filled[on].sum() / zeros[on].sum(), "off_kept": 1 - filled[off].sum() / zeros[off].sum()}
 
 
+def separation(logged: np.ndarray, labels: np.ndarray) -> float:
+    """The labels' silhouette on 50 principal components. Unlike the ARI of a few dozen cells, it does not jump."""
+    return float(silhouette_score(PCA(50, svd_solver="randomized", random_state=0).fit_transform(logged), labels))
+
+
 def clustering(logged: np.ndarray, labels: np.ndarray) -> float:
     """ARI of k-means with the true k on 50 principal components, as in the scISR paper."""
     points = PCA(50, svd_solver="randomized", random_state=0).fit_transform(logged)
@@ -157,6 +162,7 @@ def score_whole(adata: ad.AnnData, imputer: Imputer, seed: int = 0, unlogged: bo
         out = sp.csr_matrix(imputer(given)).toarray()
     real = out[:, :-N_DECOYS]
     scores = {"ari_before": clustering(logged, labels), "ari": clustering(real, labels)}
+    scores["silhouette_gain"] = separation(real, labels) - separation(logged, labels)
     scores |= false_signal(out[:, -N_DECOYS:], labels) | {"zeros_filled": (real[logged == 0] > 0).mean()}
     return {name: round(float(value), 4) for name, value in scores.items()}
 

@@ -17,7 +17,7 @@ from .._engine.matrix import Matrix
 from .._engine.memory import require_memory
 from .._engine.model import IMPUTED
 from .._factors.fit import fit_factor_model
-from .._factors.model import FactorModel
+from .._factors.model import FittedModel
 from .._factors.sample import common_size
 from .._numerics.sparse import column_sums, per_entry, row_sums, with_data
 from .._numerics.workers import Workers, spaced
@@ -51,12 +51,12 @@ Dropouts: TypeAlias = str | np.ndarray | sp.spmatrix | sp.sparray | Detector
 class NeighborDetector:
     """A zero stays where the factor model has the gene off, and in genes that show no structure."""
 
-    model: FactorModel
+    model: FittedModel
     overall: np.ndarray  # per gene, the share of all cells that detect it
     to_detection: np.ndarray  # per gene: from its rate to minus the log of the chance of a zero, or else to a share
     stored_name: str | None = None  # that of the model, if it was not fitted in this call
     #: The model over the genes that were asked for, since every block asks for the same.
-    _chosen: dict[bytes, FactorModel] = field(default_factory=dict, repr=False)
+    _chosen: dict[bytes, FittedModel] = field(default_factory=dict, repr=False)
 
     @property
     def has_evidence(self) -> np.ndarray:
@@ -90,7 +90,7 @@ def fit_neighbor_detector(joint: Dataset) -> NeighborDetector:
     return neighbor_detector(fit_factor_model(joint), joint)
 
 
-def neighbor_detector(model: FactorModel, joint: Dataset, stored_name: str | None = None) -> NeighborDetector:
+def neighbor_detector(model: FittedModel, joint: Dataset, stored_name: str | None = None) -> NeighborDetector:
     is_cell = model.usable[model.known.rows] | ~model.usable.any()
     overall = (joint.cells_per_gene / len(joint)).astype(np.float32)
     if model.umi:

@@ -18,7 +18,7 @@ from .._numerics.workers import spaced
 from .comparison import WEIGHTS, Comparison
 from .genes import GeneModel
 from .groups import shrunk_ratios
-from .model import FactorModel, Parameters
+from .model import FactorModel, FittedModel
 from .prior import Prior, WithPrior, with_prior
 from .sample import MIN_CELLS, exposure_of, sample_size
 from .shrinkage import posterior
@@ -36,7 +36,7 @@ FEW_DETECTIONS = 3.0
 DETECTED_LOGARITHM = 5.0
 
 
-def with_reference(own: FactorModel, reference: FactorModel, dataset: Dataset, is_new_batch: np.ndarray) -> WithPrior:
+def with_reference(own: FittedModel, reference: FittedModel, dataset: Dataset, is_new_batch: np.ndarray) -> WithPrior:
     """Both models know all cells. `is_new_batch` says of each group that its shifts from the reference are no fault."""
     cells = replace(dataset, samples={}).sample(min(sample_size(dataset), SAMPLE_CELLS))
     sample = own.known[cells.rows]
@@ -91,7 +91,7 @@ class _Kinds:
 
 
 def _levels_of_rare_genes(
-    own: FactorModel, reference: FactorModel, kinds: _Kinds, ratio: np.ndarray, dataset: Dataset
+    own: FittedModel, reference: FittedModel, kinds: _Kinds, ratio: np.ndarray, dataset: Dataset
 ) -> np.ndarray:
     """The reference's mean rate in these cells, for genes that are too rare in them to have a level of their own."""
     expected = kinds.borrowed.sum(axis=0)
@@ -107,7 +107,7 @@ def may_be_unseen(genes: GeneModel, expected: np.ndarray, umi: bool) -> np.ndarr
     return genes.evidence & (detections < FEW_DETECTIONS)
 
 
-def _degrees_of_freedom(own: FactorModel, rows: np.ndarray) -> np.ndarray:
+def _degrees_of_freedom(own: FittedModel, rows: np.ndarray) -> np.ndarray:
     """Per gene, of its global loadings. Those of the compartments are left out, which errs towards the own model."""
     genes, placed = own.genes, own.known[spaced(rows, SAMPLE_CELLS)]
     exposure = exposure_of(placed.size, own.umi) * (len(rows) / len(placed))
@@ -121,7 +121,7 @@ def _degrees_of_freedom(own: FactorModel, rows: np.ndarray) -> np.ndarray:
     return freedom
 
 
-def _shifted(reference: FactorModel, ratio: np.ndarray) -> Parameters:
+def _shifted(reference: FittedModel, ratio: np.ndarray) -> FactorModel:
     """The reference at the cells' levels, and for their sizes, which its own may count over other genes."""
     if reference.umi:
         ratio = ratio * np.float32(reference.size_factor)

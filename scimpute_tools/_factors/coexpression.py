@@ -18,7 +18,7 @@ from .._jit import kernel
 from .._numerics.sparse import column_sums, membership, scale_rows
 from .._numerics.workers import Workers, slices, spaced
 from .genes import GeneModel
-from .model import FactorModel
+from .model import FittedModel
 from .placement import Placement
 from .sample import exposure_of
 from .shrinkage import posterior
@@ -54,7 +54,7 @@ class WeakGenes:
 class Rates:
     """The model's values of some genes in some cells."""
 
-    model: FactorModel
+    model: FittedModel
     cells: Placement
     workers: Workers
     weak: WeakGenes | None = None

@@ -15,7 +15,7 @@ from .._numerics.elementary import log
 from .._numerics.products import rows_of
 from .._numerics.sparse import add_rows
 from .._numerics.workers import Workers, slices
-from .model import FactorModel
+from .model import FittedModel
 from .sample import Signal, exposure_of
 from .transfer import Clusters
 
@@ -41,7 +41,7 @@ class Comparison:
 
     @classmethod
     def of(
-        cls, own: FactorModel, reference: FactorModel, cells: Cells, clusters: Clusters, workers: Workers
+        cls, own: FittedModel, reference: FittedModel, cells: Cells, clusters: Clusters, workers: Workers
     ) -> Comparison:
         signal = Signal.of(cells, own.known.size[cells.rows], own.umi)
         of_chunk = partial(_of_chunk, own, reference, cells.rows, signal.values, clusters)
@@ -65,7 +65,7 @@ class Comparison:
 
 
 def _of_chunk(
-    own: FactorModel, reference: FactorModel, rows: np.ndarray, values: sp.csr_matrix, clusters: Clusters, chunk: slice
+    own: FittedModel, reference: FittedModel, rows: np.ndarray, values: sp.csr_matrix, clusters: Clusters, chunk: slice
 ) -> tuple[np.ndarray, list[np.ndarray]]:
     """The three totals of a `Comparison`, and for a few cells at a time both expectations at their non-zero values."""
     totals = np.zeros((3, len(clusters), values.shape[1]), np.float32)

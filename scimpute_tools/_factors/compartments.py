@@ -21,7 +21,7 @@ from .folds import Folds
 from .landmarks import evenly
 from .local import CONFIRMED, LocalFit, fit_compartment
 from .local_loadings import shrunk_loadings
-from .model import Parameters
+from .model import FactorModel
 from .placement import N_LOCAL_FACTORS, Members, Placement
 from .refinement import ROOT, Compartment, LocalEncoder, shares_among
 
@@ -58,8 +58,8 @@ def first_division(landmarks: np.ndarray, folds: Folds, dataset: Dataset) -> Div
 
 
 def refine_compartments(
-    model: Parameters, sampled: Placement, first: Division, dataset: Dataset, removed: Projection | None = None
-) -> tuple[Parameters, Placement]:
+    model: FactorModel, sampled: Placement, first: Division, dataset: Dataset, removed: Projection | None = None
+) -> tuple[FactorModel, Placement]:
     """`model` with compartments, and the `sampled` cells and many others in it.
 
     `first` divides the global factors. `removed` is what the user's embedding lacks, if there is one.
@@ -91,7 +91,7 @@ def _candidates(dataset: Dataset) -> Dataset:
     return replace(dataset, rows=dataset.rows[np.isin(run_of_cell, runs)])
 
 
-def _sample(model: Parameters, placed: Placement, number: int) -> np.ndarray:
+def _sample(model: FactorModel, placed: Placement, number: int) -> np.ndarray:
     """A compartment's sample, as positions among the cells. Its landmarks share it equally, to keep rare types."""
     cells = placed.members[number].cells
     if len(cells) <= SAMPLE_CELLS:
@@ -103,7 +103,7 @@ def _sample(model: Parameters, placed: Placement, number: int) -> np.ndarray:
 
 
 def _fit_each(
-    model: Parameters,
+    model: FactorModel,
     placed: Placement,
     samples: Mapping[int, np.ndarray],
     error_share: float,
@@ -120,7 +120,7 @@ def _fit_each(
     return dict(sorted(zip(largest_first, dataset.workers.map(fit, largest_first, "Refining"), strict=True)))
 
 
-def _with_fits(model: Parameters, fits: Mapping[int, LocalFit], workers: Workers) -> Parameters:
+def _with_fits(model: FactorModel, fits: Mapping[int, LocalFit], workers: Workers) -> FactorModel:
     evidence = model.genes.evidence.copy()
     for fit in fits.values():
         evidence[fit.evidence] = True
@@ -133,7 +133,7 @@ def _with_fits(model: Parameters, fits: Mapping[int, LocalFit], workers: Workers
 
 
 def _with_local_factors(
-    model: Parameters,
+    model: FactorModel,
     placed: Placement,
     fits: Mapping[int, LocalFit],
     samples: Mapping[int, np.ndarray],
@@ -161,7 +161,7 @@ def _with_local_factors(
 
 
 def _encode_locally(
-    model: Parameters, wanted: Mapping[int, tuple[LocalEncoder, np.ndarray]], cells: Cells
+    model: FactorModel, wanted: Mapping[int, tuple[LocalEncoder, np.ndarray]], cells: Cells
 ) -> dict[int, tuple[np.ndarray, np.ndarray]]:
     """By compartment: those of its `wanted` rows that are among the cells, and their factors."""
     signal = model.signal_of(cells)
@@ -173,7 +173,7 @@ def _encode_locally(
     return found
 
 
-def _further_divisions(model: Parameters, placed: Placement, fits: Mapping[int, LocalFit]) -> dict[int, Division]:
+def _further_divisions(model: FactorModel, placed: Placement, fits: Mapping[int, LocalFit]) -> dict[int, Division]:
     """Of the compartments in which held-out genes confirm more than the factors can hold, the fullest first."""
     found = {number: fit.found for number, fit in fits.items() if fit.found is not None}
     room = MAX_ENCODERS - sum(compartment.local is not None for compartment in model.compartments)
@@ -194,7 +194,7 @@ def members_of(placed: Placement, number: int) -> tuple[np.ndarray, np.ndarray]:
     return placed.members[number].cells, placed.members[number].membership
 
 
-def factors_in(model: Parameters, placed: Placement, number: int, cells: np.ndarray) -> np.ndarray:
+def factors_in(model: FactorModel, placed: Placement, number: int, cells: np.ndarray) -> np.ndarray:
     """Some members' factors in a compartment, or in its nearest ancestor that has any."""
     while number != ROOT and not model.compartments[number].n_factors:
         number = model.compartments[number].parent
@@ -206,8 +206,8 @@ def factors_in(model: Parameters, placed: Placement, number: int, cells: np.ndar
 
 
 def divided(
-    model: Parameters, placed: Placement, plan: Mapping[int, Division], workers: Workers
-) -> tuple[Parameters, Placement]:
+    model: FactorModel, placed: Placement, plan: Mapping[int, Division], workers: Workers
+) -> tuple[FactorModel, Placement]:
     """The model and its cells with more compartments, which change nothing yet. `plan` is by their parents."""
     compartments = list(model.compartments)
     members = dict(placed.members)
@@ -220,7 +220,7 @@ def divided(
 
 
 def _children(
-    model: Parameters, placed: Placement, parent: int, division: Division, workers: Workers
+    model: FactorModel, placed: Placement, parent: int, division: Division, workers: Workers
 ) -> list[tuple[Compartment, Members]]:
     cells, membership = members_of(placed, parent)
     factors = factors_in(model, placed, parent, cells)

@@ -19,7 +19,7 @@ from .._numerics.sparse import select_columns
 from .._numerics.workers import spaced
 from .genes import GeneModel
 from .landmarks import evenly, fit_landmarks
-from .model import FactorModel
+from .model import FittedModel
 from .placement import Placement
 from .sample import MIN_GENES, Signal
 
@@ -46,12 +46,12 @@ class LoggedProfiles:
     """
 
     genes: np.ndarray
-    model: FactorModel  # over those genes
+    model: FittedModel  # over those genes
     own_weight: np.ndarray  # per gene
     depth: float
 
     @classmethod
-    def of(cls, model: FactorModel, genes: np.ndarray) -> LoggedProfiles:
+    def of(cls, model: FittedModel, genes: np.ndarray) -> LoggedProfiles:
         # Without the groups' effects, so that no label in `obs` can set cells apart that their counts do not.
         chosen = model.with_genes(genes).pooled()
         dispersion = chosen.genes.dispersion

@@ -25,7 +25,7 @@ from .compartments import Division, divided, factors_in, members_of
 from .effects import GroupEffects
 from .lacking import lacking_shares, share_log_likelihoods, with_lacking
 from .landmarks import fit_landmarks
-from .model import FactorModel, Parameters
+from .model import FactorModel, FittedModel
 from .placement import Placement
 from .refinement import ROOT, leaves_of
 from .sample import Signal, exposure_of
@@ -88,7 +88,7 @@ class Common:
     threshold: float  # of a branch's deviance
 
 
-def with_states(model: Parameters, placed: Placement, dataset: Dataset) -> tuple[Parameters, Placement]:
+def with_states(model: FactorModel, placed: Placement, dataset: Dataset) -> tuple[FactorModel, Placement]:
     """With the smallest compartments divided once more, into ones that only locate the groups' effects."""
     state_cells = max(STATE_CELLS, len(placed) / MAX_STATES)
     leaves = leaves_of(model.compartments).tolist() or [ROOT]
@@ -104,14 +104,14 @@ def with_states(model: Parameters, placed: Placement, dataset: Dataset) -> tuple
     return divided(model, placed, plan, dataset.workers)
 
 
-def refine_groups(model: FactorModel, dataset: Dataset, among_themselves: bool = True) -> FactorModel:
+def refine_groups(model: FittedModel, dataset: Dataset, among_themselves: bool = True) -> FittedModel:
     """`model` with effects for the groups of the dataset's cells, all of which it knows."""
     known = model.known
     placed = known if len(known) == len(dataset) else known[np.searchsorted(known.rows, dataset.rows)]
     return replace(model, effects=fit_effects(model, placed, dataset, among_themselves))
 
 
-def fit_effects(model: Parameters, placed: Placement, dataset: Dataset, among_themselves: bool = True) -> GroupEffects:
+def fit_effects(model: FactorModel, placed: Placement, dataset: Dataset, among_themselves: bool = True) -> GroupEffects:
     """The model's effects, plus those of the groups of the dataset's cells, which are the `placed` ones.
 
     `among_themselves`, groups are compared with each other, so that what the model misses in all is no group's effect.
@@ -156,7 +156,7 @@ def fit_effects(model: Parameters, placed: Placement, dataset: Dataset, among_th
     return replace(model.effects, table=model.effects.table + found)
 
 
-def _tree_of(model: Parameters, placed: Placement) -> Tree:
+def _tree_of(model: FactorModel, placed: Placement) -> Tree:
     leaves, leaf_of = np.unique(_main_leaves(model, placed), return_inverse=True)
     if len(leaves) == 1:
         return Tree(leaves, leaf_of, np.empty((0, 2), np.int64))
@@ -169,7 +169,7 @@ def _tree_of(model: Parameters, placed: Placement) -> Tree:
     return Tree(leaves[order], position[leaf_of], np.array(spans))
 
 
-def _main_leaves(model: Parameters, placed: Placement) -> np.ndarray:
+def _main_leaves(model: FactorModel, placed: Placement) -> np.ndarray:
     """For each cell, the smallest compartment in which it has its largest membership; or ROOT."""
     is_leaf = np.zeros(len(model.compartments), bool)
     is_leaf[leaves_of(model.compartments)] = True
@@ -207,7 +207,7 @@ def _chunks(group: np.ndarray, leaf: np.ndarray) -> list[np.ndarray]:
 
 
 def _totals(
-    model: Parameters, placed: Placement, leaf: np.ndarray, pool_centres: np.ndarray, dataset: Dataset
+    model: FactorModel, placed: Placement, leaf: np.ndarray, pool_centres: np.ndarray, dataset: Dataset
 ) -> Totals:
     n_leaves = leaf.max() + 1
     n_genes = len(model.genes.level)

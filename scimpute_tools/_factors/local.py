@@ -18,7 +18,7 @@ from .folds import EvidenceTest, deal_genes, held_out_pca, nuisances, random_sta
 from .landmarks import evenly
 from .local_loadings import LocalRegression, regress_locally
 from .metacells import Metacells
-from .model import Parameters
+from .model import FactorModel
 from .placement import N_LOCAL_FACTORS, Placement
 from .refinement import LocalEncoder
 from .responders import with_responses
@@ -70,7 +70,7 @@ class LocalFit:
 
 
 def fit_compartment(
-    model: Parameters,
+    model: FactorModel,
     cells: Cells,
     placed: Placement,
     named_group: np.ndarray,
@@ -99,7 +99,7 @@ def fit_compartment(
 
 
 def _regress(
-    model: Parameters,
+    model: FactorModel,
     placed: Placement,
     signal: Signal,
     moments: Moments,
@@ -119,7 +119,7 @@ def _regress(
 
 
 def _offsets(
-    model: Parameters, placed: Placement, exposure: np.ndarray, metacells: Metacells, rng: np.random.Generator
+    model: FactorModel, placed: Placement, exposure: np.ndarray, metacells: Metacells, rng: np.random.Generator
 ) -> np.ndarray:
     """Metacells × genes: the totals that the model expects so far, estimated from a few cells of each."""
     order, turn = evenly(metacells.assignment, rng)
@@ -136,7 +136,7 @@ def _offsets(
 
 
 def _variable_genes(
-    model: Parameters, cells: Cells, group: np.ndarray, signal: Signal, moments: Moments, removed: Projection | None
+    model: FactorModel, cells: Cells, group: np.ndarray, signal: Signal, moments: Moments, removed: Projection | None
 ) -> tuple[np.ndarray, Sample] | None:
     """The genes of the compartment's PCA, and the sample over them. None if the cells or the genes are too few."""
     # Genes without evidence stay out of the PCA, so that all of them can be tested on it.
@@ -169,7 +169,7 @@ def _fit_factors(genes: np.ndarray, sample: Sample, most_components: int, seed: 
 
 
 def _new_evidence(
-    model: Parameters,
+    model: FactorModel,
     cells: Cells,
     named_group: np.ndarray,
     signal: Signal,
@@ -183,7 +183,7 @@ def _new_evidence(
     return candidates[test.passed(np.arange(len(candidates)), points, error_share)]
 
 
-def _tested(model: Parameters, moments: Moments) -> np.ndarray:
+def _tested(model: FactorModel, moments: Moments) -> np.ndarray:
     return (moments.detections >= MIN_DETECTIONS) & (model.genes.level > 0)
 
 

@@ -11,7 +11,7 @@ from .._engine.dataset import Dataset
 from .._engine.fill import add_columns
 from .._numerics.sparse import column_sums, scale_rows
 from .._numerics.workers import slices, spaced
-from .model import FactorModel
+from .model import FittedModel
 from .placement import Placement
 from .sample import Signal
 
@@ -21,7 +21,7 @@ OWN_LOGARITHM = 1 / 3
 TOTAL_CELLS = 4000
 
 
-def denoised_reads(model: FactorModel, genes: np.ndarray, cells: Cells, placed: Placement) -> np.ndarray:
+def denoised_reads(model: FittedModel, genes: np.ndarray, cells: Cells, placed: Placement) -> np.ndarray:
     """Cells × `genes`, which are those of the `model`, in the units of the counts."""
     values = model.rates(placed)
     weights = np.full(len(genes), OWN_LOGARITHM, np.float32)
@@ -31,7 +31,7 @@ def denoised_reads(model: FactorModel, genes: np.ndarray, cells: Cells, placed: 
     return values
 
 
-def with_linear_totals(model: FactorModel, dataset: Dataset) -> FactorModel:
+def with_linear_totals(model: FittedModel, dataset: Dataset) -> FittedModel:
     """`model` with the factors that let each denoised gene keep its total on a linear scale.
 
     Averaging logarithms gives a geometric mean, which lies far below the plain one in a gene with many zeros.

@@ -24,7 +24,7 @@ from .sample import Signal, exposure_of, sizes_of
 
 
 @dataclass(frozen=True, kw_only=True)
-class Parameters:
+class FactorModel:
     """The model itself. It holds no cells: `encode` gives any their factors, and `rates` what is expected of them."""
 
     umi: bool
@@ -136,12 +136,12 @@ class Parameters:
         """The model without the groups' effects."""
         return replace(self, effects=self.effects.with_groups(np.full(self.effects.n_groups, -1)))
 
-    def without_cells(self) -> Parameters:
-        return Parameters(**{field.name: getattr(self, field.name) for field in fields(Parameters)})
+    def without_cells(self) -> FactorModel:
+        return FactorModel(**{field.name: getattr(self, field.name) for field in fields(FactorModel)})
 
 
 @dataclass(frozen=True, kw_only=True)
-class FactorModel(Parameters):
+class FittedModel(FactorModel):
     """A model with the cells of one matrix. Its genes are that matrix's columns, and cells are named by their rows."""
 
     known: Placement  # cells that need not be encoded again, by rising rows. In a stored model, all
@@ -152,7 +152,7 @@ class FactorModel(Parameters):
     n_sampled: int = 0  # the cells that the global factors were fitted on, if that was in this call
 
     @classmethod
-    def of(cls, model: Parameters, known: Placement, dataset: Dataset, n_sampled: int) -> FactorModel:
+    def of(cls, model: FactorModel, known: Placement, dataset: Dataset, n_sampled: int) -> FittedModel:
         """A model that has just been fitted on the dataset. It has no ambient RNA yet."""
         group_of = dataset.groups.of_cell
         return cls(
@@ -188,11 +188,11 @@ class FactorModel(Parameters):
     def _places_of(self, cells: Cells) -> np.ndarray:
         return places_in(self.known.rows, cells.rows) if len(self.known) else np.full(len(cells), -1)
 
-    def with_cells(self, dataset: Dataset) -> FactorModel:
+    def with_cells(self, dataset: Dataset) -> FittedModel:
         """The model with all the dataset's cells among the known ones."""
         return replace(self, known=self.encode_rest(self.known, dataset, self.group_of))
 
-    def with_empty_cells(self, rows: np.ndarray) -> FactorModel:
+    def with_empty_cells(self, rows: np.ndarray) -> FittedModel:
         """With these rows among the known cells. They have no counts, so they stand at the origin."""
         origin = np.zeros((len(rows), self.known.factors.shape[1]), np.float32)
         empty = Placement.of(rows, np.zeros(len(rows)), self.group_of[rows], origin, len(self.compartments))
@@ -218,9 +218,9 @@ class FactorModel(Parameters):
             even_dose=ambient.run_share[run].astype(np.float32) * depth,
         )
 
-    def with_genes(self, places: np.ndarray) -> FactorModel:
+    def with_genes(self, places: np.ndarray) -> FittedModel:
         return replace(super().with_genes(places), ambient=self.ambient.with_genes(places))
 
-    def with_groups(self, places: np.ndarray, group_of: np.ndarray) -> FactorModel:
+    def with_groups(self, places: np.ndarray, group_of: np.ndarray) -> FittedModel:
         """The model for other groups, each with its place among the model's groups, or -1 for the common rates."""
         return replace(self, effects=self.effects.with_groups(places), group_of=group_of)

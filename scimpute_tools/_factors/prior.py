@@ -8,7 +8,7 @@ import numpy as np
 
 from .._jit import kernel
 from .genes import scale_rates
-from .model import FactorModel, Parameters
+from .model import FactorModel, FittedModel
 from .placement import Placement
 
 
@@ -16,7 +16,7 @@ from .placement import Placement
 class Prior:
     """A reference, as far as the counts of one matrix bear it out."""
 
-    model: Parameters  # over the genes of the matrix, at their levels there, and without groups
+    model: FactorModel  # over the genes of the matrix, at their levels there, and without groups
     cells: Placement  # all cells of the matrix, in the reference's factors
     is_unlike: np.ndarray  # per cell: the reference explains it badly
     weights: np.ndarray  # 2 × genes: the reference's share of a rate, in the cells that are like it and in the others
@@ -27,7 +27,7 @@ class Prior:
 
 
 @dataclass(frozen=True, kw_only=True)
-class WithPrior(FactorModel):
+class WithPrior(FittedModel):
     """The inherited fields are the cells' own model, which knows them all. Its groups' effects hold for both parts."""
 
     prior: Prior
@@ -53,11 +53,11 @@ class WithPrior(FactorModel):
         return with_prior(super().with_genes(places), self.prior.with_genes(places))
 
 
-def with_prior(model: FactorModel, prior: Prior) -> WithPrior:
-    return WithPrior(**{name: getattr(model, name) for name in FactorModel.__dataclass_fields__}, prior=prior)
+def with_prior(model: FittedModel, prior: Prior) -> WithPrior:
+    return WithPrior(**{name: getattr(model, name) for name in FittedModel.__dataclass_fields__}, prior=prior)
 
 
-def unexplained_cells(model: FactorModel) -> np.ndarray:
+def unexplained_cells(model: FittedModel) -> np.ndarray:
     """Per cell: it is empty, or unlike the reference."""
     return ~model.usable | model.prior.is_unlike if isinstance(model, WithPrior) else ~model.usable
 

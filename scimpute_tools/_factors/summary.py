@@ -17,7 +17,7 @@ from .._numerics.workers import Workers, slices
 from .effects import GroupEffects
 from .genes import GeneModel
 from .loadings import Loadings
-from .model import Parameters
+from .model import FactorModel
 from .placement import Placement
 from .sample import GeneSample
 from .shapes import Shapes
@@ -119,7 +119,7 @@ def summarize(
 
 
 def summarize_again(
-    model: Parameters,
+    model: FactorModel,
     placed: Placement,
     sample: GeneSample,
     statistics: Statistics,
@@ -142,7 +142,7 @@ def summarize_again(
     return replace(genes, **summary._replace(level=genes.level, off_below=off_below)._asdict())
 
 
-def _relative_change(model: Parameters, placed: Placement) -> np.ndarray:
+def _relative_change(model: FactorModel, placed: Placement) -> np.ndarray:
     """Per gene, about the mean square of the relative change that compartments and groups make."""
     memberships = sp.hstack([np.ones((len(placed), 1)), placed.memberships])
     cell_shares = (membership(placed.group, model.effects.n_groups) @ memberships).toarray() / len(placed)

@@ -18,7 +18,7 @@ from .._numerics.kmeans import nearest_centre
 from .._numerics.products import sparse_product
 from .._numerics.sparse import column_sums, non_zeros
 from .landmarks import fit_landmarks
-from .model import FactorModel
+from .model import FittedModel
 from .placement import Placement
 from .sample import MIN_CELLS, common_size, sizes_of
 
@@ -36,7 +36,7 @@ TYPE_SHIFTS = 5
 FOREIGN_LIMIT, OUTLIER_LIMIT = 0.04, 0.005
 
 
-def adapted(model: FactorModel, cells: Cells) -> FactorModel:
+def adapted(model: FittedModel, cells: Cells) -> FittedModel:
     """A model that may have lost genes, for data of which `cells` are a fair sample."""
     common = common_size(cells)
     # A total over other genes is another measure of size. The shared genes tell how the two compare.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._engine.cells import Cells
-from .._factors.model import FactorModel
+from .._factors.model import FittedModel
 from .._factors.molecules import own_counts
 from .._jit import kernel
 from .._numerics.products import rows_of
@@ -17,13 +17,13 @@ from .._numerics.products import rows_of
 class Cleaner:
     """A cell's result depends only on the model, on that cell and on the genes' names."""
 
-    model: FactorModel
-    chosen: FactorModel  # over the genes that the model knows
+    model: FittedModel
+    chosen: FittedModel  # over the genes that the model knows
     columns: np.ndarray  # per gene: its place among those, or -1 if it keeps its counts
     gene_hashes: np.ndarray  # per gene, as uint64
 
     @classmethod
-    def of(cls, model: FactorModel, gene_hashes: np.ndarray) -> Cleaner:
+    def of(cls, model: FittedModel, gene_hashes: np.ndarray) -> Cleaner:
         is_modelled = model.genes.level > 0
         columns = np.where(is_modelled, is_modelled.cumsum() - 1, -1).astype(np.int32)
         return cls(model, model.with_genes(np.flatnonzero(is_modelled)), columns, gene_hashes)

@@ -9,7 +9,7 @@ import numpy as np
 from .._engine.cells import Cells, unlogged
 from .._engine.model import IMPUTED, Estimate, Fit
 from .._factors.logarithms import denoised_reads
-from .._factors.model import FactorModel
+from .._factors.model import FittedModel
 from .._factors.molecules import behind_zeros, denoised
 from .._factors.placement import Placement
 from .._factors.sample import Sample
@@ -31,9 +31,9 @@ class View:
 
 @dataclass(frozen=True)
 class FactorView:
-    model: FactorModel
+    model: FittedModel
     genes: np.ndarray
-    chosen: FactorModel  # over `genes`
+    chosen: FittedModel  # over `genes`
     view: View
 
     def predict(self, cells: Cells) -> Estimate:
@@ -55,7 +55,7 @@ class FactorView:
         return unlogged(self.chosen.rates(placed, keep_off=self.view.keep_off), 1e6 / placed.size)
 
 
-def view_of(model: FactorModel, wanted: np.ndarray, view: View) -> Fit:
+def view_of(model: FittedModel, wanted: np.ndarray, view: View) -> Fit:
     modelled = model.genes.level > 0
     # Molecules have a known noise that can be taken out of any gene. In logarithms it cannot be told from signal.
     genes = np.flatnonzero(wanted & modelled & (model.genes.evidence | (view.denoises and model.umi)))

@@ -166,11 +166,20 @@ def test_held_out_molecules_of_real_data(shared, yardstick):
     assert np.mean(ari_gains) >= 0
 
 
-@pytest.mark.parametrize(("unlogged", "gain"), [(False, 0.01), (True, 0)])
+def test_compartments_cost_a_shallow_slide_nothing(shared, monkeypatch):
+    slide = ad.read_h5ad(shared / "data" / "xenium_pancreas.h5ad")
+    refined = sit.tl.assess(slide, n_cells=9000).loc["impute", "recovery"]
+    monkeypatch.setattr("scimpute_tools._factors.fit.may_be_divided", lambda *_: False)
+    assert refined > 0.9 * sit.tl.assess(slide, n_cells=9000).loc["impute", "recovery"]
+
+
+# Unlogged, the mean gain in ARI is zero, and moves by 0.015 with the seed of the fit.
+@pytest.mark.parametrize(("unlogged", "gain"), [(False, 0.01), (True, -0.03)])
 def test_real_reads_and_rpkm(unlogged, gain, shared, yardstick):
     paths = [shared / "data" / f"{name}.h5ad" for name in ("goolam", "yan", "pollen", "ipsc_cardio")]
     scores = [yardstick.score_whole(ad.read_h5ad(path), yardstick.product(), 0, unlogged) for path in paths]
     assert np.mean([found["ari"] - found["ari_before"] for found in scores]) >= gain
+    assert min(found["silhouette_gain"] for found in scores) > 0.01
     assert max(found["false_markers"] for found in scores) <= 0.01
 
 

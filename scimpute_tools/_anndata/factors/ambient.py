@@ -14,7 +14,7 @@ from anndata import AnnData
 from ..._engine.fill import Reads
 from ..._engine.matrix import Matrix
 from ..._factors.ambient.fit import Runs
-from ..._factors.model import FactorModel
+from ..._factors.model import FittedModel
 from ..._numerics.products import sparse_product
 from ..._numerics.sparse import membership, row_sums, take_rows
 from ..._numerics.workers import spaced
@@ -103,7 +103,7 @@ def _small_barcodes(
     return counts[is_small], rows[is_small]
 
 
-def ambient_record(model: FactorModel, genes: pd.Index) -> dict[str, Any]:
+def ambient_record(model: FittedModel, genes: pd.Index) -> dict[str, Any]:
     """For `uns`: the mean share of a cell's molecules that are ambient, and a table of the runs. Reads have none."""
     ambient = model.ambient
     if not ambient.is_found:

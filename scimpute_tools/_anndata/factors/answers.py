@@ -12,7 +12,7 @@ import scipy.sparse as sp
 from anndata import AnnData
 
 from ..._engine.memory import require_memory
-from ..._factors.model import FactorModel
+from ..._factors.model import FittedModel
 from ..._factors.placement import Placement
 from ..._factors.sample import exposure_of
 from ..._numerics.sparse import membership, scale_rows
@@ -123,7 +123,7 @@ def _totals(
 
 
 def _expected_totals(
-    model: FactorModel, cells: Placement, stratum: np.ndarray, workers: Workers
+    model: FittedModel, cells: Placement, stratum: np.ndarray, workers: Workers
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Some strata at a time, and parts of their totals. A large stratum's total is scaled up from some of its cells."""
     by_stratum = np.split(np.argsort(stratum, kind="stable"), np.cumsum(np.bincount(stratum))[:-1])

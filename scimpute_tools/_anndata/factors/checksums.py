@@ -15,7 +15,7 @@ import pandas as pd
 import scipy.sparse as sp
 
 from ..._engine.cells import Cells
-from ..._factors.model import FactorModel
+from ..._factors.model import FittedModel
 from ..._factors.sample import Signal
 from ..._numerics.workers import spaced
 from .. import keys
@@ -26,7 +26,7 @@ from .fingerprint import PROBE_CELLS, ROUNDING
 class Checksums:
     """It answers as `Witnesses` does."""
 
-    model: FactorModel
+    model: FittedModel
     rows: np.ndarray
     n_genes: np.ndarray  # detected in each of the `rows`; 0 if unknown
     sums: np.ndarray | None  # per gene, if all their cells are there
@@ -34,7 +34,7 @@ class Checksums:
 
     @classmethod
     def of(
-        cls, record: Mapping[str, Any], obs: pd.DataFrame, var: pd.DataFrame, places: np.ndarray, model: FactorModel
+        cls, record: Mapping[str, Any], obs: pd.DataFrame, var: pd.DataFrame, places: np.ndarray, model: FittedModel
     ) -> Checksums:
         """`var` is the model's, and `places` are those of the values' genes in it."""
         described, sums = record.get("checksum", {}), None
@@ -86,7 +86,7 @@ class Checksums:
         return bool(len(found) < 20 or above_a_third.mean() > -4 * above_a_third.std() / np.sqrt(len(found)) - 1e-3)
 
 
-def _summed_cells(model: FactorModel, n_cells_fitted: int) -> tuple[np.ndarray, np.ndarray]:
+def _summed_cells(model: FittedModel, n_cells_fitted: int) -> tuple[np.ndarray, np.ndarray]:
     """The cells of the checksums, and their weights. Both follow from a hash of the cell's place, not from its row."""
     known = model.known
     places = known.size.astype(np.float64) + (known.factors[:, 0].astype(np.float32) if known.factors.shape[1] else 0)

@@ -17,7 +17,7 @@ from ..._engine.fill import Reads
 from ..._engine.layer import Filled
 from ..._factors.ambient.fit import Runs, with_ambient
 from ..._factors.fit import fit_factor_model
-from ..._factors.model import FactorModel
+from ..._factors.model import FittedModel
 from ..._methods.cleaning import Cleaner
 from ..._numerics.sparse import per_entry
 from ..._numerics.workers import serial_libraries
@@ -45,7 +45,7 @@ class Cleaning:
     dtype: np.dtype
 
     @classmethod
-    def of(cls, data: Input, models: Mapping[int, FactorModel], reader: Reads | None = None) -> Cleaning:
+    def of(cls, data: Input, models: Mapping[int, FittedModel], reader: Reads | None = None) -> Cleaning:
         """`data` is joined, and `models` are by its groups."""
         hashes = pd.util.hash_array(data.adata.var_names.to_numpy(object))
         cleaners = {group: Cleaner.of(model, hashes) for group, model in models.items() if model.ambient.is_found}
@@ -68,7 +68,7 @@ class Cleaning:
         return Filled(result)
 
 
-def fit_ambient(dataset: Dataset, runs: Runs) -> FactorModel:
+def fit_ambient(dataset: Dataset, runs: Runs) -> FittedModel:
     if not dataset.scale.umi:
         raise Declined(_READS, "reads")
     return with_ambient(fit_factor_model(dataset), dataset, runs)
@@ -92,7 +92,7 @@ def run_cleaning(data: Input, output: Output, asked: Options, reference: AnnData
     given = given_model(data, output, reference if data.scale.umi else None, stored)
     joined, reader = data.joined(), None
     origin: Mapping[str, Any] = {}
-    fits: list[FactorModel | Declined]
+    fits: list[FittedModel | Declined]
     if given is None:
         fit = partial(fit_ambient, runs=runs_of(data))
         fits = fit_groups(joined, lambda joint: fit)

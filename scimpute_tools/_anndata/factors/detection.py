@@ -12,7 +12,7 @@ import scipy.sparse as sp
 from anndata import AnnData
 
 from ..._factors.landmarks import fit_landmarks, nearest_landmark
-from ..._factors.model import FactorModel
+from ..._factors.model import FittedModel
 from ..._factors.molecules import LEAST_OWN
 from ..._factors.shrinkage import learned_prior
 from ..._numerics.sparse import column_sums, membership
@@ -39,7 +39,7 @@ class Counts:
 
     values: sp.csr_matrix
     rows: np.ndarray
-    model: FactorModel
+    model: FittedModel
     keep_ambient: bool
     workers: Workers
 
@@ -163,7 +163,7 @@ def shuffling_keys(adata: AnnData) -> np.ndarray:
     return pd.util.hash_array(np.asarray(adata.obs_names, object), categorize=False)
 
 
-def _default_depth(model: FactorModel) -> float:
+def _default_depth(model: FittedModel) -> float:
     """It is rounded to one digit, so that it is easy to state and seldom changes when a few cells are left out."""
     own_depth = model.known.size[model.usable] / model.size_factor
     return float(f"{np.quantile(own_depth, DEPTH_QUANTILE):.0e}")

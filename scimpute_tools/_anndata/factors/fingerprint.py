@@ -15,7 +15,7 @@ import pandas as pd
 import scipy.sparse as sp
 
 from ..._engine.cells import Cells, Reader
-from ..._factors.model import FactorModel
+from ..._factors.model import FittedModel
 from ..._jit import kernel
 from ..._numerics.sparse import keep_columns, per_entry, scale_rows
 from ..._numerics.workers import spaced
@@ -31,7 +31,7 @@ PROBE_CELLS, OTHER_CELLS = 256, 32
 ROUNDING = 0.02
 
 
-def fingerprint(data: Input, model: FactorModel) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+def fingerprint(data: Input, model: FittedModel) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """The entries for `obs`, `var` and the record."""
     rng = np.random.default_rng(0)
     rows = rng.permutation(np.flatnonzero(data.usable))[:WITNESS_CELLS]
@@ -109,7 +109,7 @@ class Witnesses:
 
     @classmethod
     def of(
-        cls, record: Mapping[str, Any], obs: pd.DataFrame, gene_numbers: np.ndarray, model: FactorModel
+        cls, record: Mapping[str, Any], obs: pd.DataFrame, gene_numbers: np.ndarray, model: FittedModel
     ) -> Witnesses:
         """`gene_numbers` has one for each column of the values, or -1."""
         # Parts of different fits that were joined may have lost the table.

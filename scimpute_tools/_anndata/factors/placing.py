@@ -16,7 +16,7 @@ from ..._factors.borrowing import may_be_unseen, with_reference
 from ..._factors.fit import fit_factor_model
 from ..._factors.groups import refine_groups
 from ..._factors.logarithms import with_linear_totals
-from ..._factors.model import FactorModel
+from ..._factors.model import FittedModel
 from ..._factors.placement import Placement
 from ..._factors.prior import WithPrior, unexplained_cells
 from ..._factors.sample import MIN_CELLS, MIN_GENES, Signal, exposure_of
@@ -43,7 +43,7 @@ ABUNDANCE_CELLS = 100
 TWIN_CELLS = 50
 
 
-def in_new_model(data: Input, subspaces: bool, runs: Runs) -> FactorModel:
+def in_new_model(data: Input, subspaces: bool, runs: Runs) -> FittedModel:
     dataset = one_kind(data)
     with serial_libraries():
         try:
@@ -62,7 +62,7 @@ def one_kind(data: Input) -> Dataset:
     return dataset
 
 
-def with_all_cells(model: FactorModel, data: Input) -> FactorModel:
+def with_all_cells(model: FittedModel, data: Input) -> FittedModel:
     """The model with every cell of `data` in it. Empty cells stand at the origin."""
     model = replace(model, group_of=data.group_of, group_names=data.group_names, usable=data.usable)
     return model.with_cells(one_kind(data)).with_empty_cells(np.flatnonzero(~data.usable))
@@ -90,7 +90,7 @@ def with_reference_defaults(
     return replace(options, use_rep=options.use_rep or (use_rep if use_rep in adata.obsm else None))
 
 
-def in_reference(data: Input, reference: AnnData, key: str, runs: Runs) -> FactorModel:
+def in_reference(data: Input, reference: AnnData, key: str, runs: Runs) -> FittedModel:
     record, dataset = model_record(reference, "The reference"), one_kind(data)
     if not len(dataset):
         raise ValueError("There is nothing to place in the reference: all cells are empty.")
@@ -134,7 +134,7 @@ def _were_fitted(probes: Placement, reference: AnnData) -> bool:
     return bool(placed.factors.any())
 
 
-def _own_model(data: Input) -> FactorModel | None:
+def _own_model(data: Input) -> FittedModel | None:
     """None if the cells are too few."""
     try:
         return with_all_cells(fit_factor_model(one_kind(data), attached_weights(data.adata)), data)
@@ -142,7 +142,7 @@ def _own_model(data: Input) -> FactorModel | None:
         return None
 
 
-def _without_own_model(model: FactorModel, dataset: Dataset, is_new_batch: np.ndarray) -> FactorModel:
+def _without_own_model(model: FittedModel, dataset: Dataset, is_new_batch: np.ndarray) -> FittedModel:
     """The reference as it is, but for the levels of new batches."""
     if len(of_new_batches := dataset.part(is_new_batch[model.group_of])):
         model = refine_groups(model, of_new_batches, among_themselves=False)
@@ -154,7 +154,7 @@ def _without_own_model(model: FactorModel, dataset: Dataset, is_new_batch: np.nd
     return replace(model.switched_off(is_off), genes=replace(model.genes, evidence=model.genes.evidence & ~is_off))
 
 
-def reference_record(model: FactorModel, reference: AnnData) -> dict[str, Any]:
+def reference_record(model: FittedModel, reference: AnnData) -> dict[str, Any]:
     """How much the reference added."""
     has_evidence, name = model.genes.evidence, model_record(reference)["model"]
     if not isinstance(model, WithPrior):
@@ -170,12 +170,12 @@ def reference_record(model: FactorModel, reference: AnnData) -> dict[str, Any]:
     }
 
 
-def _over_shared_genes(reference: AnnData, data: Input, cells: Cells) -> FactorModel:
+def _over_shared_genes(reference: AnnData, data: Input, cells: Cells) -> FittedModel:
     whole, embedding = load_reference(reference), data.reader.embedding
     if embedding is not None and embedding.shape[1] != (n_dimensions := whole.n_components):
         raise ValueError(f"use_rep must be the reference's embedding, of {n_dimensions} dimensions.")
 
-    def over(genes: GeneMatch) -> FactorModel:
+    def over(genes: GeneMatch) -> FittedModel:
         model = whole.with_genes(genes.places)
         n_shared, share = np.count_nonzero(model.genes.level), model.retained_share
         if n_shared < MIN_GENES or share < MIN_MAP_SHARE:
@@ -198,14 +198,14 @@ def _over_shared_genes(reference: AnnData, data: Input, cells: Cells) -> FactorM
     return over(genes) if genes.absent.any() else model
 
 
-def _groups_by_name(model: FactorModel, columns: list[str], data: Input) -> np.ndarray:
+def _groups_by_name(model: FittedModel, columns: list[str], data: Input) -> np.ndarray:
     """Each group's place among those of the reference, whose `batch_key` was `columns`; or -1."""
     if not columns or columns_of(data.options.batch_key) != columns:
         return np.full(len(data.group_names), -1)
     return places_by_name(pd.Index(data.group_names), pd.Index(model.group_names))
 
 
-def _confirmed_groups(model: FactorModel, places: np.ndarray, data: Input, cells: Cells) -> np.ndarray:
+def _confirmed_groups(model: FittedModel, places: np.ndarray, data: Input, cells: Cells) -> np.ndarray:
     """Two studies may each have a batch "1". A group is the reference's only if its levels there fit it better."""
     if (places < 0).all():
         return places
@@ -215,7 +215,7 @@ def _confirmed_groups(model: FactorModel, places: np.ndarray, data: Input, cells
     return np.where(np.bincount(data.group_of[cells.rows], gains, len(places)) >= 0, places, -1)
 
 
-def _log_likelihoods(model: FactorModel, cells: Cells) -> np.ndarray:
+def _log_likelihoods(model: FittedModel, cells: Cells) -> np.ndarray:
     """Poisson's, for each cell, up to a constant."""
     placed = model.place(cells)
     expected, signal = model.expected(placed), Signal.of(cells, placed.size, model.umi).values

@@ -17,7 +17,7 @@ from anndata import AnnData
 
 from ..._dropouts.detectors import NeighborDetector, fit_neighbor_detector, neighbor_detector
 from ..._engine.dataset import Dataset
-from ..._factors.model import FactorModel
+from ..._factors.model import FittedModel
 from .. import keys
 from ..batches import AUTO, is_auto
 from ..network.attached import network_weight
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 class Stored(NamedTuple):
     """A stored model that serves a call."""
 
-    model: FactorModel  # over the genes of the input
+    model: FittedModel  # over the genes of the input
     reader: KnownUnits
     record: Mapping[str, Any]
 
@@ -67,7 +67,7 @@ def _check_arguments(record: Mapping[str, Any], asked: Options, subspaces: bool)
         raise ValueError("It has another umi.")
 
 
-def _check_reading(data: Input, asked: Options, model: FactorModel, reader: KnownUnits) -> None:
+def _check_reading(data: Input, asked: Options, model: FittedModel, reader: KnownUnits) -> None:
     if asked.scale != "auto" and (asked.scale == "log") != (reader.scale.kind == "log"):
         raise ValueError("It takes the values for another scale.")
     if not is_auto(asked.batch_key):

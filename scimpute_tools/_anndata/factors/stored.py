@@ -17,7 +17,7 @@ from ..._factors.ambient.model import Ambient
 from ..._factors.effects import GroupEffects
 from ..._factors.encoder import Projection
 from ..._factors.genes import GeneModel
-from ..._factors.model import FactorModel, Parameters
+from ..._factors.model import FactorModel, FittedModel
 from ..._factors.placement import Placement
 from ..._factors.prior import Prior, WithPrior, unexplained_cells, with_prior
 from ..._factors.refinement import Compartment
@@ -60,7 +60,7 @@ class _Entries(NamedTuple):
 
 
 def store_model(
-    data: Input, model: FactorModel, output: Output, details: Mapping[str, Any] | None = None
+    data: Input, model: FittedModel, output: Output, details: Mapping[str, Any] | None = None
 ) -> AnnData | None:
     """`details` are further entries of the record."""
     release_freed_memory(len(model.known))
@@ -98,7 +98,7 @@ def _digest(tables: Iterable[np.ndarray | sp.csr_matrix]) -> str:
     return digest.hexdigest()[:12]
 
 
-def _entries(model: Parameters, known: Placement) -> _Entries:
+def _entries(model: FactorModel, known: Placement) -> _Entries:
     genes = model.genes
     projection = model.encoder.projection
     encoder = np.c_[
@@ -195,12 +195,12 @@ def gene_tables(adata: AnnData) -> tuple[pd.DataFrame, Mapping[str, Any]]:
     return max(whole, key=lambda table: len(table[0]))
 
 
-def load_reference(adata: AnnData) -> FactorModel:
+def load_reference(adata: AnnData) -> FittedModel:
     """The stored model without its cells, over the genes of `gene_tables`. Beside an own model, the reference's."""
     return _model_from(model_record(adata), *gene_tables(adata))
 
 
-def _model_from(record: Mapping[str, Any], var: Mapping[str, Any], varm: Mapping[str, Any]) -> FactorModel:
+def _model_from(record: Mapping[str, Any], var: Mapping[str, Any], varm: Mapping[str, Any]) -> FittedModel:
     arrays = {name: np.array(varm[name], np.float32, order="C") for name in (keys.FACTORS, _ENCODER)}
     loadings = arrays[keys.FACTORS]
     columns: dict[str, Any] = {name: np.full(len(loadings), value, np.float32) for name, value in _NEUTRAL.items()}
@@ -211,7 +211,7 @@ def _model_from(record: Mapping[str, Any], var: Mapping[str, Any], varm: Mapping
     genes = GeneModel(loadings, prior_variance=variance, share=share, is_known=is_known > 0, **columns)
     compartments, effects = _refinement(record, varm, genes.level)
     nobody = np.empty(0, np.int32)
-    return FactorModel(
+    return FittedModel(
         umi=bool(record["umi"]),
         genes=genes,
         encoder=encoder_from(record["encoder"], Projection(scale, mean, arrays[_ENCODER][:, 5:])),
@@ -227,7 +227,7 @@ def _model_from(record: Mapping[str, Any], var: Mapping[str, Any], varm: Mapping
     )
 
 
-def load_model(adata: AnnData, genes: pd.Index | None = None) -> FactorModel:
+def load_model(adata: AnnData, genes: pd.Index | None = None) -> FittedModel:
     """The stored model with all its cells, over these `genes`, or by default those of `gene_tables`.
 
     The object may since have been cut, reordered, joined or written to a file. Its values are not looked at:
@@ -248,8 +248,8 @@ def load_model(adata: AnnData, genes: pd.Index | None = None) -> FactorModel:
 
 
 def _with_cells(
-    model: FactorModel, obs: pd.DataFrame, obsm: Mapping[str, Any], factors_key: str, local_key: str
-) -> FactorModel:
+    model: FittedModel, obs: pd.DataFrame, obsm: Mapping[str, Any], factors_key: str, local_key: str
+) -> FittedModel:
     factors = np.asarray(obsm.get(factors_key, ()), np.float32)
     group = np.array(obs[_GROUP], np.int32)
     local = sp.csr_matrix(obsm.get(local_key, (len(obs), 0)), dtype=np.float32)
@@ -265,7 +265,7 @@ def _with_cells(
     return replace(model, group_of=group, known=known, usable=~np.array(obs[_UNEXPLAINED], bool))
 
 
-def _with_own_model(reference: FactorModel, adata: AnnData) -> WithPrior:
+def _with_own_model(reference: FittedModel, adata: AnnData) -> WithPrior:
     record, (var, varm) = model_record(adata), gene_tables(adata)
     own_record = {name: entry for name, entry in record.items() if name != "compartments"} | dict(
         record[keys.OWN_MODEL]

@@ -19,7 +19,7 @@ from anndata import AnnData
 from ..._engine.cells import Cells
 from ..._engine.matrix import Matrix
 from ..._engine.scales.scale import Scale, as_counts
-from ..._factors.model import FactorModel
+from ..._factors.model import FittedModel
 from ..._numerics.sparse import keep_columns, per_entry, row_minima, row_sums, with_data
 from ..._numerics.workers import Workers
 from .. import keys
@@ -91,7 +91,7 @@ def _row_keys(table: pd.DataFrame) -> pd.Index:
 
 def fitted_values(
     adata: AnnData, data: AnnData, layer: str | None, matrix: Matrix, workers: Workers
-) -> tuple[FactorModel, KnownUnits]:
+) -> tuple[FittedModel, KnownUnits]:
     """The stored model over the genes of `data`, and the reader that gives its counts back; or else a ValueError.
 
     `data` is `adata` or its `raw`, and `matrix` is this `layer` of it.
@@ -131,14 +131,14 @@ class _RecordedCounts:
     """What a model knows of the counts of these cells and genes."""
 
     record: Mapping[str, Any]
-    model: FactorModel
+    model: FittedModel
     marks: Witnesses | Checksums
     depth: np.ndarray  # per cell
     fitted_unit: np.ndarray | None  # per cell, if the fitted values had size factors
     has_all_genes: bool
 
     @classmethod
-    def of(cls, adata: AnnData, model: FactorModel, places: np.ndarray) -> _RecordedCounts:
+    def of(cls, adata: AnnData, model: FittedModel, places: np.ndarray) -> _RecordedCounts:
         record, obs, var = model_record(adata), adata.obs, gene_tables(adata)[0]
         marks: Witnesses | Checksums
         if keys.FACTOR_NUMBER in obs and keys.FACTOR_NUMBER in var:

@@ -13,7 +13,7 @@ from anndata import AnnData
 from ..._engine.fill import OUTPUT_SCALES, Filler, check_output_scale
 from ..._engine.matrix import Matrix, read_columns
 from ..._engine.memory import require_memory
-from ..._factors.model import FactorModel
+from ..._factors.model import FittedModel
 from ..._methods.factors import View, view_of
 from ..._numerics.workers import Workers, slices
 from ..._problems import check_choice
@@ -30,7 +30,7 @@ class Source:
     data: AnnData  # the object, or its `raw`
     matrix: Matrix
     reader: KnownUnits
-    model: FactorModel  # over the genes of `data`
+    model: FittedModel  # over the genes of `data`
     workers: Workers
 
 
@@ -75,7 +75,7 @@ class Columns:
     measured: sp.csr_matrix
     var: pd.DataFrame
     reader: KnownUnits
-    model: FactorModel
+    model: FittedModel
     source: Source
 
     @classmethod

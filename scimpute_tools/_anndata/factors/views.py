@@ -18,7 +18,7 @@ from ..._engine.model import Estimator, Fit, Method
 from ..._factors.ambient.fit import with_ambient
 from ..._factors.fit import fit_factor_model
 from ..._factors.logarithms import with_linear_totals
-from ..._factors.model import FactorModel
+from ..._factors.model import FittedModel
 from ..._factors.prior import unexplained_cells
 from ..._methods.factors import View, subspace_axes, view_of
 from .. import keys
@@ -43,7 +43,7 @@ _SHAPING = ("batch_key", "auto_batches", "use_rep", "subspaces", "rng")
 class GivenModel(NamedTuple):
     """A model that the call need not fit."""
 
-    model: FactorModel
+    model: FittedModel
     data: Input  # joined, with the cells and genes that the model answers for
     reader: Reads | None  # if the input's own would not give the fitted counts back
     output: Output  # whose record has the arguments of a stored model
@@ -65,7 +65,7 @@ def given_model(data: Input, output: Output, reference: AnnData | None, stored: 
     return GivenModel(model, _within(data, model), None, output, {keys.REFERENCE: reference_record(model, reference)})
 
 
-def _within(data: Input, model: FactorModel) -> Input:
+def _within(data: Input, model: FittedModel) -> Input:
     """As in `get`, the model decides which genes and cells are filled, and not what these cells happen to detect."""
     wanted = data.selected & (model.genes.level > 0)
     return replace(data.joined(), wanted=wanted[None], usable=model.usable)
@@ -120,7 +120,7 @@ def view_method(data: Input, dropouts: Dropouts, view: View, subspaces: bool = F
     return _ruled(data, dropouts, view, estimator)
 
 
-def _fit_of(data: Input, model: FactorModel, wanted: np.ndarray, view: View) -> Fit:
+def _fit_of(data: Input, model: FittedModel, wanted: np.ndarray, view: View) -> Fit:
     return replace(view_of(model, wanted, view), chosen={keys.AMBIENT: ambient_record(model, data.adata.var_names)})
 
 

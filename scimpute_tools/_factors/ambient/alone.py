@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._numerics.workers import Workers, slices
 from ..landmarks import evenly
-from ..model import FactorModel
+from ..model import FittedModel
 from ..placement import Placement
 from .floors import log_likelihood
 from .strata import Strata
@@ -18,7 +18,7 @@ EXPRESSED, AMBIENT_ERROR = np.geomspace(1.5, 35, 6), 0.15
 
 
 def ambient_thresholds(
-    model: FactorModel,
+    model: FittedModel,
     placed: Placement,
     strata: Strata,
     totals: np.ndarray,

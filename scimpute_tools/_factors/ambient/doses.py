@@ -13,7 +13,7 @@ from ..._jit import kernel
 from ..._numerics.kmeans import nearest_centre
 from ..._numerics.products import rows_of
 from ..._numerics.workers import spaced
-from ..model import FactorModel
+from ..model import FittedModel
 from .floors import log_likelihood
 from .soup import Soup
 from .strata import Strata, dose_exposure
@@ -54,7 +54,7 @@ def doses_vary(cells: Cells, strata: Strata, is_ambient: np.ndarray) -> bool:
 
 
 def ambient_shares(
-    model: FactorModel,
+    model: FittedModel,
     dataset: Dataset,
     sample: Cells,
     strata: Strata,
@@ -78,7 +78,7 @@ def ambient_shares(
     return share, usual_share
 
 
-def _strays(model: FactorModel, centres: np.ndarray, is_ambient: np.ndarray, cells: Cells) -> tuple[np.ndarray, ...]:
+def _strays(model: FittedModel, centres: np.ndarray, is_ambient: np.ndarray, cells: Cells) -> tuple[np.ndarray, ...]:
     """Per cell: its state, its molecules of markers that the state lacks, its exposure and its depth."""
     state = nearest_centre(model.global_factors(cells), centres)
     return state, _masked_sums(*rows_of(cells.counts), is_ambient, state), dose_exposure(cells), cells.depth

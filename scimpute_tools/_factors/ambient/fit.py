@@ -9,7 +9,7 @@ import scipy.sparse as sp
 
 from ..._engine.dataset import Dataset
 from ..._numerics.sparse import membership
-from ..model import FactorModel
+from ..model import FittedModel
 from ..sample import sample_size
 from .alone import ambient_thresholds
 from .doses import ambient_shares, doses_vary
@@ -33,7 +33,7 @@ class Runs:
     droplets: sp.csr_matrix  # runs × genes: the summed counts of empty droplets, where there are any
 
 
-def with_ambient(model: FactorModel, dataset: Dataset, runs: Runs) -> FactorModel:
+def with_ambient(model: FittedModel, dataset: Dataset, runs: Runs) -> FittedModel:
     """`model` with the ambient RNA of the dataset's cells. It finds none in reads, or where markers have no floors."""
     model = replace(model, ambient=Ambient.none(len(model.genes.level), len(model.group_of)))
     if not model.umi or len(dataset) < 3 * STATE_CELLS:
