@@ -1,4 +1,4 @@
-"""Measuring an earlier release in the same run: `pip install --no-deps --target FOLDER scimpute-tools==0.3.0`."""
+"""Measuring an earlier release in the same run: `git archive 4c84f2c scimpute_tools | tar -x -C FOLDER`."""
 
 from __future__ import annotations
 

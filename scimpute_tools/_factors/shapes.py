@@ -1,6 +1,6 @@
 """The model evaluated gene by gene: each gene's rate in all the sampled cells, over its level.
 
-`FactorModel.rates` gives the same numbers cell by cell, for any cells. Summaries of genes need them the other way round.
+`FactorModel.rates` gives the same numbers cell by cell. Summaries of genes need them the other way round.
 """
 
 from __future__ import annotations

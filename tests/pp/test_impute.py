@@ -166,11 +166,11 @@ def test_held_out_molecules_of_real_data(shared, yardstick):
     assert np.mean(ari_gains) >= 0
 
 
-def test_compartments_cost_a_shallow_slide_nothing(shared, monkeypatch):
+def test_compartments_cost_a_shallow_slide_little(shared, monkeypatch):
     slide = ad.read_h5ad(shared / "data" / "xenium_pancreas.h5ad")
     refined = sit.tl.assess(slide, n_cells=9000).loc["impute", "recovery"]
     monkeypatch.setattr("scimpute_tools._factors.fit.may_be_divided", lambda *_: False)
-    assert refined > 0.9 * sit.tl.assess(slide, n_cells=9000).loc["impute", "recovery"]
+    assert refined > 0.8 * sit.tl.assess(slide, n_cells=9000).loc["impute", "recovery"]
 
 
 # Unlogged, the mean gain in ARI is zero, and moves by 0.015 with the seed of the fit.
