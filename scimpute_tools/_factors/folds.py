@@ -155,7 +155,7 @@ class EvidenceTest:
     def among(self, cells: np.ndarray, by_cell: sp.csr_matrix, workers: Workers) -> EvidenceTest:
         """The same test on some of the cells. `by_cell` is the transpose of `by_gene`."""
         chosen = [(size[cells], None if depth is None else depth[cells]) for size, depth in self.nuisances]
-        return EvidenceTest(transposed(take_rows(by_cell, cells), workers), self.group[cells], chosen)
+        return EvidenceTest(transposed(take_rows(by_cell, cells, workers), workers), self.group[cells], chosen)
 
     def passed(self, genes: np.ndarray, points: np.ndarray, error_share: float) -> np.ndarray:
         for size, log_depth in self.nuisances:

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._jit import kernel
-from .workers import Workers, slices
+from .workers import SERIAL, Workers, slices
 
 _BLANK = vars(sp.csr_matrix((1, 1)))
 
@@ -195,7 +195,7 @@ def _select(
         out_indptr[at + 1] = end
 
 
-def take_rows(table: Any, places: np.ndarray) -> Any:
+def take_rows(table: Any, places: np.ndarray, workers: Workers = SERIAL) -> Any:
     """Those rows of an array or a CSR matrix, with zeros where the place is -1. A matrix may share its arrays."""
     if not sp.issparse(table):
         taken = table[places]
@@ -204,19 +204,24 @@ def take_rows(table: Any, places: np.ndarray) -> Any:
     # Unlike scipy, this releases the GIL, and converts no indices where their types are mixed, as in a large h5ad.
     starts = table.indptr[places].astype(np.int64)
     ends = np.where(places < 0, starts, table.indptr[places + 1])
-    data, indices = gather_spans([table.data, table.indices], starts, ends)
+    data, indices = gather_spans([table.data, table.indices], starts, ends, workers)
     return csr_of(data, indices, np.append(0, np.cumsum(ends - starts)), (len(places), table.shape[1]))
 
 
-def gather_spans(arrays: list[np.ndarray], starts: np.ndarray, ends: np.ndarray) -> list[np.ndarray]:
+def gather_spans(
+    arrays: list[np.ndarray], starts: np.ndarray, ends: np.ndarray, workers: Workers = SERIAL
+) -> list[np.ndarray]:
     """Each array's values in these spans, one after another. If the spans adjoin, nothing is copied."""
     if len(starts) and np.array_equal(starts[1:], ends[:-1]):
         return [array[starts[0] : ends[-1]] for array in arrays]
-    gathered = [np.empty((ends - starts).sum(), array.dtype) for array in arrays]
-    for array, out in zip(arrays, gathered, strict=True):  # as bytes, so that one kernel serves all types
-        source, size = np.ascontiguousarray(array).view(np.uint8), array.itemsize
-        _copy_spans(source, starts * size, ends * size, out.view(np.uint8))
-    return gathered
+
+    def gathered(array: np.ndarray) -> np.ndarray:
+        out = np.empty((ends - starts).sum(), array.dtype)
+        source = np.ascontiguousarray(array).view(np.uint8)  # as bytes, so that one kernel serves all types
+        _copy_spans(source, starts * array.itemsize, ends * array.itemsize, out.view(np.uint8))
+        return out
+
+    return workers.map(gathered, arrays)
 
 
 @kernel

@@ -42,7 +42,7 @@ def with_ambient(model: FittedModel, dataset: Dataset, runs: Runs) -> FittedMode
     cells = dataset.take(np.sort(rng.permutation(dataset.rows)[: sample_size(dataset)]))
     placed = model.place(cells)
     runs = _with_small_runs_joined(runs, cells.rows)
-    strata = Strata.of(cells, placed.factors, runs.of_cell[cells.rows], len(runs.names), rng)
+    strata = Strata.of(cells, placed.factors, runs.of_cell[cells.rows], len(runs.names), rng, dataset.workers)
     soup = fit_soup(strata, runs.droplets.toarray()) if len(strata.centres) > 1 else None
     if soup is None or soup.molecules.sum() < NEGLIGIBLE * cells.depth.sum():
         return model

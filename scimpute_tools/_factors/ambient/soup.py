@@ -113,7 +113,8 @@ def fit_soup(strata: Strata, droplets: np.ndarray) -> Soup | None:
 
     at_peak = np.zeros(totals.shape, bool)
     at_peak[:, genes] = floors.at_peak
-    has_source = _has_source(strata.masked_sums(is_ambient), strata.masked_sums(at_peak) + sources.droplets)
+    on_floors, at_peaks = strata.workers.map(strata.masked_sums, [is_ambient, at_peak])
+    has_source = _has_source(on_floors, at_peaks + sources.droplets)
     seen = (doses @ is_ambient) * molecules * has_source
     molecules *= np.interp(seen.sum(axis=1) / (molecules.sum(axis=1) + 1e-9), SEEN, (0, 1))[:, None]
 
@@ -166,8 +167,12 @@ def _spill(
     halves, scale = halves[..., markers], scale[..., markers]
     source = (np.eye(sources.n_kinds, dtype=np.float32)[:, sources.kind] @ halves.sum(axis=0)).argmax(axis=0)
     source[is_foreign[markers]] = sources.n_kinds
+
+    def chosen_by(half: int) -> np.ndarray:
+        return deepest_floors(halves[half], scale[half], source, MARKERS_PER_KIND)
+
     # Floors that are chosen for being low are too low, unless other cells measure them.
-    on_floor = np.array([deepest_floors(halves[other], scale[other], source, MARKERS_PER_KIND) for other in (1, 0)])
+    on_floor = np.array(strata.workers.map(chosen_by, [1, 0]))
     chosen = np.flatnonzero(on_floor.any(axis=(0, 1)))
     halves, scale, on_floor = halves[..., chosen], scale[..., chosen], on_floor[..., chosen]
     counts = _floor_counts(strata, sources, genes[markers[chosen]], on_floor, floors.at_peak[:, markers[chosen]])

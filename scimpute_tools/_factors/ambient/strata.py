@@ -13,7 +13,7 @@ from ..._jit import kernel
 from ..._numerics.kmeans import nearest_centre
 from ..._numerics.products import rows_of, sparse_product
 from ..._numerics.sparse import membership, select_columns, with_data
-from ..._numerics.workers import spaced
+from ..._numerics.workers import Workers, spaced
 from ..landmarks import fit_landmarks
 
 #: Cells are summed in states of about so many cells, or in so many states.
@@ -36,24 +36,35 @@ class Strata:
     half: np.ndarray
     centres: np.ndarray  # states × factors
     n_runs: int
+    workers: Workers
 
     @classmethod
-    def of(cls, cells: Cells, factors: np.ndarray, run: np.ndarray, n_runs: int, rng: np.random.Generator) -> Strata:
+    def of(
+        cls, cells: Cells, factors: np.ndarray, run: np.ndarray, n_runs: int, rng: np.random.Generator, workers: Workers
+    ) -> Strata:
         n_states = min(len(cells) // STATE_CELLS, MAX_STATES)
         centres = fit_landmarks(spaced(factors, 6000), n_states, rng)
         occupied, state = np.unique(nearest_centre(factors, centres), return_inverse=True)
         half = rng.integers(2, size=len(cells))
-        return cls(cells.counts, dose_exposure(cells), run, state, half, centres[occupied], n_runs)
+        return cls(cells.counts, dose_exposure(cells), run, state, half, centres[occupied], n_runs, workers)
 
     def with_genes(self, genes: np.ndarray) -> Strata:
-        return replace(self, counts=select_columns(self.counts, np.arange(len(self.run)), genes))
+        cells = np.arange(len(self.run))
+        parts = self.workers.map(
+            lambda part: select_columns(self.counts, cells[part], genes), self.workers.shares(len(cells))
+        )
+        return replace(self, counts=sp.vstack(parts, format="csr"))
 
     def sums(self, labels: np.ndarray, n_labels: int, weights: np.ndarray | None = None) -> np.ndarray:
         """Labels × genes. `labels` and `weights` are per cell."""
         members = membership(labels, n_labels)
         if weights is not None:
             members = with_data(members, weights[members.indices])
-        return sparse_product(members, self.counts)
+        sums = np.zeros((n_labels, self.counts.shape[1]), np.float32)
+        self.workers.map(
+            lambda part: sparse_product(members[part], self.counts, sums[part]), self.workers.shares(n_labels)
+        )
+        return sums
 
     def masked_sums(self, masks: np.ndarray) -> np.ndarray:
         """Runs × genes: the counts where `masks`, which is states × genes, is set."""
