@@ -9,7 +9,7 @@ from ._problems import ImputationWarning
 if TYPE_CHECKING:
     from . import datasets, get, metrics, pl, pp, tl
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["ImputationWarning", "__version__", "datasets", "get", "metrics", "pl", "pp", "tl"]
 
 

@@ -19,7 +19,7 @@ from .._anndata.rankings import grouping_for_scanpy, refuse_estimates
 from .._docs import documented
 from .._numerics.workers import Workers, serial_libraries
 from .._problems import check_count, check_number
-from ._with_model import with_model
+from ._with_model import model_details, with_model
 
 
 @documented
@@ -84,7 +84,7 @@ def markers(
     params["reference"] = comparisons.reference
     if layer is None and not params["use_raw"]:
         params["layer"] = _fitted_layer(fitted)
-    return replace(output, params=params).store_in(fitted, tables, obs=obs)
+    return replace(output, params=params).store_in(fitted, tables | model_details(fitted), obs=obs)
 
 
 @documented
@@ -129,7 +129,7 @@ def coexpression(
         rates, residual = rates_of(fitted, adata.var_names, np.arange(adata.n_vars), mask, workers)
         with serial_libraries():
             partners = rates.partners(residual, n_partners, min_correlation, np.random.default_rng(seed_of(rng)))
-    return output.store_in(fitted, {}, varp={key_added: partners})
+    return output.store_in(fitted, model_details(fitted), varp={key_added: partners})
 
 
 def _fitted_layer(adata: AnnData) -> str | None:

@@ -9,7 +9,7 @@ from .._anndata.factors.values import source_of
 from .._anndata.options import Seed
 from .._anndata.output import reserve
 from .._docs import documented
-from ._with_model import with_model
+from ._with_model import model_details, with_model
 
 
 @documented
@@ -43,4 +43,4 @@ def embed(
     with with_model(adata, copy, layer, use_raw, n_jobs=n_jobs, rng=rng) as fitted:
         source = source_of(fitted, layer, use_raw, n_jobs, prefer_raw=True)
         coordinates = coordinates_of(source, np.random.default_rng(seed_of(rng)))
-    return output.store_in(fitted, {}, obsm={key_added: coordinates})
+    return output.store_in(fitted, model_details(fitted), obsm={key_added: coordinates})

@@ -29,3 +29,8 @@ def with_model(
             for name in set(getattr(adata, slot)) - names:
                 del getattr(adata, slot)[name]
         raise
+
+
+def model_details(fitted: AnnData) -> dict[str, str]:
+    """What a record says of the model that gave the result."""
+    return {keys.STORED_MODEL: fitted.uns[keys.FACTORS]["model"]}

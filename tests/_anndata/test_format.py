@@ -11,6 +11,7 @@ import scimpute_tools as sit
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format1.h5ad"
 FORMAT_2 = FORMAT_1.with_name("format2.h5ad")
 FORMAT_3 = FORMAT_1.with_name("format3.h5ad")
+FORMAT_4 = FORMAT_1.with_name("format4.h5ad")
 
 
 def test_a_stored_network_is_still_used():
@@ -41,6 +42,17 @@ def test_a_stored_model_gives_the_values_that_it_gave(path):
     fresh.obs["batch"] = stored.obs["batch"].to_numpy()
     sit.pp.denoise(fresh, reference=stored)
     np.testing.assert_allclose(fresh.layers["denoised"], stored.layers["denoised"], rtol=1e-3)
+
+
+def test_a_stored_model_with_ambient_rna_gives_the_values_that_it_gave():
+    stored = read(FORMAT_4)
+    genes = stored.var_names
+    assert stored.uns["factors"]["ambient"]["share"] > 0.05
+    np.testing.assert_allclose(sit.get.imputed(stored, genes).X, dense(stored.layers["imputed"]), rtol=1e-4)
+    np.testing.assert_allclose(sit.get.denoised(stored, genes).X, stored.layers["denoised"], rtol=1e-4, atol=1e-6)
+    sit.pp.remove_ambient(stored, key_added="again")
+    assert (stored.layers["again"] != stored.layers["cleaned"]).nnz < 5  # rounding by chance can meet a tie
+    assert sit.get.responses(stored).sort_values("p_value")["gene"].iloc[0] == genes[-1]
 
 
 def test_stored_answers_are_whole():

@@ -104,6 +104,13 @@ def test_a_copy_as_the_reference_is_the_object_itself(fitted, no_fit):
         np.testing.assert_allclose(dense(layer), sit.get.imputed(part, part.var_names).X, rtol=1e-4)
 
 
+def test_answers_name_the_model_that_gave_them(fitted, no_fit):
+    sit.tl.markers(fitted, "label")
+    sit.tl.coexpression(fitted)
+    sit.tl.embed(fitted)
+    assert all(used(fitted, key) for key in ("markers", "coexpression", "X_denoised"))
+
+
 def test_the_fit_with_empty_droplets_is_the_one_that_cleans():
     adata, rng = with_soup(), np.random.default_rng(2)
     counts = dense(adata.X)
@@ -128,7 +135,7 @@ def test_a_model_from_before_ambient_rna_does_not_clean(fitted):
     np.testing.assert_array_equal(dense(fitted.layers["cleaned"]), dense(due))
 
 
-@pytest.mark.parametrize("name", ["format2.h5ad", "format3.h5ad"])
+@pytest.mark.parametrize("name", ["format2.h5ad", "format3.h5ad", "format4.h5ad"])
 def test_an_older_model_imputes_as_it_did(name, no_fit):
     stored = read(Path(__file__).parents[1] / "data" / name)
     sit.pp.impute(stored, key_added="again")
