@@ -184,17 +184,25 @@ def _grow_plain(target: Path) -> None:
         atlases.Profiles(rates, np.arange(5)).cells(PLAIN_CELLS, rng).write_h5ad(target)
 
 
-def plain(_: Folder) -> None:
+def _fit_and_scisr(data: str, source: Path) -> list[dict[str, object]]:
+    rows = []
+    for name in ("tl.fit_factors", "pp.scisr"):
+        cost = measure(_in_memory, name, source)
+        row = {"data": data, "call": name, "wall s": cost.wall, "CPU over wall": cost.cpu / cost.wall}
+        rows.append(row | earlier.times_as_fast(cost, _in_memory, name, source))
+    target = source.with_name("result.h5ad")
+    _run("fit", source, target)
+    rows[0]["file, of the input"] = target.stat().st_size / source.stat().st_size
+    return rows
+
+
+def plain(folder: Folder) -> None:
+    with folder.grown(PLAIN_CELLS) as source:
+        rows = _fit_and_scisr("blood", source)
     with tempfile.TemporaryDirectory() as scratch:
-        source, target = Path(scratch) / "plain.h5ad", Path(scratch) / "result.h5ad"
+        source = Path(scratch) / "plain.h5ad"
         in_fresh_process(_grow_plain, source)
-        rows = []
-        for name in ("tl.fit_factors", "pp.scisr"):
-            cost = measure(_in_memory, name, source)
-            row = {"call": name, "wall s": cost.wall, "CPU over wall": cost.cpu / cost.wall}
-            rows.append(row | earlier.times_as_fast(cost, _in_memory, name, source))
-        _run("fit", source, target)
-        rows[0]["file, of the input"] = target.stat().st_size / source.stat().st_size
+        rows += _fit_and_scisr("uniform", source)
     write_table("large_plain", rows)
 
 
