@@ -5,6 +5,7 @@ environment's `pytest`, which unlike `python -m pytest` does not put the checkou
 """
 
 import contextlib
+import inspect
 import re
 import shlex
 import subprocess
@@ -54,7 +55,7 @@ def run_page(name, folder, n_warnings=0):
                 assert plt.get_fignums(), f"nothing was drawn for {picture}"
                 assert (page.parent / picture).is_file()
             plt.close("all")
-    outdated = [warning for warning in seen if warning.category is FutureWarning and warning.filename == name]
+    outdated = [str(warning) for warning in seen if warning.category is FutureWarning and warning.filename == name]
     assert not outdated, outdated[0]
     ours = [str(warning.message) for warning in seen if warning.category is sit.ImputationWarning]
     assert len(ours) == n_warnings, ours
@@ -96,10 +97,13 @@ def test_a_marker_fills_in_among_its_own_cells(tasks):
     assert not imputed[(measured == 0) & (types == "CD14+ Monocyte")].any()
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_the_neighbours_of_b_cells_are_b_cells(tasks):
+    newer, older = re.findall(r"`(sc\.pp\.neighbors\(.*?\))`", (ROOT / "docs/tasks.md").read_text(encoding="utf-8"))
+    exec(newer if "use" in inspect.signature(tasks.sc.pp.neighbors).parameters else older, vars(tasks))
     is_b = (tasks.adata.obs["bulk_labels"] == "CD19+ B").to_numpy()
     edges = tasks.adata.obsp["connectivities"][is_b]
-    assert tasks.adata.uns["neighbors"]["params"]["use_rep"] == "X_denoised"
+    assert "X_denoised" in str(tasks.adata.uns["neighbors"]["params"])
     assert edges[:, is_b].sum() > 0.85 * edges.sum()
 
 

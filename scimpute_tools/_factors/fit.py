@@ -59,7 +59,7 @@ def fit_globally(dataset: Dataset, network: sp.csr_matrix | None, further: Furth
     folds = fit_folds(sample, dataset)
     may_divide = may_be_divided(dataset, folds)
     evidence = fold_evidence(sample, folds, 1 - LOCAL_ERRORS if may_divide else 1, dataset)
-    may_divide = may_divide and evidence.any()
+    may_divide = may_divide and bool(evidence.any())
     is_large = may_divide and outgrows_one_pca(dataset, folds)
     encoded = fit_encoder(sample, folds, evidence, COARSE if is_large else RESOLUTION, further, dataset)
     removed = removed_axes(sample, folds, dataset.workers) if may_divide else None

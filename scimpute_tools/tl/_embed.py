@@ -25,8 +25,8 @@ def embed(
 ) -> AnnData | None:
     """Give the denoised cells coordinates, which take the place of variable genes and a PCA.
 
-    Pass them on with `sc.pp.neighbors(adata, use_rep="X_denoised")`, and run Leiden with `resolution=0.4`. Like a PCA,
-    they do not remove differences between batches.
+    Pass them on with `sc.pp.neighbors(adata, use="obsm.X_denoised")`, or with `use_rep="X_denoised"` before scanpy
+    1.13. Run Leiden with `resolution=0.4`. Like a PCA, they do not remove differences between batches.
 
     Parameters
     ----------

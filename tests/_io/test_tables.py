@@ -18,7 +18,7 @@ from scimpute_tools._io.opening import opened
 
 CLEAN = cell_types()
 CLEAN.var_names = ["NA", "007", "HLA-A", *CLEAN.var_names[3:]]
-TABLE = CLEAN.to_df().T.astype(int)
+TABLE = CLEAN.to_df().T.astype(int).copy()  # in one block, or pandas warns when a column is added
 TEXT = TABLE.to_csv(lineterminator="\n")
 
 FORMS = {
