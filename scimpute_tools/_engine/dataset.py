@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,7 +12,7 @@ import scipy.sparse as sp
 from .._jit import kernel
 from .._numerics.elementary import log
 from .._numerics.products import product, rows_of, widened
-from .._numerics.sparse import row_sums, with_data
+from .._numerics.sparse import row_sums, take_rows, transposed, with_data
 from .._numerics.workers import Workers
 from .._problems import Declined
 from .cells import Cells, Reader
@@ -121,9 +121,9 @@ def draw_rows(dataset: Dataset, size: int) -> np.ndarray:
     """
     rng = dataset.rng()
     order = rng.permutation(len(dataset))
-    profiles = _fit_profiles(dataset.take(dataset.rows[np.sort(order[: min(size, PILOT_CELLS)])]), rng)
-    blocks = dataset.map(profiles.match, "Sampling", stretch=4)
-    profile, surprisal = (np.concatenate(parts) for parts in zip(*blocks, strict=True))
+    pilot = dataset.take(dataset.rows[np.sort(order[: min(size, PILOT_CELLS)])])
+    profiles = _fit_profiles(pilot, rng, dataset.workers)
+    profile, surprisal = _joined(dataset.map(profiles.match, "Sampling", stretch=4))
     score = _standardised(surprisal, profile, dataset.genes_per_cell)
     unexplained = np.argsort(-score, kind="stable")[: min(int(UNEXPLAINED_SHARE * size), (score > UNEXPLAINED).sum())]
     first = np.zeros(len(dataset), bool)
@@ -140,7 +140,9 @@ class _Profiles:
 
     def match(self, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
         """Each cell's likeliest profile, and how far its counts rise above what that profile expects."""
-        counts = _capped(cells)
+        return self.match_capped(_capped(cells))
+
+    def match_capped(self, counts: sp.csr_matrix) -> tuple[np.ndarray, np.ndarray]:
         profile = product(counts, self.log_shares)[:, :N_PROFILES].argmax(axis=1)
         return profile.astype(np.int8), _surprisal(*rows_of(counts), self.by_profile, profile)
 
@@ -167,21 +169,28 @@ def _surprisal(
     return surprisal
 
 
-def _fit_profiles(cells: Cells, rng: np.random.Generator) -> _Profiles:
+def _fit_profiles(cells: Cells, rng: np.random.Generator, workers: Workers) -> _Profiles:
     counts = _capped(cells)
-    by_gene = counts.T.tocsr()
+    blocks = [take_rows(counts, rows) for rows in np.array_split(np.arange(len(cells)), workers.count)]
+    by_gene = transposed(counts, workers)
     overall = row_sums(by_gene) + 0.5
     profile = rng.integers(N_PROFILES, size=len(cells))
     typical = np.arange(len(cells)) % 2 == 0
     for _ in range(6):
-        pooled = product(by_gene, np.eye(N_PROFILES)[profile] * typical[:, None]) + 0.1 / N_PROFILES * overall[:, None]
+        members = np.eye(N_PROFILES)[profile] * typical[:, None]
+        pooled = product(by_gene, members, workers) + 0.1 / N_PROFILES * overall[:, None]
         log_shares = np.log(pooled / pooled.sum(axis=0)).astype(np.float32)
         profiles = _Profiles(widened(log_shares), np.ascontiguousarray(log_shares.T))
-        profile, surprisal = profiles.match(cells)
+        profile, surprisal = _joined(workers.map(profiles.match_capped, blocks))
         # Odd cells are left out, or a few of a rare type would teach their profile to expect its markers.
         score = _standardised(surprisal, profile, np.diff(counts.indptr))
         typical = score <= np.quantile(score, 0.95)
     return profiles
+
+
+def _joined(matches: Iterable[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    profiles, surprisals = zip(*matches, strict=True)
+    return np.concatenate(profiles), np.concatenate(surprisals)
 
 
 def _capped(cells: Cells) -> sp.csr_matrix:

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from .._jit import kernel
-from .products import rows_of
+from .products import Csr, rows_of
 from .sparse import csr_of
 
 #: By the strip's number: its rising rows, and their values.
@@ -19,7 +19,7 @@ Strips: TypeAlias = Mapping[int, tuple[np.ndarray, np.ndarray]]
 def strips_of(matrix: sp.csr_matrix, width: int) -> Strips:
     """Every strip, even one without rows."""
     n_strips = matrix.shape[1] // width
-    starts, rows, values = _split(*rows_of(matrix), width, n_strips)
+    starts, rows, values = _split(*_sorted_rows(matrix), width, n_strips)
     parts = {number: slice(starts[number], starts[number + 1]) for number in range(n_strips)}
     return {number: (rows[part], values[part]) for number, part in parts.items()}
 
@@ -50,10 +50,12 @@ def widened_entries(heads: sp.csr_matrix, tails: np.ndarray, lengths: np.ndarray
 
 def narrowed(matrix: sp.csr_matrix, width: int) -> tuple[sp.csr_matrix, np.ndarray]:
     """The `heads` and `tails` that `widened_entries` made the matrix of."""
-    if not matrix.has_sorted_indices:
-        matrix = matrix.sorted_indices()
-    heads, strips, indptr, tails = _narrow(*rows_of(matrix), width)
+    heads, strips, indptr, tails = _narrow(*_sorted_rows(matrix), width)
     return csr_of(heads, strips, indptr, (matrix.shape[0], matrix.shape[1] // width)), tails
+
+
+def _sorted_rows(matrix: sp.csr_matrix) -> Csr:
+    return rows_of(matrix if matrix.has_sorted_indices else matrix.sorted_indices())
 
 
 @kernel
@@ -101,27 +103,37 @@ def _narrow(
 def _split(
     data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, width: int, n_strips: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    starts, latest = np.zeros(n_strips + 1, np.int64), np.full(n_strips, -1, np.int64)
-    strip_of = np.empty(n_strips * width, np.int64)
-    for column in range(len(strip_of)):
-        strip_of[column] = column // width
+    starts = np.zeros(n_strips + 1, np.int64)
     for row in range(len(indptr) - 1):
-        for entry in range(indptr[row], indptr[row + 1]):
-            strip = strip_of[indices[entry]]
-            starts[strip + 1] += latest[strip] != row
-            latest[strip] = row
-    places = np.empty(n_strips, np.int64)
-    for strip in range(n_strips):
-        places[strip], latest[strip] = starts[strip] - 1, -1
-        starts[strip + 1] += starts[strip]
-    rows, values = np.empty(starts[-1], np.int64), np.zeros((starts[-1], width), np.float32)
+        entry = indptr[row]
+        while entry < indptr[row + 1]:
+            strip, entry = _run_from(entry, indptr[row + 1], indices, width)
+            starts[strip + 1] += 1
+    starts = np.cumsum(starts)
+    places = starts[:-1].copy()
+    rows = np.empty(starts[-1], np.int64)
+    values = np.zeros((starts[-1], width), np.float32)
     for row in range(len(indptr) - 1):
-        for entry in range(indptr[row], indptr[row + 1]):
-            strip = strip_of[indices[entry]]
-            places[strip] += latest[strip] != row
-            latest[strip] = rows[places[strip]] = row
-            values[places[strip], indices[entry] - strip * width] = data[entry]
+        entry = indptr[row]
+        while entry < indptr[row + 1]:
+            strip, end = _run_from(entry, indptr[row + 1], indices, width)
+            rows[places[strip]] = row
+            target, first_column = values[places[strip]], np.uint32(strip * width)
+            for at in range(np.uint64(entry), np.uint64(end)):
+                target[indices[at] - first_column] = data[at]
+            places[strip] += 1
+            entry = end
     return starts, rows, values
+
+
+@kernel
+def _run_from(entry: int, row_end: int, indices: np.ndarray, width: int) -> tuple[int, int]:
+    """This entry's strip, and where the row's entries in it end. They mostly fill it, so the search goes backwards."""
+    strip = indices[entry] // width
+    end = min(entry + width, row_end)
+    while indices[end - 1] >= (strip + 1) * width:
+        end -= 1
+    return strip, end
 
 
 @kernel

@@ -23,7 +23,7 @@ from ..._factors.prior import Prior, WithPrior, unexplained_cells, with_prior
 from ..._factors.refinement import Compartment
 from ..._numerics.heap import release_freed_memory
 from .. import keys
-from ..arguments import check_adata, places_by_name
+from ..arguments import check_adata
 from ..output import Output
 from ..prepared import Input
 from .ambient import ambient_record
@@ -227,8 +227,8 @@ def _model_from(record: Mapping[str, Any], var: Mapping[str, Any], varm: Mapping
     )
 
 
-def load_model(adata: AnnData, genes: pd.Index | None = None) -> FittedModel:
-    """The stored model with all its cells, over these `genes`, or by default those of `gene_tables`.
+def load_model(adata: AnnData, places: np.ndarray | None = None) -> FittedModel:
+    """The stored model with all its cells, over the genes of `gene_tables`, or those with these `places` among them.
 
     The object may since have been cut, reordered, joined or written to a file. Its values are not looked at:
     `units.fitted_values` does that.
@@ -244,7 +244,8 @@ def load_model(adata: AnnData, genes: pd.Index | None = None) -> FittedModel:
     if keys.OWN_MODEL in record:
         model = _with_own_model(model, adata)
     model = replace(model, ambient=_ambient(adata))
-    return model if genes is None else model.with_genes(places_by_name(genes, gene_tables(adata)[0].index))
+    has_same_genes = places is None or np.array_equal(places, np.arange(len(model.genes.level)))
+    return model if has_same_genes else model.with_genes(places)
 
 
 def _with_cells(

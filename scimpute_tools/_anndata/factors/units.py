@@ -100,7 +100,7 @@ def fitted_values(
     if isinstance(result, Mapping) and "n_filled" in result and layer != record["params"].get("layer"):
         raise ValueError(_CHANGED)
     places = gene_places(adata, data)
-    model = load_model(adata).with_genes(places)
+    model = load_model(adata, places)
     counts, is_expression = _RecordedCounts.of(adata, model, places), expression_columns(data)
     probe = keep_columns(matrix.take(counts.marks.rows), is_expression)
     if not ((probe.data > 0) & np.isfinite(probe.data)).all():
