@@ -318,3 +318,15 @@ def test_strips_are_the_blocks_of_a_dense_matrix(seed):
     whole[:, 2, 2:] = 0
     widened = widened_entries(heads, tails, np.array([3, 3, 1, 3, 3]))
     np.testing.assert_array_equal(widened.toarray(), whole.reshape(20, -1))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_strips_may_have_gaps_and_unsorted_columns(seed):
+    rng = np.random.default_rng(seed)
+    whole = (rng.normal(size=(30, 5, 4)) * (rng.random((30, 5, 4)) < 0.4)).astype(np.float32)
+    order = rng.permutation(20)
+    unsorted = sp.csr_matrix(whole.reshape(30, -1)[:, order])[:, np.argsort(order)]
+    assert not unsorted.has_sorted_indices
+    for number, (rows, values) in strips_of(unsorted, 4).items():
+        np.testing.assert_array_equal(rows, np.flatnonzero(whole[:, number].any(axis=1)))
+        np.testing.assert_array_equal(values, whole[rows, number])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,7 +65,8 @@ def store_model(
 ) -> AnnData | None:
     """`details` are further entries of the record."""
     release_freed_memory(len(model.known))
-    obsm, var, varm, record = _with_prior(model) if isinstance(model, WithPrior) else _entries(model, model.known)
+    packed = partial(_with_prior, model) if isinstance(model, WithPrior) else partial(_entries, model, model.known)
+    witnesses, (obsm, var, varm, record) = data.workers.both(partial(fingerprint, data, model), packed)
     obs = {_SIZE: model.known.size, _GROUP: model.known.group, _UNEXPLAINED: unexplained_cells(model)}
     if model.ambient.is_found:
         obs |= {_RUN: model.ambient.run, _AMBIENT: model.ambient.share, _USUAL: model.ambient.usual_share}
@@ -84,7 +86,7 @@ def store_model(
         keys.AMBIENT: ambient_record(model, data.adata.var_names),
         **(details or {}),
     }
-    for entries, more in zip((obs, var, record), fingerprint(data, model), strict=True):
+    for entries, more in zip((obs, var, record), witnesses, strict=True):
         entries.update(more)
     if data.columns is not None:  # `raw` never changes, so its genes are kept by name
         record["raw"] = {"var": pd.DataFrame(var, data.adata.var_names.astype(object)), "varm": varm}
