@@ -17,6 +17,8 @@ OnBlock = Callable[[sp.csr_matrix, np.ndarray], Result]
 
 #: Cells × genes in one block. Bounds the memory of every thread.
 BLOCK_ENTRIES = 2**22
+#: So many cells spread any fixed cost of a block thinly enough. Longer blocks would leave threads without work.
+LONGEST_BLOCK = 4096
 
 
 def block_rows(n_genes: int) -> int:
@@ -80,7 +82,8 @@ class Matrix:
         self, function: OnBlock[Result], rows: np.ndarray, workers: Workers, label: str, stretch: int = 1
     ) -> Iterator[Result]:
         """`function(block, its rows)` for one block of `rows` after another. `stretch` makes the blocks longer."""
-        parts = [rows[part] for part in slices(len(rows), stretch * block_rows(self.shape[1]))]
+        step = min(stretch * block_rows(self.shape[1]), LONGEST_BLOCK)
+        parts = [rows[part] for part in slices(len(rows), step)]
         return workers.stream(partial(self._apply, function), parts, label)
 
     def _apply(self, function: OnBlock[Result], rows: np.ndarray) -> Result:
