@@ -12,6 +12,7 @@ import scipy.sparse as sp
 from helpers import as_adata, command, dense, read, write
 
 import scimpute_tools as sit
+from scimpute_tools._statistics.responses.ambient import Ambient
 
 N_GENES, N_CHANGED = 800, 60
 CHANGE = np.r_[np.resize([1.6, -1.6], N_CHANGED), np.zeros(N_GENES - N_CHANGED)]  # of log2
@@ -179,6 +180,20 @@ def test_the_soup_of_burst_cells_is_no_response_but_a_change_in_all_types_is():
     table = result(adata, "0", groupby="type")
     assert (table["adjusted_p_value"][foreign] < 0.05).sum() <= 2
     assert rates(table)[0] > 0.8
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_sample_without_the_types_that_show_its_dose_takes_that_of_its_arm():
+    rng = np.random.default_rng(0)
+    profiles = np.ones((3, 600))
+    profiles[0, :100] = profiles[1, 100:200] = 0  # the third type lacks no gene
+    profiles /= profiles.sum(axis=1, keepdims=True)
+    kind, sample = np.r_[np.tile([0, 1], 6), 2, 2], np.r_[np.repeat(np.arange(6), 2), 6, 7]
+    arm = sample % 2
+    dose = np.array([0.02, 0.1])[arm, None]
+    totals = rng.poisson(1e6 * ((1 - dose) * profiles[kind] + dose * profiles[kind].mean(axis=0))).astype(np.float32)
+    ambient = Ambient.of(totals, kind, sample, arm, np.full(len(kind), 100))
+    np.testing.assert_allclose(ambient.molecules / 1e6, dose.ravel(), rtol=0.2)
 
 
 def test_allowing_for_ambient_rna_hides_no_real_response(shared):

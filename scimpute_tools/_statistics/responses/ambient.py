@@ -47,11 +47,15 @@ class Ambient:
         tissue = membership(arm) @ totals
         depth = totals.sum(axis=1)
         observed, expected = _strays(totals, kind, arm, tissue / tissue.sum(axis=1, keepdims=True))
-        dose, uptake = _doses(observed, expected, kind, sample, np.bincount(kind, depth) / np.bincount(kind, n_cells))
-        if not dose.any():
+        cell_depth = np.bincount(kind, depth) / np.bincount(kind, n_cells)
+        is_telling = _are_telling(observed, expected, kind, cell_depth)
+        if not is_telling.any():
             return None
+        observed, expected = observed * is_telling[kind], expected * is_telling[kind]
+        uptake = _uptakes(observed, expected, kind, sample, cell_depth)[kind]
+        dose = _doses(observed, expected * uptake, sample, arm)
         molecules, excess = (
-            (depth * np.minimum(uptake[kind] * doses[sample], 0.5)).astype(np.float32)
+            (depth * np.minimum(uptake * doses, 0.5)).astype(np.float32)
             for doses in (dose, dose - OWN_FLOOR * dose.min())
         )
         return cls(totals, kind, arm, molecules, excess, tissue, foreign_soup(totals, kind, arm, excess / depth))
@@ -104,24 +108,35 @@ def _lacking(seen: np.ndarray, as_soup: np.ndarray) -> np.ndarray:
     return markers[seen[markers] <= _upper_limit(MAX_RISE * floor * as_soup[markers])]
 
 
-def _doses(
-    observed: np.ndarray, expected: np.ndarray, kind: np.ndarray, sample: np.ndarray, cell_depth: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Per sample and per type: their product is the share of a total that is ambient.
+def _are_telling(observed: np.ndarray, expected: np.ndarray, kind: np.ndarray, cell_depth: np.ndarray) -> np.ndarray:
+    """Per type: whether its strays show a sample's dose.
 
     All droplets hold about as much soup. A type that seems to hold far more has those markers itself, and one that
-    makes most of the soup lacks too little of it. Such types are given the others' molecules per cell.
+    makes most of the soup lacks too little of it.
     """
     seen, as_soup = np.bincount(kind, observed), np.bincount(kind, expected) + 1e-9
     lowest = (cell_depth * _upper_limit(seen) / as_soup).min()
-    is_telling = (seen > 0) & (cell_depth * seen / as_soup < MAX_UPTAKE * lowest)
-    observed, expected = observed * is_telling[kind], expected * is_telling[kind]
+    return (seen > 0) & (cell_depth * seen / as_soup < MAX_UPTAKE * lowest)
+
+
+def _uptakes(
+    observed: np.ndarray, expected: np.ndarray, kind: np.ndarray, sample: np.ndarray, cell_depth: np.ndarray
+) -> np.ndarray:
+    """Per type: its ambient share over the sample's dose. One without strays gets the others' molecules per cell."""
     uptake = np.ones(len(cell_depth))
     for _ in range(5):  # iterative proportional fitting
         dose = np.bincount(sample, observed) / (np.bincount(sample, expected * uptake[kind]) + 1e-9)
         uptake = np.bincount(kind, observed) / (np.bincount(kind, expected * dose[sample]) + 1e-9)
-    per_cell = np.bincount(kind, expected) @ (uptake * cell_depth) / (expected.sum() + 1e-9)
-    return dose, np.where(is_telling, uptake, per_cell / cell_depth)
+    per_cell = np.bincount(kind, expected) @ (uptake * cell_depth) / expected.sum()
+    return np.where(uptake > 0, uptake, per_cell / cell_depth)
+
+
+def _doses(observed: np.ndarray, expected: np.ndarray, sample: np.ndarray, arm: np.ndarray) -> np.ndarray:
+    """Per row, its sample's dose. A sample that lacks the telling types takes its arm's, and an arm that of all."""
+    dose = np.full(len(observed), observed.sum() / expected.sum())
+    for level in (arm, sample):  # the coarser dose counts as one molecule
+        dose = (np.bincount(level, observed)[level] + 1) / (np.bincount(level, expected)[level] + 1 / dose)
+    return dose
 
 
 def _upper_limit(count: np.ndarray) -> np.ndarray:
