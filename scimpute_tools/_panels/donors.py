@@ -9,12 +9,15 @@ import scipy.sparse as sp
 
 from .._numerics.dense import reciprocal
 from .._numerics.sparse import membership, scale_rows
+from .._numerics.workers import slices
 
 #: A difference between donors is half removed if this share of it lies within kinds of cells. One that lies between
 #: kinds, as where each sample is a sorted type, is a difference between those types, and stays.
 HALF_REMOVED = 0.2
 #: Down to this geometric mean, donors differ in a gene's level, as they do in most genes, and none lacks it.
 USUAL_CONSISTENCY = 0.85
+#: The tables of a large panel take most of the memory, so they are changed for this many cells at a time.
+BLOCK_CELLS = 128
 
 
 @dataclass(frozen=True)
@@ -39,13 +42,17 @@ class DonorEffects:
         estimator = (inverse[:, donor] - (inverse @ mix)[:, kind]).astype(np.float32) * weights
         return cls(donor, estimator, by_donor, by_kind, mix)
 
-    def removed(self, values: np.ndarray) -> np.ndarray:
-        """Cells × columns, without the donors' effects."""
-        return values - (self.estimator @ values)[self.donor]
+    def remove(self, values: np.ndarray) -> None:
+        """Takes the donors' effects out of cells × columns, in place."""
+        effects = self.estimator @ values
+        for part in slices(len(values), BLOCK_CELLS):
+            values[part] -= effects[self.donor[part]]
 
-    def blind(self, design: np.ndarray) -> np.ndarray:
-        """A design whose product with any values is that of `design` with the `removed` values."""
-        return design - self.estimator.T @ (membership(self.donor) @ design)
+    def blind(self, design: np.ndarray) -> None:
+        """Changes a design in place, so that its product with any values is as if `remove` had been applied to them."""
+        totals = membership(self.donor) @ design
+        for part in slices(len(design), BLOCK_CELLS):
+            design[part] -= np.dot(self.estimator[:, part].T, totals)
 
     def consistency(self, values: sp.csr_matrix, typical: np.ndarray) -> np.ndarray:
         """Per row of genes × cells: one if all donors have the gene alike, and near zero if some lack it.

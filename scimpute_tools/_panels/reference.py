@@ -146,11 +146,14 @@ class Regression:
         similar -= weights @ similar
         kinds = kmeans(landmarks, min(N_KINDS, len(landmarks)), np.random.default_rng(0), n_starts=1)[0]
         donors = DonorEffects.of(reference.donor, kinds[reference.states], weights)
-        values, similar = donors.removed(values), donors.removed(similar)
+        donors.remove(values)
+        donors.remove(similar)
         kernel_inverse = np.linalg.inv(_penalised_gram(similar, weights, KERNEL_PENALTY)).astype(np.float32)
         leverage = weights * np.einsum("ij,ij->i", similar @ kernel_inverse, similar)
         gram = _penalised_gram(values, weights, LINEAR_PENALTY)
-        design = donors.blind(np.hstack([values, similar]) * weights[:, None])
+        design = np.hstack([values, similar])
+        design *= weights[:, None]
+        donors.blind(design)
         centroids = averaging(reference.states) @ values
         least_rate = LOG1P_TOTAL / (MOLECULES_PER_GENE * float(np.median(reference.precision)))
         return cls(centroids, landmarks, abundance, weights, design, gram, kernel_inverse, leverage, donors, least_rate)

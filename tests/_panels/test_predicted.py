@@ -121,9 +121,13 @@ def test_a_blind_design_sees_no_donors(seed):
     of_kinds, design = rng.normal(size=(4, 3))[kind], rng.normal(size=(600, 7))
     values = of_kinds + rng.normal(size=(5, 3))[donor]
     effects = DonorEffects.of(donor, kind, weights.astype(np.float32))
-    np.testing.assert_allclose(effects.removed(of_kinds), of_kinds, atol=1e-4)
-    assert (effects.removed(values) - of_kinds).std(axis=0).max() < 0.1
-    np.testing.assert_allclose(values.T @ effects.blind(design), effects.removed(values).T @ design, atol=1e-3)
+    kinds_left, values_left, blind = of_kinds.copy(), values.copy(), design.copy()
+    effects.remove(kinds_left)
+    effects.remove(values_left)
+    effects.blind(blind)
+    np.testing.assert_allclose(kinds_left, of_kinds, atol=1e-4)
+    assert (values_left - of_kinds).std(axis=0).max() < 0.1
+    np.testing.assert_allclose(values.T @ blind, values_left.T @ design, atol=1e-3)
 
 
 def test_genes_that_were_chosen_for_the_slide_promise_no_more_for_others():
