@@ -66,7 +66,8 @@ def store_model(
     """`details` are further entries of the record."""
     release_freed_memory(len(model.known))
     packed = partial(_with_prior, model) if isinstance(model, WithPrior) else partial(_entries, model, model.known)
-    witnesses, (obsm, var, varm, record) = data.workers.both(partial(fingerprint, data, model), packed)
+    witnesses, tables = data.workers.both(partial(fingerprint, data, model), packed)
+    obsm, var, varm, record = tables
     obs = {_SIZE: model.known.size, _GROUP: model.known.group, _UNEXPLAINED: unexplained_cells(model)}
     if model.ambient.is_found:
         obs |= {_RUN: model.ambient.run, _AMBIENT: model.ambient.share, _USUAL: model.ambient.usual_share}
@@ -246,8 +247,9 @@ def load_model(adata: AnnData, places: np.ndarray | None = None) -> FittedModel:
     if keys.OWN_MODEL in record:
         model = _with_own_model(model, adata)
     model = replace(model, ambient=_ambient(adata))
-    has_same_genes = places is None or np.array_equal(places, np.arange(len(model.genes.level)))
-    return model if has_same_genes else model.with_genes(places)
+    if places is None or np.array_equal(places, np.arange(len(model.genes.level))):
+        return model
+    return model.with_genes(places)
 
 
 def _with_cells(
